@@ -1,0 +1,1 @@
+"""Models built from arrays and data frames."""

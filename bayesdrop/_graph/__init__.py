@@ -1,0 +1,1 @@
+"""The dropout node, the analysis of PyTensor graphs, and the model transforms."""

@@ -1,0 +1,1 @@
+"""Samplers and approximations for the dropout posterior."""

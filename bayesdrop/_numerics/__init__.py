@@ -1,0 +1,1 @@
+"""Arrays in, arrays out: mask laws, expectation kernels and fitting. No PyMC."""

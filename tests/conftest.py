@@ -1,0 +1,17 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+
+@pytest.fixture
+def data_dir():
+    """The folder of evaluation data that no package ships."""
+    if not os.environ.get("BAYESDROP_DATA"):
+        pytest.skip("set BAYESDROP_DATA to the folder of evaluation data")
+    return Path(os.environ["BAYESDROP_DATA"])
