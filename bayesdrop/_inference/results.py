@@ -1,0 +1,79 @@
+"""What every method shares without PyMC: seeds, counts, and the form of the result."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import joblib
+import numpy as np
+from arviz_base import from_dict
+from numpy.typing import ArrayLike
+from xarray import DataTree
+
+Seed = int | np.random.Generator | None
+
+
+def as_generator(random_seed: Seed) -> np.random.Generator:
+    """An integer, and a fresh generator made from it, give the same stream."""
+    try:
+        return np.random.default_rng(random_seed)
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            "random_seed must be None, a non-negative integer or a numpy Generator, "
+            f"not {random_seed!r}."
+        ) from None
+
+
+def check_count(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
+    return int(value)
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
+def chain_count(chains: int | None) -> int:
+    """One default for every method, so that all results have the same coordinates."""
+    if chains is None:
+        return max(2, min(4, joblib.cpu_count()))
+    return check_count("chains", chains)
+
+
+def make_result(
+    posterior: Mapping[str, np.ndarray],
+    *,
+    chains: int,
+    method: str,
+    expectation: str,
+    observed_data: Mapping[str, ArrayLike],
+    constant_data: Mapping[str, ArrayLike] | None = None,
+    dims: Mapping[str, Sequence[str | None]] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    attrs: Mapping[str, str | float] | None = None,
+) -> DataTree:
+    """Arrange independent draws as ``pm.sample`` would.
+
+    Each array of `posterior` holds chains × draws values along its first axis. `attrs` join
+    the method and the expectation in ``posterior.attrs``.
+    """
+    by_chain = {
+        name: values.reshape(chains, len(values) // chains, *values.shape[1:])
+        for name, values in posterior.items()
+    }
+    groups = {"posterior": by_chain}
+    for group, data in (("observed_data", observed_data), ("constant_data", constant_data)):
+        if data:
+            groups[group] = {name: np.array(values) for name, values in data.items()}
+    return from_dict(
+        groups,
+        sample_dims=["chain", "draw"],
+        dims={name: list(names) for name, names in (dims or {}).items()},
+        # xarray would read a tuple of labels as (dims, data).
+        coords={dim: list(labels) for dim, labels in (coords or {}).items() if labels is not None},
+        attrs={"posterior": {"method": method, "expectation": expectation, **(attrs or {})}},
+        check_conventions=False,
+    )
