@@ -1,0 +1,93 @@
+"""The result of comparing dropout rates by their held-out scores."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_TIE = 1e-6  # Scores this close, in nats, differ by rounding; the lowest rate then wins.
+
+
+class RateSelection:
+    """Held-out scores of several dropout rates, and the best of them.
+
+    Returned by `bayesdrop.select_rate` and held in ``GLM.rate_selection``.
+
+    Attributes
+    ----------
+    rate : float
+        The rate with the highest score.
+    table : pandas.DataFrame
+        One row per rate. ``elpd`` is the held-out log density summed over the rows, and ``se``
+        its standard error. ``elpd_diff`` is the difference from the best rate, and ``dse`` the
+        standard error of that difference, which is the one to judge a gap by.
+    """
+
+    def __init__(self, table: pd.DataFrame) -> None:
+        self.table = table
+        self.rate = float(table.index[_best(table["elpd"].to_numpy())])
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw each rate's score relative to the best, with the difference's standard error.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+            Where to draw; a new figure by default.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
+        import matplotlib.pyplot as plt
+
+        if ax is None:
+            _, ax = plt.subplots(layout="constrained")
+        table = self.table
+        ax.errorbar(
+            table.index,
+            table["elpd_diff"],
+            yerr=table["dse"],
+            marker="o",
+            capsize=3,
+            label="score ± 1 standard error",
+        )
+        ax.axvline(self.rate, color="0.4", linestyle="--", label=f"chosen rate, {self.rate:g}")
+        ax.set(xlabel="dropout rate", ylabel="held-out log density, relative to the best")
+        ax.legend()
+        return ax
+
+    def __repr__(self) -> str:
+        return f"RateSelection(rate={self.rate:g})\n{self._rounded().to_string()}"
+
+    def _repr_html_(self) -> str:
+        return f"<p>Chosen rate: <b>{self.rate:g}</b></p>{self._rounded().to_html()}"
+
+    def _rounded(self) -> pd.DataFrame:
+        return self.table.round(dict.fromkeys(["elpd", "se", "elpd_diff", "dse"], 2))
+
+
+def compare_rates(rates: Sequence[float], pointwise: ArrayLike, **columns: Any) -> RateSelection:
+    """Tabulate `pointwise` held-out log densities, (rates, rows), with any further `columns`."""
+    scores = np.asarray(pointwise, dtype=float).reshape(len(rates), -1)
+    order = np.argsort(rates)
+    totals = scores.sum(axis=1)
+    gaps = scores - scores[order[_best(totals[order])]]
+    root_n = np.sqrt(scores.shape[1])
+    summary = {
+        "elpd": totals,
+        "se": root_n * scores.std(axis=1),
+        "elpd_diff": gaps.sum(axis=1),
+        "dse": root_n * gaps.std(axis=1),
+    }
+    table = pd.DataFrame(summary | columns, index=pd.Index(rates, dtype=float, name="rate"))
+    return RateSelection(table.iloc[order])
+
+
+def _best(totals: np.ndarray) -> int:
+    return int(np.argmax(totals >= np.nanmax(totals) - _TIE))
