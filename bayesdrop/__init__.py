@@ -5,13 +5,25 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bayesdrop._builders.base import load as load
+    from bayesdrop._builders.glm import GLM as GLM
+    from bayesdrop._graph.average import average_masks as average_masks
     from bayesdrop._graph.node import Dropout as Dropout
+    from bayesdrop._graph.transforms import add_dropout as add_dropout
+    from bayesdrop._graph.transforms import learn_masks as learn_masks
+    from bayesdrop._graph.transforms import without_dropout as without_dropout
 
 __version__ = version("bayesdrop")
 
 # Names load on first use, so that the scikit-learn estimators start without PyMC.
 _HOMES = {
+    "GLM": "_builders.glm",
+    "load": "_builders.base",
     "Dropout": "_graph.node",
+    "add_dropout": "_graph.transforms",
+    "average_masks": "_graph.average",
+    "learn_masks": "_graph.transforms",
+    "without_dropout": "_graph.transforms",
 }
 
 __all__ = sorted(_HOMES)

@@ -1,0 +1,186 @@
+"""What every builder shares: reading data, the form of predictions, and saving."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from importlib import import_module
+from typing import Any, Self
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+from scipy import sparse
+
+from bayesdrop._builders import storage
+from bayesdrop._builders.features import Features, Table
+from bayesdrop._builders.response import read_response
+from bayesdrop._builders.values import Label
+from bayesdrop._numerics.glm.design import Design
+from bayesdrop._numerics.glm.rows import Rows
+
+# The builders that a file may name, and the module of each.
+_KINDS = {"GLM": "bayesdrop._builders.glm", "MLP": "bayesdrop._builders.mlp"}
+
+State = tuple[dict[str, Any], dict[str, NDArray]]
+
+
+class Builder:
+    """A model built from a table and a response.
+
+    A subclass calls `_read` from its constructor. To be saved, it gives what it holds besides
+    the data from `_state`, and takes that back in `_restore`.
+    """
+
+    _kind: str
+    _family: str
+    _features: Features
+    _design: Design  # Z = X − center, with each feature's mean, scale and mask entry
+    _y: NDArray
+    _classes: list[Label] | None
+
+    def _read(self, X: Any, y: Any, family: str, center: Any = "median") -> None:
+        table = Table(X)
+        self._family, self._features = family, Features.learn(table)
+        self._y, self._classes = read_response(y, family, table.rows)
+        matrix = self._features.encode(table)
+        del table  # A frame's columns may be copies, and the design is about to make another.
+        self._design = Design.build(matrix, center, self._features.entries)
+
+    def _design_at(self, X: Any) -> Design:
+        """The design for new rows, or the model's own for None."""
+        if X is None:
+            return self._design
+        return self._design.at(self._features.encode(Table(X)))
+
+    def _state(self) -> State:
+        """Settings that JSON can hold, and numeric arrays."""
+        raise NotImplementedError
+
+    def _restore(self, settings: dict[str, Any], arrays: dict[str, NDArray]) -> None:
+        raise NotImplementedError
+
+    def save(self, path: storage.StrPath, idata: xr.DataTree) -> None:
+        """Write the model, its training data and its draws to one netCDF file.
+
+        An existing file is replaced only once the new one is complete.
+
+        Parameters
+        ----------
+        path : str or path-like
+            Where to write. `bayesdrop.load` reads it back.
+        idata : xarray.DataTree
+            The result of `fit`.
+        """
+        posterior_of(idata)
+        design = self._design
+        if not design.rows.in_memory:
+            raise ValueError(
+                "A model built on a Dask collection cannot be saved, as the file holds X. Keep "
+                "the draws with idata.to_netcdf(path)."
+            )
+        settings, arrays = self._state()
+        settings |= {
+            "family": self._family,
+            "features": asdict(self._features),
+            "classes": self._classes,
+        }
+        arrays |= {
+            "y": self._y,
+            "center": design.center,
+            "mean": design.mean,
+            "scale": design.scale,
+        }
+        Z = design.matrix()
+        if sparse.issparse(Z):
+            arrays |= {"Z_data": Z.data, "Z_indices": Z.indices, "Z_indptr": Z.indptr}
+        else:
+            arrays["Z"] = Z
+        storage.write(path, self._kind, settings, arrays, idata)
+
+    @classmethod
+    def _from_state(cls, settings: dict[str, Any], arrays: dict[str, NDArray]) -> Self:
+        self = cls.__new__(cls)
+        self._family, self._classes = settings["family"], settings["classes"]
+        self._features, self._y = Features(**settings["features"]), arrays["y"]
+        Z: Any = arrays.get("Z")
+        if Z is None:
+            parts = (arrays["Z_data"], arrays["Z_indices"], arrays["Z_indptr"])
+            Z = sparse.csr_array(parts, shape=(len(self._y), len(arrays["center"])))
+            Z.check_format()
+        summaries = (arrays["center"], arrays["mean"], arrays["scale"])
+        self._design = Design(Rows.split(Z), *summaries, self._features.entries)
+        self._restore(settings, arrays)
+        return self
+
+
+def load(path: storage.StrPath) -> tuple[Any, xr.DataTree]:
+    """Read a file written by a builder's ``save``. No code in the file is run.
+
+    Parameters
+    ----------
+    path : str or path-like
+
+    Returns
+    -------
+    builder : GLM or MLP
+        With the rate and priors that it had; nothing is cross-validated again.
+    idata : xarray.DataTree
+
+    Examples
+    --------
+    >>> glm.save("model.nc", idata)  # doctest: +SKIP
+    >>> glm, idata = bd.load("model.nc")  # doctest: +SKIP
+    """
+    kind, settings, arrays, idata = storage.read(path)
+    if kind not in _KINDS:
+        raise ValueError(f"{path} holds a {kind!r}, which this release lacks. Upgrade bayesdrop.")
+    try:
+        return getattr(import_module(_KINDS[kind]), kind)._from_state(settings, arrays), idata
+    except KeyError as error:
+        raise ValueError(f"{path} is damaged: its model lacks {error}.") from error
+
+
+def posterior_of(idata: Any) -> xr.Dataset:
+    if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
+        raise TypeError("idata must be the result of fit(): a DataTree with a posterior group.")
+    return idata["posterior"].to_dataset()
+
+
+def flat_draws(posterior: xr.Dataset, name: str, coords: Mapping[str, Sequence[Any]]) -> NDArray:
+    """A variable with chain and draw as one first axis, and `coords` as the others, in order."""
+    if name not in posterior or set(posterior[name].dims) != {"chain", "draw", *coords}:
+        raise ValueError(
+            f"idata has no {name!r} with the dims {('chain', 'draw', *coords)}. Pass the result "
+            "of this model's fit()."
+        )
+    values = posterior[name].transpose("chain", "draw", *coords)
+    for dim, labels in coords.items():
+        if values[dim].to_numpy().tolist() != list(labels):
+            raise ValueError(
+                f"idata's {dim!r} labels differ from the model's. Pass the result of this "
+                "model's fit()."
+            )
+    return values.to_numpy().reshape(values.shape[0] * values.shape[1], *values.shape[2:])
+
+
+def prediction_tree(
+    posterior: xr.Dataset,
+    values: Mapping[str, NDArray],
+    *,
+    new_rows: bool,
+    classes: Sequence[Label] | None = None,
+) -> xr.DataTree:
+    """Arrange arrays of (draws, rows) or (draws, rows, classes) with the posterior's chains."""
+    samples = (posterior.sizes["chain"], posterior.sizes["draw"])
+    dims = ("chain", "draw", "obs", "class")
+    group = xr.Dataset(
+        {
+            name: (dims[: v.ndim + 1], v.reshape(*samples, *v.shape[1:]))
+            for name, v in values.items()
+        }
+    )
+    coords = {dim: posterior[dim].to_numpy() for dim in ("chain", "draw")}
+    coords["obs"] = np.arange(group.sizes["obs"])
+    if "class" in group.dims:
+        coords["class"] = np.array(classes)
+    name = "predictions" if new_rows else "posterior_predictive"
+    return xr.DataTree.from_dict({name: group.assign_coords(coords)})

@@ -1,0 +1,457 @@
+"""`GLM`: a generalised linear model with dropout on its features."""
+
+from dataclasses import replace
+from functools import cached_property, partial
+from html import escape
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import NDArray
+
+from bayesdrop._builders import glm_draws, glm_predict
+from bayesdrop._builders.base import Builder, State, posterior_of, prediction_tree
+from bayesdrop._builders.cross_validation import choose_setting, read_rate, read_rate_or_cv
+from bayesdrop._builders.limits import check_size
+from bayesdrop._builders.response import read_groups, read_offset, read_trials
+from bayesdrop._builders.values import Label
+from bayesdrop._inference.results import (
+    Seed,
+    as_generator,
+    chain_count,
+    check_choice,
+    check_count,
+    make_result,
+)
+from bayesdrop._numerics.glm.conjugate import Conjugate, Linear
+from bayesdrop._numerics.glm.objective import Likelihood
+from bayesdrop._numerics.glm.problem import FAMILIES, Problem, Setting, check_prior_scale
+from bayesdrop._workflow.elpd import leave_one_out
+from bayesdrop._workflow.rate_selection import RateSelection
+from bayesdrop.exceptions import ApproximationWarning, UnsupportedModelError, _warn
+
+if TYPE_CHECKING:
+    import pymc as pm
+
+_METHODS = ("auto", "conjugate", "laplace", "nuts", "step", "regression_vb", "advi")
+_EXPECTATIONS = ("auto", "exact", "gaussian", "enumerate", "monte_carlo")
+
+
+class GLM(Builder):
+    """A generalised linear model whose features are dropped at random.
+
+    The test-stage predictor is ``intercept + X @ w``, in the units of the data.
+
+    Parameters
+    ----------
+    X : array, sparse matrix, data frame or Dask collection
+        Rows × features. A text or categorical column becomes one feature for each level, and
+        they are dropped together.
+    y : array-like
+        One response for each row, paired by position.
+    family : str
+        ``"normal"``, ``"bernoulli"``, ``"binomial"``, ``"poisson"``, ``"negative_binomial"``,
+        ``"gamma"``, ``"ordinal"`` or ``"categorical"``.
+    rate : float or "cv"
+        The probability of dropping a feature. ``"cv"`` chooses it by cross-validation, together
+        with the prior's scale unless `prior_scale` is given.
+    prior_scale : float, optional
+        The prior sd of each ``w`` in the units of the data, times σ for the normal family. The
+        default is weakly informative and gives the same predictions in any units.
+    center : "median", "mean", None or array
+        The value that a dropped feature takes. None is zero.
+    trials : int or array-like, optional
+        For the binomial family.
+    offset : float or array-like, optional
+        Added to the predictor, such as the log of an exposure.
+    groups : array-like, optional
+        One label for each row; adds a varying intercept.
+    group_rate : float
+        The probability of dropping a group's effect.
+    n_jobs : int, optional
+        How many cross-validation folds joblib fits at once.
+    progressbar : bool
+        Whether a long cross-validation shows its progress.
+
+    Examples
+    --------
+    >>> import bayesdrop as bd
+    >>> from sklearn.datasets import load_diabetes
+    >>> X, y = load_diabetes(return_X_y=True, as_frame=True)
+    >>> glm = bd.GLM(X[:400], y[:400])
+    >>> idata = glm.fit(chains=2, random_seed=0)
+    >>> glm.predict(idata, X[400:]).predictions["y"].shape
+    (2, 1000, 42)
+    """
+
+    _kind = "GLM"
+
+    def __init__(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        family: str = "normal",
+        rate: float | str = "cv",
+        prior_scale: float | None = None,
+        center: Any = "median",
+        trials: Any = None,
+        offset: Any = None,
+        groups: Any = None,
+        group_rate: float = 0.0,
+        n_jobs: int | None = None,
+        progressbar: bool = True,
+    ) -> None:
+        check_choice("family", family, FAMILIES)
+        fixed_rate = read_rate_or_cv(rate)
+        self._prior_scale = check_prior_scale(prior_scale)
+        self._group_rate = read_rate(group_rate, "group_rate")
+        if self._group_rate and groups is None:
+            raise ValueError("group_rate needs groups: one label for each row of X.")
+        if family == "categorical" and not (offset is None and groups is None):
+            raise ValueError(
+                "family='categorical' takes no offset or groups: what is added to every class's "
+                "predictor cancels. Put the groups in X as a categorical column."
+            )
+        self._read(X, y, family, center)
+        rows = len(self._y)
+        self._trials = read_trials(trials, family, rows)
+        if self._trials is not None and (excess := np.sum(self._y > self._trials)):
+            raise ValueError(f"y counts successes, but exceeds trials in {excess} of the rows.")
+        self._offset = None if offset is None else read_offset(offset, rows)
+        self._groups, self._group_labels = (
+            (None, []) if groups is None else read_groups(groups, rows)
+        )
+        self._selection: RateSelection | None = None
+        if fixed_rate is None:
+            linear = self._linear if family == "normal" else None
+            self._setting, self._selection = choose_setting(self._flat, linear, n_jobs, progressbar)
+        else:
+            self._setting = Setting(fixed_rate, self._problem.default_scale)
+
+    @property
+    def rate(self) -> float:
+        """The dropout rate in force."""
+        return self._setting.rate
+
+    @property
+    def rate_selection(self) -> RateSelection | None:
+        """The scores that chose the rate, with ``.table`` and ``.plot()``; None if it was given."""
+        return self._selection
+
+    @property
+    def classes(self) -> list[Label] | None:
+        """The label that each code of ``y`` stands for, in the families that have classes."""
+        return None if self._classes is None else list(self._classes)
+
+    @cached_property
+    def model(self) -> "pm.Model":
+        """The generative PyMC model."""
+        from bayesdrop._builders.glm_model import build_model
+
+        if not self._design.rows.in_memory:
+            raise UnsupportedModelError(
+                "A PyMC model would gather the Dask collection X. Use method='conjugate' or "
+                "'laplace', without groups, or pass X.compute()."
+            )
+        return build_model(
+            self._problem, self._setting, self._coords, self._groups, self._group_rate
+        )
+
+    def fit(
+        self,
+        draws: int = 1000,
+        *,
+        method: str = "auto",
+        chains: int | None = None,
+        expectation: str = "auto",
+        random_seed: Seed = None,
+        progressbar: bool = True,
+        **kwargs: Any,
+    ) -> xr.DataTree:
+        """Draw from the dropout posterior.
+
+        Parameters
+        ----------
+        draws : int
+            For each chain.
+        method : str
+            Any method of `bayesdrop.sample`, or ``"conjugate"``: independent, exact draws for
+            the normal family without groups, which ``"auto"`` picks there. That and
+            ``"laplace"`` (without groups) compile no graph and scale to large, sparse data.
+        chains, expectation, random_seed, progressbar, **kwargs
+            As for `bayesdrop.sample`.
+
+        Returns
+        -------
+        xarray.DataTree
+        """
+        check_choice("method", method, _METHODS)
+        check_choice("expectation", expectation, _EXPECTATIONS)
+        count = check_count("draws", draws) * chain_count(chains)
+        check_size(
+            f"{count:,} draws of {self._design.shape[1]:,} features",
+            count * self._design.shape[1] * self._problem.outputs,
+            "Ask for fewer draws, with chains=1.",
+        )
+        direct = self._groups is None and expectation in ("auto", "exact", "gaussian")
+        conjugate = direct and self._family == "normal"
+        if method == "conjugate" and not conjugate:
+            raise UnsupportedModelError(
+                "method='conjugate' needs family='normal', no groups and an exact expectation. "
+                "Use method='auto' or 'laplace'."
+            )
+        if method == "auto" and conjugate:
+            method = "conjugate"
+        if method == "conjugate" or (method == "laplace" and direct):
+            if kwargs:
+                raise TypeError(f"method={method!r} of a GLM takes no {', '.join(kwargs)}.")
+            return self._fit_directly(method, expectation, count, count // draws, random_seed)
+
+        from bayesdrop._inference.sample import sample
+
+        kwargs |= {"chains": chains, "random_seed": random_seed, "progressbar": progressbar}
+        return sample(draws, model=self.model, method=method, expectation=expectation, **kwargs)
+
+    def predict(
+        self,
+        idata: xr.DataTree,
+        X: Any = None,
+        *,
+        groups: Any = None,
+        trials: Any = None,
+        offset: Any = None,
+        dropout: bool = False,
+        noise: str = "loo",
+        random_seed: Seed = None,
+    ) -> xr.DataTree:
+        """Draw responses for new rows, or for the training rows.
+
+        Parameters
+        ----------
+        idata : xarray.DataTree
+            The result of `fit`.
+        X : array, sparse matrix or data frame, optional
+            New rows. A frame's columns are matched by name.
+        groups, trials, offset : array-like, optional
+            Needed with new rows if the model was built with them. The effect of a group that
+            the model has not seen is drawn from the population.
+        dropout : bool
+            False predicts with the single test-stage model; True draws a mask for each draw.
+        noise : "loo" or "posterior"
+            A fitted σ absorbs the variance of dropout, which the test stage lacks. For the
+            normal family with ``dropout=False``, ``"loo"`` rescales the spread of ``y`` to match
+            the leave-one-out residuals. ``"posterior"`` uses σ as it is.
+        random_seed : int or numpy.random.Generator, optional
+
+        Returns
+        -------
+        xarray.DataTree
+            The group ``predictions``, or ``posterior_predictive`` without `X`. It holds ``y``
+            and its mean ``mu``. Classes are coded by their place in `classes`; their
+            probabilities are ``mu`` for the categorical family and ``p`` for the ordinal.
+        """
+        check_choice("noise", noise, ("loo", "posterior"))
+        posterior, rng, design = posterior_of(idata), as_generator(random_seed), self._design_at(X)
+        variables = glm_draws.read_variables(posterior, self._family, self._coords)
+        rows, draws = design.shape[0], len(variables["w"])
+        check_size(
+            f"{draws:,} predictions for each of {rows:,} rows",
+            2 * draws * rows * max(self._problem.classes, 1),
+            "Predict fewer rows at a time, or thin the draws: idata.isel(draw=slice(100)).",
+        )
+        groups, trials, offset = self._row_arguments(X is not None, rows, groups, trials, offset)
+        h = glm_predict.feature_predictor(design, variables, self.rate * dropout, rng)
+        h += 0.0 if offset is None else offset
+        unseen: Any = 0.0
+        if groups is not None:
+            rate = self._group_rate * dropout
+            seen, unseen = glm_predict.group_predictors(groups, variables, rate, rng)
+            h += seen
+        if self._family == "normal":
+            factor = self._noise_factor(variables) if noise == "loo" and not dropout else 1.0
+            values = glm_predict.normal_response(h, unseen, variables["sigma"], factor, rng)
+        else:
+            values = glm_predict.other_response(self._family, h + unseen, variables, trials, rng)
+        return prediction_tree(posterior, values, new_rows=X is not None, classes=self._classes)
+
+    def loo(self, idata: xr.DataTree) -> Any:
+        """Leave-one-out cross-validation of the test-stage model, as `bayesdrop.loo`.
+
+        Parameters
+        ----------
+        idata : xarray.DataTree
+            The result of `fit`.
+
+        Returns
+        -------
+        arviz.ELPDData
+            Pointwise, with Pareto k; ``az.compare`` accepts it.
+        """
+        posterior = posterior_of(idata)
+        variables = glm_draws.read_variables(posterior, self._family, self._coords)
+        points, rows = glm_draws.as_points(self._flat, variables), len(self._y)
+        check_size(
+            f"Leave-one-out for {len(points):,} draws and {rows:,} rows",
+            6 * len(points) * rows,
+            "Thin the draws, or read the held-out scores in .rate_selection of rate='cv'.",
+        )
+        expected, test_stage = (
+            prediction_tree(
+                posterior, {"y": Likelihood(self._flat, rate).pointwise(points)}, new_rows=True
+            )["predictions/y"]
+            for rate in (self.rate, None)
+        )
+        return leave_one_out(expected, test_stage)
+
+    def __repr__(self) -> str:
+        return f"GLM({', '.join(f'{name}={value!r}' for name, value in self._summary().items())})"
+
+    def _repr_html_(self) -> str:
+        summary = self._summary()
+        if self._selection is not None:
+            summary["rate"] = f"{self.rate:g}, chosen by cross-validation"
+        rows = (f"<tr><th>{k}</th><td>{escape(str(v))}</td></tr>" for k, v in summary.items())
+        return f"<table><caption>bayesdrop GLM</caption>{''.join(rows)}</table>"
+
+    def _summary(self) -> dict[str, Any]:
+        rows, features = self._design.shape
+        summary = {"family": self._family, "rows": rows, "features": features, "rate": self.rate}
+        if self._groups is not None:
+            summary |= {"groups": len(self._group_labels), "group_rate": self._group_rate}
+        return summary
+
+    @cached_property
+    def _problem(self) -> Problem:
+        """Without the groups."""
+        rows = len(self._y)
+        offset = np.zeros(rows) if self._offset is None else self._offset
+        classes = len(self._classes or []) if self._family != "bernoulli" else 0
+        return Problem(
+            self._design,
+            self._family,
+            self._y,
+            np.ones(rows),
+            offset,
+            self._trials,
+            classes,
+            self._prior_scale,
+        )
+
+    @cached_property
+    def _flat(self) -> Problem:
+        """With the groups as further columns, whose prior sd is a constant."""
+        if self._groups is None:
+            return self._problem
+        count = len(self._group_labels)
+        design = self._design.with_groups(self._groups, count)
+        return replace(self._problem, design=design, groups=count, group_rate=self._group_rate)
+
+    @cached_property
+    def _linear(self) -> Linear:
+        return Linear(self._flat)
+
+    @cached_property
+    def _conjugate(self) -> Conjugate:
+        return Conjugate(self._linear, self._setting)
+
+    @cached_property
+    def _coords(self) -> dict[str, Any]:
+        coords: dict[str, Any] = {"feature": self._features.names, "obs": range(len(self._y))}
+        classes = self._classes or []
+        if self._family == "categorical":
+            coords["class"] = classes
+        if self._family == "ordinal":
+            coords["cutpoint"] = [f"{low}|{high}" for low, high in pairwise(classes)]
+            coords["gap"] = classes[1:-1]
+        return coords | ({"group": self._group_labels} if self._group_labels else {})
+
+    def _fit_directly(
+        self, method: str, expectation: str, count: int, chains: int, random_seed: Seed
+    ) -> xr.DataTree:
+        problem, rng = self._problem, as_generator(random_seed)
+        gaussian = expectation == "gaussian" and self._family != "normal"
+        if self._family == "categorical" and self.rate and not gaussian:
+            gaussian = True
+            reason = "The categorical likelihood of 'y' has no exact expectation"
+            if expectation == "exact":
+                raise UnsupportedModelError(f"{reason}. Use expectation='gaussian' or 'auto'.")
+            _warn(
+                f"{reason}, so Laplace's method used the Gaussian approximation. method='step' "
+                "corrects it; expectation='gaussian' accepts it.",
+                ApproximationWarning,
+            )
+        attrs: dict[str, Any] = {}
+        if method == "conjugate":
+            variables = glm_draws.conjugate_variables(problem, self._conjugate, count, rng)
+        elif self._family == "normal":
+            variables, attrs = glm_draws.normal_laplace_variables(
+                problem, self._conjugate, count, rng
+            )
+        else:
+            variables, attrs = glm_draws.laplace_variables(
+                problem, self._setting, gaussian, count, rng
+            )
+        return make_result(
+            variables,
+            chains=chains,
+            method=method,
+            expectation="gaussian" if gaussian else "exact",
+            observed_data={"y": problem.observed},
+            dims=glm_draws.variable_dims(self._family, grouped=False) | {"y": ["obs"]},
+            coords=self._coords,
+            attrs=attrs,
+        )
+
+    def _row_arguments(
+        self, new: bool, rows: int, groups: Any, trials: Any, offset: Any
+    ) -> tuple[Any, ...]:
+        """Group indices, trials and offset: those given, or for the training rows their own."""
+        result = []
+        for name, given, own, read in (
+            (
+                "groups",
+                groups,
+                self._groups,
+                partial(glm_predict.place_groups, known=self._group_labels),
+            ),
+            ("trials", trials, self._trials, partial(read_trials, family="binomial")),
+            ("offset", offset, self._offset, read_offset),
+        ):
+            if own is None and given is not None:
+                raise ValueError(f"The model was built without {name}, so predict takes none.")
+            if own is not None and given is None and new:
+                raise ValueError(f"The model was built with {name}; pass {name}= for the new rows.")
+            result.append(own if given is None else read(given, rows=rows))
+        return tuple(result)
+
+    def _noise_factor(self, variables: glm_draws.Variables) -> float:
+        sigma = variables["sigma"]
+        if self._groups is None:
+            fit = self._conjugate
+        else:
+            group_scale = float(np.mean(variables["group_sd"] / sigma))
+            fit = Conjugate(self._linear, self._setting._replace(group_scale=group_scale))
+        return float(np.sqrt(fit.calibrated_variance() / np.mean(sigma**2)))
+
+    def _state(self) -> State:
+        table = None if self._selection is None else self._selection.table.reset_index()
+        settings = {
+            "rate": self.rate,
+            "scale": self._setting.scale,
+            "prior_scale": self._prior_scale,
+            "group_rate": self._group_rate,
+            "group_labels": self._group_labels,
+            "rate_selection": None if table is None else table.to_dict("list"),
+        }
+        arrays = {"trials": self._trials, "offset": self._offset, "groups": self._groups}
+        return settings, {name: values for name, values in arrays.items() if values is not None}
+
+    def _restore(self, settings: dict[str, Any], arrays: dict[str, NDArray]) -> None:
+        self._setting = Setting(settings["rate"], settings["scale"])
+        self._prior_scale, self._group_rate = settings["prior_scale"], settings["group_rate"]
+        self._group_labels, table = settings["group_labels"], settings["rate_selection"]
+        self._trials, self._offset, self._groups = map(arrays.get, ("trials", "offset", "groups"))
+        self._selection = table and RateSelection(pd.DataFrame(table).set_index("rate"))

@@ -1,0 +1,76 @@
+"""One netCDF file for a builder and its draws. The format is in ``docs/file-format.md``."""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+FORMAT_VERSION = 1
+_GROUP = "bayesdrop"
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+StrPath = str | os.PathLike[str]
+
+
+def write(
+    path: StrPath,
+    kind: str,
+    settings: Mapping[str, Any],
+    arrays: Mapping[str, NDArray],
+    idata: xr.DataTree,
+) -> None:
+    """Replace the file at `path` in one step, so that a failure leaves the old one intact."""
+    tree = idata.copy()
+    for node in tree.subtree:
+        node.attrs = {name: _storable(value) for name, value in node.attrs.items()}
+    variables = {
+        name: ([f"{name}_dim_{axis}" for axis in range(values.ndim)], values)
+        for name, values in arrays.items()
+    }
+    attrs = {"format_version": FORMAT_VERSION, "kind": kind, "settings": json.dumps(settings)}
+    tree[_GROUP] = xr.Dataset(variables, attrs=attrs)
+    target = Path(path).expanduser().resolve()
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".bayesdrop") as folder:
+        draft = Path(folder) / "draft.nc"
+        tree.to_netcdf(draft, engine="h5netcdf")
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        draft.replace(target)
+
+
+def read(path: StrPath) -> tuple[str, dict[str, Any], dict[str, NDArray], xr.DataTree]:
+    """The kind, settings, arrays and draws that `write` was given."""
+    path = Path(path).expanduser()
+    foreign = ValueError(f"{path} was not written by bayesdrop's .save(): it holds no model.")
+    with path.open("rb") as file:
+        start = file.read(len(_HDF5_SIGNATURE))
+    if not _HDF5_SIGNATURE.startswith(start):
+        raise foreign
+    try:
+        with xr.open_datatree(path, engine="h5netcdf", phony_dims="sort") as opened:
+            tree = opened.load()
+    except (OSError, KeyError, RuntimeError) as error:
+        raise ValueError(f"{path} is truncated or damaged: {error}") from error
+    if _GROUP not in tree.children or "format_version" not in tree[_GROUP].attrs:
+        raise foreign
+    attrs = tree[_GROUP].attrs
+    if attrs["format_version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {attrs['format_version']}, newer than the version "
+            f"{FORMAT_VERSION} that this release reads. Upgrade bayesdrop."
+        )
+    arrays = {str(name): values.to_numpy() for name, values in tree[_GROUP].data_vars.items()}
+    return attrs["kind"], json.loads(attrs["settings"]), arrays, tree.drop_nodes(_GROUP)
+
+
+def _storable(value: Any) -> Any:
+    """netCDF attributes hold only text and numbers."""
+    if isinstance(value, str) or np.asarray(value).dtype.kind in "iufU":
+        return value
+    return json.dumps(value, default=str)

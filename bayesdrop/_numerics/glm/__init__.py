@@ -1,0 +1,1 @@
+"""Generalised linear models with dropout, fitted without a computational graph."""

@@ -1,0 +1,94 @@
+"""Draws from Laplace's approximation to a GLM's dropout posterior, at any width."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import linalg
+
+from bayesdrop._numerics.glm.mode import Mode, fit_mode
+from bayesdrop._numerics.glm.objective import LogPosterior
+from bayesdrop._numerics.glm.precision import Curvature, Tall
+from bayesdrop._numerics.normal import Normal
+from bayesdrop._numerics.pareto import PARETO_DRAWS
+
+MOST_FOR_EXACT_HESSIAN = 400  # Each parameter costs one more gradient.
+_DIFFERENCE_STEP = 1e-4  # in posterior sds
+_FEWEST_PARETO_DRAWS = 200
+_PARETO_WORK = 2e7  # draws × (rows + parameters)
+
+
+class Draws(NamedTuple):
+    points: NDArray
+    log_ratios: NDArray  # log p − log q, for as many draws as Pareto k can afford
+    hessian: str
+
+
+def pareto_draws(rows: int, parameters: int) -> int:
+    return int(np.clip(_PARETO_WORK / (rows + parameters), _FEWEST_PARETO_DRAWS, PARETO_DRAWS))
+
+
+def draw_laplace(
+    density: LogPosterior, count: int, rng: np.random.Generator, target: LogPosterior | None = None
+) -> Draws:
+    """The log ratios are those of `target`, where that is not `density` itself."""
+    mode = fit_mode(density)
+    scored = pareto_draws(density.design.shape[0], len(mode.point))
+    likelihood = density.likelihood
+    rows_suffice = not (likelihood.drops or likelihood.outputs > 1 or len(density.own_curvature))
+    if len(mode.point) <= MOST_FOR_EXACT_HESSIAN and not rows_suffice:
+        points, log_q = _exact_normal(density, mode).draw(max(count, scored), rng)
+        hessian = "exact"
+    else:
+        points, log_q = _draw_from_rows(density, mode, max(count, scored), rng)
+        hessian = "exact" if rows_suffice else "row curvature"
+    log_p = (target or density).at_many(points[:scored], gradient=False).value
+    kept = points if count == len(points) else points[:count].copy()
+    return Draws(kept, log_p - log_q[:scored], hessian)
+
+
+def _exact_normal(density: LogPosterior, mode: Mode) -> Normal:
+    """Differences the gradient along the axes that the rows' curvature makes standard."""
+    outputs = density.likelihood.outputs
+    axes = np.zeros((len(mode.point), len(mode.point)))
+    size = len(mode.point) - len(density.own_curvature)
+    for k, curvature in enumerate(_curvatures(density, mode)):
+        axes[k:size:outputs, k:size:outputs] = Tall(curvature, density.odds, density.prior_sd).root
+    axes[size:, size:] = np.diag(density.own_curvature**-0.5)
+    values, vectors = linalg.eigh(_curvature_along(density, mode, axes))
+    return Normal(mode.point, axes @ vectors / np.sqrt(np.maximum(values, 1e-12)))
+
+
+def _draw_from_rows(
+    density: LogPosterior, mode: Mode, count: int, rng: np.random.Generator
+) -> tuple[NDArray, NDArray]:
+    """With the Hessian that holds if a row's curvature does not depend on its mask.
+
+    Classes, and the family's own parameters, are taken as independent of each other.
+    """
+    points, lengths = np.empty((count, len(mode.point))), np.zeros(count)
+    outputs, own = density.likelihood.outputs, len(density.own_curvature)
+    size = len(mode.point) - own
+    for k, curvature in enumerate(_curvatures(density, mode)):
+        precision = curvature.precision(density.odds, density.prior_sd)
+        points[:, k:size:outputs], more = precision.draw(count, rng)
+        lengths += more
+    if own:
+        sd = density.own_curvature**-0.5
+        axes = np.vstack([np.zeros((size, own)), np.diag(sd)])
+        noise = rng.standard_normal((count, own))
+        points[:, size:] = noise * sd / np.sqrt(np.diag(_curvature_along(density, mode, axes)))
+        lengths += np.sum(noise**2, axis=1)
+    points += mode.point
+    return points, -lengths / 2
+
+
+def _curvatures(density: LogPosterior, mode: Mode) -> list[Curvature]:
+    return [Curvature(density.design, np.maximum(column, 0.0)) for column in mode.at.curvature.T]
+
+
+def _curvature_along(density: LogPosterior, mode: Mode, axes: NDArray) -> NDArray:
+    """Minus the Hessian between the columns of `axes`, from one pass over the rows."""
+    gradients = density.at_many(mode.point + _DIFFERENCE_STEP * axes.T).gradient
+    result = (mode.at.gradient - gradients) @ axes / _DIFFERENCE_STEP
+    return (result + result.T) / 2

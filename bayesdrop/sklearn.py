@@ -1,0 +1,223 @@
+"""scikit-learn estimators over the same numerics as `bayesdrop.GLM`. They do not import PyMC."""
+
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import sparse, special
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+
+from bayesdrop._builders.cross_validation import choose_setting, read_rate_or_cv
+from bayesdrop._builders.features import canonical_csr
+from bayesdrop._numerics.glm.conjugate import Conjugate, Linear
+from bayesdrop._numerics.glm.design import Design
+from bayesdrop._numerics.glm.mode import fit_mode
+from bayesdrop._numerics.glm.objective import Likelihood, LogPosterior
+from bayesdrop._numerics.glm.precision import LARGEST_FACTOR, Curvature, Tall
+from bayesdrop._numerics.glm.problem import Problem, Setting, check_prior_scale
+
+__all__ = ["BayesianDropoutClassifier", "BayesianDropoutRegressor"]
+
+_ARRAYS: dict[str, Any] = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
+
+
+class _Estimator(BaseEstimator):
+    def __init__(
+        self,
+        rate: float | str = "cv",
+        *,
+        prior_scale: float | None = None,
+        center: Any = "median",
+        n_jobs: int | None = None,
+    ) -> None:
+        self.rate = rate
+        self.prior_scale = prior_scale
+        self.center = center
+        self.n_jobs = n_jobs
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _problem(
+        self, X: Any, y: NDArray, weights: NDArray, family: str, classes: int = 0
+    ) -> Problem:
+        prior_scale = check_prior_scale(self.prior_scale)
+        design = Design.build(_canonical(X), self.center, weights=weights)
+        y = y.astype(float)
+        return Problem(design, family, y, weights, np.zeros_like(y), None, classes, prior_scale)
+
+    def _choose(self, problem: Problem, linear: Linear | None = None) -> Setting:
+        rate = read_rate_or_cv(self.rate)
+        if rate is None:
+            setting, self.rate_selection_ = choose_setting(problem, linear, self.n_jobs, False)
+        else:
+            setting, self.rate_selection_ = Setting(rate, problem.default_scale), None  # type: ignore[assignment]
+        self.rate_ = setting.rate
+        return setting
+
+    def _new_rows(self, X: Any) -> Any:
+        check_is_fitted(self)
+        return _canonical(validate_data(self, X, reset=False, **_ARRAYS))
+
+
+class BayesianDropoutRegressor(RegressorMixin, _Estimator):
+    """Linear regression with dropout, by its exact conjugate posterior.
+
+    Parameters
+    ----------
+    rate : float or "cv"
+        The probability of dropping a feature. ``"cv"`` chooses it by leave-one-out, together
+        with the prior's scale unless `prior_scale` is given.
+    prior_scale : float, optional
+        The prior sd of each coefficient, as a multiple of σ. By default it follows each column's
+        own scale.
+    center : "median", "mean", None or array
+        The value that a dropped feature takes. None is zero.
+    n_jobs : int, optional
+        Unused, as leave-one-out has a closed form; accepted as by the classifier.
+
+    Attributes
+    ----------
+    coef_ : ndarray of shape (n_features,)
+        The posterior mean.
+    intercept_ : float
+    rate_ : float
+    rate_selection_ : RateSelection or None
+        With ``rate="cv"``, the score of every rate.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> mean, sd = BayesianDropoutRegressor().fit(X, y).predict(X[:3], return_std=True)
+    >>> sd.shape
+    (3,)
+    """
+
+    def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit the model. A row of weight k counts as k rows."""
+        X, y = validate_data(self, X, y, y_numeric=True, **_ARRAYS)
+        problem = self._problem(*_weighted_rows(X, y, sample_weight), "normal")
+        linear = Linear(problem)
+        fit = Conjugate(linear, self._choose(problem, linear))
+        self.coef_ = fit.mean[1:]
+        self.intercept_ = float(fit.mean[0] - problem.design.mean @ self.coef_)
+        self._noise_variance = fit.calibrated_variance()
+        self._variance = fit.precision.predictor_variance()
+        return self
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The predictive mean and, if asked, its sd, calibrated on leave-one-out residuals."""
+        X = self._new_rows(X)
+        mean = X @ self.coef_ + self.intercept_
+        if not return_std:
+            return mean
+        return mean, np.sqrt(self._noise_variance * (1 + self._variance(X)))
+
+
+class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
+    """Logistic regression with dropout, by Laplace's approximation.
+
+    With two classes the expectation over masks is exact. With more, each row's predictors are
+    taken as jointly normal over the masks, as no exact form is known.
+
+    Probabilities are averaged over the posterior for two classes and no more columns than rows.
+    Otherwise they are those of the mode, which predicts better than a wide Laplace Gaussian.
+
+    Parameters
+    ----------
+    rate : float or "cv"
+        The probability of dropping a feature. ``"cv"`` chooses it by stratified folds, together
+        with the prior's scale unless `prior_scale` is given.
+    prior_scale : float, optional
+        The prior sd of each coefficient. By default it follows each column's own scale.
+    center : "median", "mean", None or array
+        The value that a dropped feature takes. None is zero.
+    n_jobs : int, optional
+        How many folds joblib fits at once.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+    coef_ : ndarray of shape (1, n_features), or (n_classes, n_features) for more than two
+        The posterior mode.
+    intercept_ : ndarray of shape (1,) or (n_classes,)
+    rate_ : float
+    rate_selection_ : RateSelection or None
+        With ``rate="cv"``, the score of every rate.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_breast_cancer
+    >>> X, y = load_breast_cancer(return_X_y=True)
+    >>> BayesianDropoutClassifier(rate=0.1).fit(X, y).predict_proba(X[:3]).shape
+    (3, 2)
+    """
+
+    def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit the model. A row of weight k counts as k rows."""
+        X, y = validate_data(self, X, y, **_ARRAYS)
+        check_classification_targets(y)
+        X, y, weights = _weighted_rows(X, y, sample_weight)
+        self.classes_, codes = np.unique(y, return_inverse=True)
+        count = len(self.classes_)
+        if count < 2:
+            raise ValueError(f"y needs two classes or more, but has one class: {self.classes_[0]}.")
+        family = "bernoulli" if count == 2 else "categorical"
+        problem = self._problem(X, codes, weights, family, count)
+        setting = self._choose(problem)
+        density = LogPosterior(Likelihood(problem, setting.rate), setting)
+        mode = fit_mode(density)
+        theta, _ = density.likelihood.split(mode.point)
+        self.coef_ = theta[1:].T.copy()
+        self.intercept_ = theta[0] - self.coef_ @ problem.design.mean
+        self._variance = None
+        if count == 2 and X.shape[1] <= min(weights.sum(), LARGEST_FACTOR - 1):
+            curvature = Curvature(problem.design, np.maximum(mode.at.curvature[:, 0], 0.0))
+            self._variance = Tall(curvature, density.odds, density.prior_sd).predictor_variance()
+        return self
+
+    def decision_function(self, X: Any) -> NDArray:
+        """The log odds of the second class; with more classes, each one's predictor."""
+        X = self._new_rows(X)
+        scores = X @ self.coef_.T + self.intercept_
+        if len(self.classes_) > 2:
+            return scores
+        if self._variance is None:
+            return scores[:, 0]
+        # MacKay's probit approximation to the mean of a logistic under a normal.
+        return scores[:, 0] / np.sqrt(1 + np.pi / 8 * self._variance(X))
+
+    def predict_log_proba(self, X: Any) -> NDArray:
+        """The log of `predict_proba`."""
+        scores = self.decision_function(X)
+        if scores.ndim == 1:
+            return special.log_expit(np.column_stack([-scores, scores]))
+        return special.log_softmax(scores, axis=1)
+
+    def predict_proba(self, X: Any) -> NDArray:
+        """The probability of each of `classes_`."""
+        return np.exp(self.predict_log_proba(X))
+
+    def predict(self, X: Any) -> NDArray:
+        """The most probable class."""
+        scores = self.decision_function(X)
+        return self.classes_[
+            (scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(axis=1)
+        ]
+
+
+def _canonical(X: Any) -> Any:
+    return canonical_csr(X) if sparse.issparse(X) else X
+
+
+def _weighted_rows(X: Any, y: Any, sample_weight: Any) -> tuple[Any, NDArray, NDArray]:
+    """Without the rows of weight zero, which must not move a column's centre or scale."""
+    weights = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
+    kept = weights > 0
+    return (X, y, weights) if kept.all() else (X[kept], y[kept], weights[kept])
