@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from bayesdrop._graph.transforms import add_dropout as add_dropout
     from bayesdrop._graph.transforms import learn_masks as learn_masks
     from bayesdrop._graph.transforms import without_dropout as without_dropout
+    from bayesdrop._inference.sample import sample as sample
+    from bayesdrop._inference.step import DropoutStep as DropoutStep
 
 __version__ = version("bayesdrop")
 
@@ -24,6 +26,8 @@ _HOMES = {
     "average_masks": "_graph.average",
     "learn_masks": "_graph.transforms",
     "without_dropout": "_graph.transforms",
+    "sample": "_inference.sample",
+    "DropoutStep": "_inference.step",
 }
 
 __all__ = sorted(_HOMES)

@@ -1,0 +1,131 @@
+"""The model whose log density is averaged over the masks, and what it can tell of itself."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NoReturn
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.distribution import SymbolicRandomVariable, _support_point, support_point
+from pymc.logprob.abstract import _logprob
+from pytensor.graph import Variable
+from pytensor.graph.traversal import ancestors, toposort
+
+from bayesdrop._graph.density import MaskedDensity
+from bayesdrop._graph.evaluation import substitute
+from bayesdrop._graph.expectations import monte_carlo_logp, sobol_masks
+from bayesdrop._graph.kernel_op import CurveMean
+
+type Point = Mapping[str, np.ndarray]
+
+_SCRAMBLES = 8
+
+
+class AveragedRV(SymbolicRandomVariable):
+    """An observed variable that draws at the test stage, but has the expected log density."""
+
+    _print_name = ("Averaged", "\\operatorname{Averaged}")
+    default_output = 0
+    logp: Variable
+    stand_ins: list[Variable]  # for the value, then for each parent
+
+    @classmethod
+    def wrap(
+        cls, rv: Variable, logp: Variable, value: Variable, parents: Mapping[Variable, Variable]
+    ) -> Variable:
+        used = [var for var in ancestors([logp]) if var in parents and var is not value]
+        inputs = [rv, *(parents[var] for var in used)]
+        inner = [var.type() for var in inputs]
+        op = cls(inputs=inner, outputs=[inner[0].copy()], ndim_supp=value.ndim - logp.ndim)
+        op.logp, op.stand_ins = logp, [value, *used]
+        return op(*inputs)
+
+    # Two of these differ by their densities, which the inner graph does not show.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, AveragedRV) and self.logp is other.logp
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+
+@_logprob.register(AveragedRV)
+def _expected_logp(op: AveragedRV, values: Any, rv: Variable, *parents: Any, **kwargs: Any) -> Any:
+    bound = zip(op.stand_ins, (*values, *parents), strict=True)
+    return substitute(op.logp, {own: given.astype(own.dtype) for own, given in bound})
+
+
+@_support_point.register(AveragedRV)
+def _test_stage_point(op: AveragedRV, out: Variable, rv: Variable, *parents: Any) -> Variable:
+    return support_point(rv)
+
+
+class AveragedModel(pm.Model):
+    """A `pm.Model` whose posterior is the dropout posterior. Made by `average_masks`."""
+
+    _density: MaskedDensity
+    _expectations: dict[str, str]
+    _logps: dict[str, Variable]
+    _n_masks: int
+
+    @property
+    def expectations(self) -> dict[str, str]:
+        """For each density term downstream of a mask, the expectation that it uses."""
+        return dict(self._expectations)
+
+    def expectation_error(self, point: Point) -> float:
+        """The Monte Carlo standard error of the log density at `point`; 0 without Monte Carlo.
+
+        It is the standard deviation over independent scrambles of the Sobol masks. `point` maps
+        value variables to values, as for ``compile_logp()``.
+        """
+        return float(self._replicates([point]).std(ddof=1))
+
+    def set_data(self, name: str, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refuse, because the averaged density was built from the data as they were."""
+        raise TypeError(
+            f"Cannot set {name!r}: an averaged model holds a frozen copy of the data. Set it on "
+            "the generative model and call `bd.average_masks` again, or use `bd.predict(data=...)`."
+        )
+
+    def _describe(self) -> str:
+        """One name if every term agrees, else a name for each term."""
+        used = set(self._expectations.values()) or {"exact"}
+        by_term = ", ".join(f"{name}: {how}" for name, how in self._expectations.items())
+        return used.pop() if len(used) == 1 else by_term
+
+    def _replicates(self, points: Sequence[Point]) -> np.ndarray:
+        """The Monte Carlo terms' sum, (scramble, point), on masks that the model does not use."""
+        terms = [t for t in self._density.terms if self._expectations[t.name] == "monte_carlo"]
+        found = np.zeros((_SCRAMBLES, len(points)))
+        for term in terms:
+            rngs = np.random.default_rng(1).spawn(_SCRAMBLES)
+            first = sobol_masks(term, self._n_masks, np.random.default_rng(1))
+            inputs = {v: pt.tensor(dtype=m.dtype, shape=m.shape) for v, m in first.items()}
+            evaluate = self._compile(monte_carlo_logp(term, inputs).sum(), list(inputs.values()))
+            for row, rng in zip(found, rngs, strict=True):
+                masks = sobol_masks(term, self._n_masks, rng).values()
+                row += [evaluate(*masks, *self._values(point)) for point in points]
+        return found
+
+    def _reaches_cap(self, points: Sequence[Point]) -> np.ndarray:
+        """Whether, at each point, some row is past the kernel's cost cap."""
+        if self._count_capped is None:
+            return np.zeros(len(points), dtype=bool)
+        return np.array([self._count_capped(*self._values(point)) > 0 for point in points])
+
+    @cached_property
+    def _count_capped(self) -> Any:
+        nodes = toposort(list(self._logps.values()))
+        counts = [node.outputs[-1] for node in nodes if node.op == CurveMean("softplus")]
+        return self._compile(pt.add(0, *counts), []) if counts else None
+
+    def _compile(self, graph: Variable, inputs: list[Variable]) -> Any:
+        # Run a few times only, so NumPy beats waiting for numba.
+        [graph] = self._density.on_values([graph], self)
+        return pm.compile(
+            inputs + self.value_vars, graph, mode="FAST_COMPILE", on_unused_input="ignore"
+        )
+
+    def _values(self, point: Point) -> list[np.ndarray]:
+        return [np.asarray(point[var.name], dtype=var.dtype) for var in self.value_vars]

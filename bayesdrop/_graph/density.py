@@ -1,0 +1,153 @@
+"""A model's density terms that lie downstream of a mask, as graphs of plain inputs."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.data import MinibatchOp
+from pymc.logprob.utils import local_check_parameter_to_ninf_switch
+from pymc.model.fgraph import ModelFreeRV, ModelObservedRV, ModelPotential, ModelValuedVar
+from pytensor.graph import FunctionGraph, Variable
+from pytensor.graph.rewriting.basic import in2out
+from pytensor.tensor.random.op import RandomVariable
+
+from bayesdrop._graph.affine import AffineAnalysis, Mask
+from bayesdrop._graph.evaluation import constant_value, downstream, shape_of, shapes_of, substitute
+from bayesdrop._graph.mask import SUFFIX
+from bayesdrop._graph.model_graph import mask_outputs, named_outputs, to_graph
+from bayesdrop._numerics.noise import check_rate
+from bayesdrop.exceptions import UnsupportedModelError
+
+
+@dataclass(frozen=True, eq=False)
+class DensityTerm:
+    """One variable's log density, as a function of the masks and of the other variables."""
+
+    name: str
+    kind: Literal["observed", "latent", "potential"]
+    # The random variable on stand-ins for its parents, or the Potential's expression.
+    variable: Variable
+    # The stand-in for its own value, and the observations if they are constant.
+    value: Variable | None
+    data: np.ndarray | None
+    masks: list[Mask]
+
+    @cached_property
+    def checked_logp(self) -> Variable:
+        """Element by element, without a Jacobian. A parameter out of range raises."""
+        return self.variable if self.value is None else pm.logp(self.variable, self.value)
+
+    @cached_property
+    def logp(self) -> Variable:
+        return without_checks(self.checked_logp)
+
+
+def without_checks(logp: Variable) -> Variable:
+    """`logp` with −inf for a parameter out of range, which unlike an error can be batched."""
+    graph = FunctionGraph(outputs=[logp], copy_inputs=False)
+    in2out(local_check_parameter_to_ninf_switch).rewrite(graph)
+    return graph.outputs[0]
+
+
+class MaskedDensity:
+    """A frozen copy of a generative model, taken apart where masks reach its density.
+
+    Every variable of the model appears in the terms as a stand-in: an input of the same name
+    and shape, on its natural scale. A mask whose rates are all 0 is the constant 1.
+    """
+
+    def __init__(self, model: pm.Model) -> None:
+        self.model = model
+        for rv in model.observed_RVs:
+            _check_shape(rv, model.rvs_to_values[rv])
+        self.graph = to_graph(model, frozen=True)
+        outputs = named_outputs(self.graph)
+        masks, self._cuts = self._find_masks()
+        self.affine = AffineAnalysis(masks)
+        # stand-in -> the variable of `graph` that it stands for
+        self.parents = {
+            _stand_in(var): var
+            for var in self.graph.variables
+            if var.owner and isinstance(var.owner.op, ModelValuedVar | MinibatchOp)
+            if isinstance(var, pt.TensorVariable) and var not in self._cuts
+        }
+        self._cuts |= {var: stand_in for stand_in, var in self.parents.items()}
+        terms = (self._term(name, var, outputs) for name, var in outputs.items())
+        self.terms = [term for term in terms if term is not None]
+        # What "auto" has found for each term, since finding it builds the whole expectation.
+        self.best: dict[DensityTerm, tuple[str, Any]] = {}
+
+    def on_values(self, graphs: list[Variable], model: pm.Model) -> list[Variable]:
+        """`graphs` in terms of the value variables of `model`, an average of this density."""
+        named = {v: model[v.name] for v in self.parents if v.name in model.named_vars}
+        return model.replace_rvs_by_values([substitute(graph, named) for graph in graphs])
+
+    def _find_masks(self) -> tuple[list[Mask], dict[Variable, Variable]]:
+        masks, cuts, offset = [], {}, 0
+        for name, var in mask_outputs(self.graph).items():
+            rv, stand_in = var.owner.inputs[0], _stand_in(var)
+            label = f"rate` of `{name.removesuffix(SUFFIX)}"
+            rate = check_rate(constant_value(rv.owner.inputs[2]), label)
+            rates = np.array(np.broadcast_to(rate, stand_in.type.shape))
+            cuts[var] = stand_in if rates.any() else pt.constant(np.ones(rates.shape))
+            if rates.any():
+                masks.append(Mask(name, stand_in, rates, rv.owner.op.law, offset))
+                offset += rates.size
+        return masks, cuts
+
+    def _term(self, name: str, var: Variable, outputs: dict[str, Variable]) -> DensityTerm | None:
+        op = var.owner.op
+        if not isinstance(op, ModelValuedVar | ModelPotential) or name in mask_outputs(self.graph):
+            return None
+        variable = substitute(var.owner.inputs[0], self._cuts)
+        masks = [m for v, m in self.affine.masks.items() if variable in downstream([v], [variable])]
+        if not masks:
+            return None
+        if isinstance(op, ModelPotential):
+            return DensityTerm(name, "potential", variable, None, None, masks)
+        if isinstance(op, ModelFreeRV):
+            self._check_latent(name, variable, var, outputs)
+            return DensityTerm(name, "latent", variable, self._cuts[var], None, masks)
+        data = constant_value(var.owner.inputs[1])
+        return DensityTerm(name, "observed", variable, self._cuts[var], data, masks)
+
+    def _check_latent(
+        self, name: str, rv: Variable, marked: Variable, outputs: dict[str, Variable]
+    ) -> None:
+        response = name.removesuffix("_unobserved")
+        if response != name and f"{response}_observed" in outputs:
+            raise UnsupportedModelError(
+                f"{response!r} has missing values, and under dropout each imputed one would add "
+                "a penalty of its own. Drop those rows from the data."
+            )
+        transform, value = marked.owner.op.transform, marked.owner.inputs[1]
+        if transform and self.affine.is_masked(transform.backward(value, *rv.owner.inputs)):
+            raise UnsupportedModelError(
+                f"The bounds of {name!r} depend on a dropout mask, so no value is possible under "
+                "every mask. Bound it by the variable before the dropout node."
+            )
+
+
+def _check_shape(rv: Variable, data: Variable) -> None:
+    op = rv.owner.op
+    if not isinstance(op, RandomVariable) or any(op.ndims_params):
+        return
+    own, *others = shapes_of([data, *op.dist_params(rv.owner)])
+    try:
+        fits = np.prod(np.broadcast_shapes(own, *others)) == np.prod(own)
+    except ValueError:
+        fits = False
+    if not fits:
+        raise ValueError(
+            f"The observations of {rv.name!r} have shape {own}, but its parameters have shapes "
+            f"{others}. Give them one shape, with `.ravel()` for a column."
+        )
+
+
+def _stand_in(var: Variable) -> Variable:
+    # An observed variable has its data's shape, whatever the shape of its parameters.
+    shaped = var.owner.inputs[1] if isinstance(var.owner.op, ModelObservedRV) else var
+    return pt.tensor(var.name, dtype=var.dtype, shape=shape_of(shaped))

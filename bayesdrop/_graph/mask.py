@@ -1,0 +1,66 @@
+"""The mask: a random variable that can be drawn but has no density for data to act on."""
+
+from typing import Any
+
+import pytensor.tensor as pt
+from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
+from pymc.logprob.abstract import _logprob
+from pymc.pytensorf import normalize_rng_param
+from pytensor.graph import Variable
+from pytensor.tensor.random.utils import normalize_size_param
+
+from bayesdrop._numerics.noise import MASK_LAWS, MaskLaw
+from bayesdrop.exceptions import UnaveragedMaskError
+
+# The mask of the node `name` is called `name + SUFFIX`.
+SUFFIX = "_mask"
+
+
+class MaskRV(SymbolicRandomVariable):
+    name = "dropout_mask"
+    extended_signature = "[rng],[size],()->[rng],()"
+    _print_name = ("DropoutMask", "\\operatorname{DropoutMask}")
+    noise: str
+
+    @classmethod
+    def rv_op(cls, rate: Any, *, noise: str, size: Any, rng: Any = None) -> Variable:
+        rate = pt.as_tensor(rate)
+        inputs = [normalize_rng_param(rng), normalize_size_param(size), rate]
+        next_rng, uniform = pt.random.uniform(size=inputs[1], rng=inputs[0], return_next_rng=True)
+        draws = MASK_LAWS[noise].from_uniform(uniform, rate, pt)
+        op = cls(inputs=inputs, outputs=[next_rng, pt.specify_shape(draws, uniform.type.shape)])
+        op.noise = noise
+        return op(*inputs)
+
+    def rebuild_rv(self, *args: Any, **kwargs: Any) -> Variable:
+        return self.rv_op(*args, noise=self.noise, **kwargs)
+
+    @property
+    def law(self) -> MaskLaw:
+        return MASK_LAWS[self.noise]
+
+
+def is_mask(var: Variable) -> bool:
+    return var.owner is not None and isinstance(var.owner.op, MaskRV)
+
+
+def mask_mean(mask: Variable) -> Variable:
+    """The value that a mask takes at the test stage."""
+    _, size, rate = mask.owner.inputs
+    return mask.type.filter_variable(pt.alloc(1.0 - rate, *(size[i] for i in range(mask.ndim))))
+
+
+@_support_point.register(MaskRV)
+def _keep_everything(op: MaskRV, rv: Variable, rng: Any, size: Any, rate: Any) -> Variable:
+    return pt.ones([size[i] for i in range(rv.ndim)])
+
+
+@_logprob.register(MaskRV)
+def _refuse_density(op: MaskRV, values: Any, *inputs: Any, **kwargs: Any) -> Variable:
+    # Every PyMC sampler and optimiser passes through here, which a step's competence does not.
+    raise UnaveragedMaskError(
+        f"This model has the dropout mask {values[0].name!r}. PyMC's own inference would let the "
+        "data teach it, and return a posterior that is not the dropout posterior. Call "
+        "`bd.sample()` instead, or pass `model=bd.average_masks(model)` to `pm.sample`, `pm.fit` "
+        "or `pm.find_MAP`. To learn the mask on purpose, use `bd.learn_masks(model)`."
+    )

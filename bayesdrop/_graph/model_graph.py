@@ -1,0 +1,63 @@
+"""Models as graphs and back, keeping what PyMC's own round trip refuses."""
+
+from typing import Any
+
+import pymc as pm
+from pymc.model.fgraph import ModelFreeRV, ModelVar, fgraph_from_model, model_from_fgraph
+from pymc.model.transform.optimization import freeze_dims_and_data
+from pymc.pytensorf import toposort_replace
+from pytensor.graph import FunctionGraph, Variable
+
+from bayesdrop._graph.evaluation import current_value
+from bayesdrop._graph.mask import SUFFIX, is_mask, mask_mean
+
+
+def resolve_model(model: pm.Model | None) -> pm.Model:
+    """`model`, or that of the enclosing ``with`` block."""
+    if model is not None and not isinstance(model, pm.Model):
+        raise TypeError(f"`model` must be a pm.Model; got {type(model).__name__}.")
+    return pm.modelcontext(model)
+
+
+def to_graph(model: pm.Model, *, frozen: bool = False) -> FunctionGraph:
+    """A copy of `model` as a graph, with data and dims as constants if `frozen`."""
+    # PyMC rejects initial values, and a shallow twin hides them without touching the original.
+    bare = object.__new__(pm.Model)
+    bare.__dict__.update(vars(model), rvs_to_initial_values=dict.fromkeys(model.free_RVs))
+    return fgraph_from_model(freeze_dims_and_data(bare) if frozen else bare)[0]
+
+
+def to_model(graph: FunctionGraph, original: pm.Model) -> pm.Model:
+    """Turn `graph`, which this consumes, into a model with the settings of `original`."""
+    model = model_from_fgraph(graph, mutate_fgraph=True)
+    model.check_bounds = original.check_bounds
+    for rv, initval in original.rvs_to_initial_values.items():
+        if initval is not None and rv.name in model.named_vars:
+            value: Any = current_value(initval) if isinstance(initval, Variable) else initval
+            model.set_initval(model[rv.name], value)
+    return model
+
+
+def named_outputs(graph: FunctionGraph) -> dict[str, Variable]:
+    """The model's variables by name, each inside the marker that says what it is."""
+    marked = [var for var in graph.outputs if var.owner and isinstance(var.owner.op, ModelVar)]
+    return {var.owner.op.name: var for var in marked}
+
+
+def mask_outputs(graph: FunctionGraph) -> dict[str, Variable]:
+    return {
+        name: var
+        for name, var in named_outputs(graph).items()
+        if isinstance(var.owner.op, ModelFreeRV) and is_mask(var.owner.inputs[0])
+    }
+
+
+def remove_nodes(graph: FunctionGraph) -> None:
+    """Put every mask at its mean, and take it and its thinned variable out of the model."""
+    masks = mask_outputs(graph)
+    gone = {*masks, *(name.removesuffix(SUFFIX) for name in masks)}
+    for name, var in named_outputs(graph).items():
+        if name in gone:
+            graph.remove_output(graph.outputs.index(var))
+    means = [(var, mask_mean(var.owner.inputs[0])) for var in masks.values()]
+    toposort_replace(graph, [pair for pair in means if pair[0] in graph.variables], reverse=True)

@@ -1,0 +1,225 @@
+"""The dropout node θ → θ̃."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.pytensorf import constant_fold
+from pytensor.graph import Variable
+
+from bayesdrop._graph.evaluation import as_float, current_value, is_random, shape_of
+from bayesdrop._graph.location import random_location
+from bayesdrop._graph.mask import SUFFIX, MaskRV
+from bayesdrop._numerics.noise import MASK_LAWS, check_rate
+from bayesdrop.exceptions import _warn
+
+type Dims = tuple[str, ...]
+
+
+def Dropout(
+    name: str,
+    x: Any,
+    rate: Any,
+    *,
+    center: Any = None,
+    noise: str = "bernoulli",
+    rescale: bool = True,
+    mask_shape: int | Sequence[int] | None = None,
+    mask_dims: str | Sequence[str] | None = None,
+    mask_entries: Any = None,
+) -> Variable:
+    """Add a dropout node to the enclosing model.
+
+    Adds the random variable ``{name}_mask``, m, and the Deterministic `name`,
+    center + (x − center)·m/p, where p = 1 − rate. Data never teach the mask: fit the model
+    with `bayesdrop.sample`, or hand `bayesdrop.average_masks` of it to PyMC.
+
+    Parameters
+    ----------
+    name : str
+        Name of the thinned variable.
+    x : tensor_like
+        What to thin: weights, group effects or a network's activations.
+    rate : float, array_like or pm.Data
+        Probability of **dropping**, in [0, 1). It broadcasts to the mask's shape, and is never
+        a random variable.
+    center : tensor_like, optional
+        The value that a dropped entry takes; 0 by default. For a group effect, pass its parent.
+    noise : {"bernoulli", "gaussian"}
+        A mask of zeros and ones, or normal noise with the same mean and variance.
+    rescale : bool
+        Divide by p, so that the test stage is the model without the node. If False the test
+        stage multiplies by p instead.
+    mask_shape : int or tuple of int, optional
+        The mask's shape, which broadcasts against `x`; that of `x` by default. ``(k, 1)`` drops
+        whole rows of a matrix.
+    mask_dims : str or tuple of str, optional
+        The mask's dims. Where `x` has these dims too, they are matched by name.
+    mask_entries : array_like of int, optional
+        For each element along the first axis of `x`, which entry of a one-dimensional mask
+        drops it. ``[0, 1, 1, 1]`` drops the last three together.
+
+    Returns
+    -------
+    TensorVariable
+        The thinned variable, to use in place of `x`.
+
+    Examples
+    --------
+    >>> import bayesdrop as bd, pymc as pm
+    >>> with pm.Model() as model:
+    ...     w = pm.Normal("w", 0, 1, shape=2)
+    ...     w_tilde = bd.Dropout("w_tilde", w, rate=0.3)
+    ...     y = pm.Bernoulli("y", logit_p=[[1.0, 2.0]] @ w_tilde, observed=[1])
+    >>> [rv.name for rv in model.free_RVs]
+    ['w', 'w_tilde_mask']
+    """
+    model = pm.modelcontext(None)
+    _check_options(model, name, noise, rescale)
+    x_dims = model.named_vars_to_dims.get(x.name) if isinstance(x, Variable) else None
+    x, rate = _numeric(x, "x"), _constant_rate(rate)
+    origin = None if center is None else _numeric(center, "center")
+    dims = _known_dims(model, mask_dims)
+    entries = None if mask_entries is None else _entries(mask_entries, shape_of(x))
+
+    size = _mask_size(model, x, mask_shape, dims, entries)
+    mask = MaskRV.rv_op(rate, noise=noise, size=size) if _fits(rate, size) else None
+    if mask is None:
+        raise ValueError(
+            f"`rate` has shape {shape_of(rate)}, which does not broadcast to the mask's shape "
+            f"{_lengths(size)}. Give one rate, or one for each mask entry."
+        )
+    factor = _aligned(mask / (1.0 - rate) if rescale else mask, x, x_dims, dims, entries)
+    _check_broadcast(x, factor, "mask_dims" if dims else "mask_shape")
+    if origin is None:
+        thinned = x * factor
+        _warn_if_located(name, x)
+    else:
+        _check_broadcast(x, origin, "center")
+        thinned = origin + (x - origin) * factor
+
+    follows_x = mask_shape is None and dims is None and entries is None
+    model.register_rv(mask, name + SUFFIX, dims=x_dims if follows_x else dims)
+    return pm.Deterministic(
+        name, thinned, dims=x_dims if shape_of(thinned) == shape_of(x) else None
+    )
+
+
+def _check_options(model: pm.Model, name: str, noise: str, rescale: bool) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"`name` must be a string, as in Dropout('w_tilde', w, 0.3); got {name!r}.")
+    for taken in (name, name + SUFFIX):
+        if model.name_for(taken) in model.root.named_vars:
+            raise ValueError(f"`name`: the model already has a variable called {taken!r}.")
+    if noise not in MASK_LAWS:
+        raise ValueError(f"`noise` must be one of {list(MASK_LAWS)}; got {noise!r}.")
+    if not isinstance(rescale, bool | np.bool_):
+        raise TypeError(f"`rescale` must be True or False; got {rescale!r}.")
+
+
+def _numeric(value: Any, argument: str) -> Variable:
+    if isinstance(value, Variable):
+        return pt.as_tensor_variable(value)
+    try:
+        tensor = as_float(value if isinstance(value, list | tuple) else np.asarray(value, float))
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise TypeError(
+            f"`{argument}` must be numbers or a model variable; got {value!r}."
+        ) from error
+    if not is_random(tensor) and not np.isfinite(current_value(tensor)).all():
+        raise ValueError(f"`{argument}` has values that are NaN or infinite.")
+    return tensor
+
+
+def _constant_rate(rate: Any) -> Variable:
+    if not isinstance(rate, Variable):
+        return pt.constant(check_rate(rate), dtype="float64")
+    if is_random(rate):
+        raise TypeError(
+            "`rate` must be a constant or pm.Data, not a random variable: the dropout posterior "
+            "would pull it to 0. Choose it with `bd.select_rate`."
+        )
+    check_rate(current_value(rate))
+    return as_float(rate)
+
+
+def _known_dims(model: pm.Model, mask_dims: str | Sequence[str] | None) -> Dims | None:
+    if mask_dims is None:
+        return None
+    dims = (mask_dims,) if isinstance(mask_dims, str) else tuple(mask_dims)
+    if unknown := [dim for dim in dims if dim not in model.dim_lengths]:
+        raise ValueError(f"`mask_dims`: {unknown} not among the dims {list(model.dim_lengths)}.")
+    return dims
+
+
+def _entries(mask_entries: Any, x_shape: tuple[int, ...]) -> np.ndarray:
+    entries = np.array(mask_entries)
+    if entries.dtype.kind not in "iu" or entries.shape != x_shape[:1] or entries.min() < 0:
+        raise ValueError(
+            "`mask_entries` must hold one integer, from 0 up, for each element along the first "
+            f"axis of `x`, whose shape is {x_shape}."
+        )
+    return entries
+
+
+def _mask_size(
+    model: pm.Model, x: Variable, mask_shape: Any, dims: Dims | None, entries: np.ndarray | None
+) -> Any:
+    if mask_shape is not None:
+        size = tuple(np.atleast_1d(mask_shape)) if np.isscalar(mask_shape) else tuple(mask_shape)
+        if not all(
+            isinstance(n, Variable) or (isinstance(n, int | np.integer) and n > 0) for n in size
+        ):
+            raise ValueError(f"`mask_shape` must hold positive integers; got {mask_shape!r}.")
+        if dims is not None and _lengths(size) != _lengths([model.dim_lengths[d] for d in dims]):
+            raise ValueError(f"`mask_shape` {mask_shape} is not the shape of `mask_dims` {dims}.")
+    elif dims is not None:
+        size = tuple(model.dim_lengths[dim] for dim in dims)
+    elif entries is not None:
+        size = (int(entries.max()) + 1,)
+    else:
+        # Folded, so that the mask does not show as a child of `x`.
+        size = constant_fold(list(x.shape), raise_not_constant=False) if x.ndim else ()
+    if entries is not None and (len(size) != 1 or _lengths(size)[0] <= entries.max()):
+        raise ValueError(f"`mask_entries` do not index a mask of shape {_lengths(size)}.")
+    return size
+
+
+def _lengths(size: Any) -> tuple[int, ...]:
+    return tuple(int(current_value(n) if isinstance(n, Variable) else n) for n in size)
+
+
+def _fits(rate: Variable, size: Any) -> bool:
+    own, target = shape_of(rate)[::-1], _lengths(size)[::-1]
+    return len(own) <= len(target) and all(n in (1, m) for n, m in zip(own, target, strict=False))
+
+
+def _aligned(
+    factor: Variable, x: Variable, x_dims: Dims | None, dims: Dims | None, entries: Any
+) -> Variable:
+    if entries is not None:
+        return pt.shape_padright(factor[entries], x.ndim - 1)
+    if dims and x_dims and set(dims) <= set(x_dims):
+        return factor.dimshuffle([dims.index(dim) if dim in dims else "x" for dim in x_dims])
+    return factor
+
+
+def _check_broadcast(x: Variable, other: Variable, argument: str) -> None:
+    try:
+        np.broadcast_shapes(shape_of(x), shape_of(other))
+    except ValueError:
+        raise ValueError(
+            f"`{argument}` gives the shape {shape_of(other)}, which does not broadcast against "
+            f"the shape {shape_of(x)} of `x`."
+        ) from None
+
+
+def _warn_if_located(name: str, x: Variable) -> None:
+    if (parent := random_location(x)) is not None:
+        _warn(
+            f"{name!r} drops to 0, but the prior of {x.name or 'its input'!r} is located at "
+            f"{parent!r}. That penalises the parent's size too. Pass that location as `center=`, "
+            "or `center=0` if 0 is meant."
+        )

@@ -1,0 +1,175 @@
+"""Model in, new model out: adding dropout nodes, removing them, and letting data teach them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.model.fgraph import ModelDeterministic, model_free_rv
+from pytensor.graph import FunctionGraph, Variable
+from pytensor.graph.fg import Output
+from pytensor.graph.traversal import ancestors
+
+from bayesdrop._graph.evaluation import current_value, shape_of
+from bayesdrop._graph.mask import is_mask, mask_mean
+from bayesdrop._graph.model_graph import (
+    mask_outputs,
+    named_outputs,
+    remove_nodes,
+    resolve_model,
+    to_graph,
+    to_model,
+)
+from bayesdrop._graph.node import Dropout
+
+
+def without_dropout(model: pm.Model | None = None) -> pm.Model:
+    """Return the test-stage model, in which every mask takes its mean.
+
+    Parameters
+    ----------
+    model : pm.Model, optional
+        A model with dropout nodes; the enclosing one by default. It is not changed.
+
+    Returns
+    -------
+    pm.Model
+        A copy without the masks and the thinned variables. Its data can still be set.
+
+    Examples
+    --------
+    >>> import bayesdrop as bd, pymc as pm
+    >>> with pm.Model() as model:
+    ...     y = pm.Normal("y", bd.Dropout("w_tilde", pm.Normal("w"), rate=0.3), observed=1.0)
+    >>> sorted(bd.without_dropout(model).named_vars)
+    ['w', 'y']
+    """
+    model = resolve_model(model)
+    graph = to_graph(model)
+    remove_nodes(graph)
+    return to_model(graph, model)
+
+
+def learn_masks(model: pm.Model | None = None) -> pm.Model:
+    """Return the standard Bayesian reading of a model, in which data do teach the masks.
+
+    This is a spike-and-slab model, not dropout. It is here for comparison and teaching.
+
+    Parameters
+    ----------
+    model : pm.Model, optional
+        A model with dropout nodes; the enclosing one by default. It is not changed.
+
+    Returns
+    -------
+    pm.Model
+        A copy whose masks are ordinary Bernoulli or Normal variables, for `pm.sample`.
+
+    Examples
+    --------
+    >>> import bayesdrop as bd, pymc as pm
+    >>> with pm.Model() as model:
+    ...     y = pm.Normal("y", bd.Dropout("w_tilde", pm.Normal("w"), rate=0.3), observed=1.0)
+    >>> [rv.name for rv in bd.learn_masks(model).discrete_value_vars]
+    ['w_tilde_mask']
+    """
+    model = resolve_model(model)
+    graph = to_graph(model)
+    for name, marked in mask_outputs(graph).items():
+        mask = marked.owner.inputs[0]
+        _, size, rate = mask.owner.inputs
+        varies = current_value(model[name].owner.inputs[2]) > 0
+        if mask.owner.op.law.two_point:
+            rv = pm.Bernoulli.dist(1 - rate, size=size)
+        else:
+            # At rate 0 the noise has no density, so an unused standard normal takes its place.
+            rv = pm.Normal.dist(
+                1 - rate, pt.sqrt(pt.where(varies, rate * (1 - rate), 1)), size=size
+            )
+        learnt = model_free_rv(rv, rv.type(name=name), None, name, *marked.owner.op.dims)
+        graph.remove_output(graph.outputs.index(marked))
+        graph.add_output(learnt, import_missing=True)
+        graph.replace(marked, pt.where(varies, learnt.astype(mask.dtype), mask_mean(mask)))
+    return to_model(graph, model)
+
+
+def add_dropout(model: pm.Model | None, rates: Mapping[str, Any]) -> pm.Model:
+    """Return a copy of a model with a dropout node after each named variable.
+
+    Parameters
+    ----------
+    model : pm.Model or None
+        The model; None means the enclosing one. It is not changed.
+    rates : dict
+        For each free variable or Deterministic, its rate, or a dict of `Dropout`'s arguments.
+        There `center` and `rate` may name a variable of the model.
+
+    Returns
+    -------
+    pm.Model
+        A copy in which everything that used ``w`` uses ``w_tilde``.
+
+    Examples
+    --------
+    >>> import bayesdrop as bd, pymc as pm
+    >>> with pm.Model() as model:
+    ...     mu = pm.Normal("mu")
+    ...     y = pm.Normal("y", pm.Normal("a", mu, shape=2), observed=[0.5, 1.0])
+    >>> "a_tilde" in bd.add_dropout(model, {"a": {"rate": 0.1, "center": "mu"}}).named_vars
+    True
+    """
+    model = resolve_model(model)
+    if not isinstance(rates, Mapping):
+        raise TypeError(f"`rates` must map names to rates, as in {{'w': 0.3}}; got {rates!r}.")
+    extended = to_model(to_graph(model), model)
+    for name, spec in rates.items():
+        _append_node(extended, name, dict(spec) if isinstance(spec, Mapping) else {"rate": spec})
+
+    graph = to_graph(extended)
+    outputs = named_outputs(graph)
+    original = set(ancestors([outputs[name] for name in model.named_vars]))
+    for name in rates:
+        _reroute(graph, name, outputs[name], outputs[f"{name}_tilde"].owner.inputs[0], original)
+    return to_model(graph, model)
+
+
+def _append_node(model: pm.Model, name: str, arguments: dict[str, Any]) -> None:
+    choices = [var.name for var in model.free_RVs + model.deterministics if not is_mask(var)]
+    if name not in choices:
+        raise ValueError(f"`rates`: {name!r} is no free variable or Deterministic. Use {choices}.")
+    if "rate" not in arguments:
+        raise ValueError(f"`rates`: the entry for {name!r} needs a 'rate'.")
+    for key, value in arguments.items():
+        if key in ("center", "rate") and isinstance(value, str | Variable):
+            other = value if isinstance(value, str) else value.name
+            if other not in model.named_vars:
+                raise ValueError(
+                    f"`{key}` of {name!r} must be numbers or one of {list(model.named_vars)}; "
+                    f"got {value!r}."
+                )
+            arguments[key] = model[other]
+    with model:
+        thinned = Dropout(f"{name}_tilde", model[name], **arguments)
+    if shape_of(thinned) != shape_of(model[name]):
+        raise ValueError(f"The mask and `center` of {name!r} must not enlarge its shape.")
+
+
+def _reroute(
+    graph: FunctionGraph, name: str, marked: Variable, thinned: Variable, original: set[Variable]
+) -> None:
+    """Feed `thinned` to whatever used the variable in the original model."""
+    # A Deterministic's marker is a side branch, and its users read what is inside.
+    source = marked.owner.inputs[0] if isinstance(marked.owner.op, ModelDeterministic) else marked
+    feeding = set(ancestors([thinned]))
+    users = [
+        (node, position)
+        for node, position in graph.clients[source]
+        if not isinstance(node.op, Output) and node is not marked.owner
+        if node.outputs[0] not in feeding and not original.isdisjoint(node.outputs)
+    ]
+    if source.dtype != thinned.dtype and not source.dtype.startswith("float"):
+        raise ValueError(f"`rates`: {name!r} is discrete, and a thinned value would not be.")
+    for node, position in users:
+        graph.change_node_input(
+            node, position, source.type.filter_variable(thinned.astype(source.dtype))
+        )
