@@ -32,6 +32,11 @@ class Normal:
         """Gradients with respect to z, from gradients with respect to the point."""
         return gradient * self.factor if self.is_diagonal else gradient @ self.factor
 
+    def difference(self, other: "Normal") -> NDArray:
+        """How far the other's means lie, in its sds, and then the logs of its sds."""
+        sd = other.sd
+        return np.concatenate([(other.mean - self.mean) / sd, np.log(sd / self.sd)])
+
     def draw(self, count: int, rng: np.random.Generator) -> tuple[NDArray, NDArray]:
         """Independent draws as rows, and their log densities up to a constant."""
         z = rng.standard_normal((count, len(self.mean)))

@@ -1,0 +1,148 @@
+"""The methods that fit a normal in unconstrained space, and draws from it as a result."""
+
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from numpy.typing import NDArray
+from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from xarray import DataTree
+
+from bayesdrop._graph.average import best_expectations
+from bayesdrop._graph.density import MaskedDensity
+from bayesdrop._inference.advi import advi
+from bayesdrop._inference.checks import report_mask_error, warn_if_capped
+from bayesdrop._inference.flat import FlatDensity
+from bayesdrop._inference.options import warn_of_unused_masks
+from bayesdrop._inference.results import make_result
+from bayesdrop._numerics.laplace import LogDensity, laplace, search_mode
+from bayesdrop._numerics.normal import Normal
+from bayesdrop._numerics.pareto import PARETO_DRAWS, report_pareto_k
+from bayesdrop._numerics.regression_vb import regression_vb
+from bayesdrop.exceptions import ApproximationWarning, _warn
+
+# The most parameters for which a full covariance is the default, and the most that it may have.
+_FULL_BY_DEFAULT = {"laplace": 2000, "regression_vb": 1000, "advi": 300}
+_FULL_AT_MOST = 10_000
+_CHECKED_POINTS = 16
+
+
+def approximate(
+    method: str, density: MaskedDensity, expectations: dict[str, str], options: dict[str, Any]
+) -> DataTree:
+    rng, chains = options["random_seed"], options["chains"]
+    if not isinstance(options.get("initvals", {}), dict):
+        raise TypeError(f"method={method!r} starts from one point: `initvals` must be a dict.")
+    flat = FlatDensity(density, expectations)
+    warn_of_unused_masks(options.get("n_masks"), expectations)
+    diagonal = _is_diagonal(method, options.get("covariance"), flat.size)
+    count = options.get("n_masks") or _default_count(flat)
+    columns = SpinnerColumn(), TextColumn(f"Fitting by {method}"), TimeElapsedColumn()
+    with Progress(*columns, transient=True, disable=not options["progressbar"]) as progress:
+        progress.add_task(method)
+        normal = _fit(method, flat, count, diagonal, options)
+        points, _ = normal.draw(chains * options["draws"], rng)
+        attrs: dict[str, Any] = {"covariance": "diagonal" if diagonal else "full"}
+        attrs["pareto_k"] = report_pareto_k(_log_ratios(normal, density, flat, count, rng), method)
+    # Draws differ little in what these look for, and each check costs as much as the fit's step.
+    warn_if_capped(flat.model, [flat.unravel(point) for point in points[:200]])
+    if flat.sampled and method != "regression_vb":
+        attrs["expectation_error"] = _mask_error(flat, count, normal, rng)
+    coords, dims = coords_and_dims_for_inferencedata(flat.model)
+    return make_result(
+        _variables(flat, points, options.get("var_names")),
+        chains=chains,
+        method=method,
+        expectation=flat.model._describe(),
+        observed_data=find_observations(flat.model),
+        constant_data=find_constants(flat.model),
+        dims=dims,
+        coords=coords,
+        attrs=attrs,
+    )
+
+
+def _is_diagonal(method: str, covariance: str | None, size: int) -> bool:
+    if covariance == "full" and size > _FULL_AT_MOST:
+        raise ValueError(
+            f"covariance='full' takes at most {_FULL_AT_MOST:,} parameters, and the model has "
+            f"{size:,}. Use covariance='diagonal'."
+        )
+    if covariance is None and size > _FULL_BY_DEFAULT[method]:
+        _warn(
+            f"With {size:,} parameters method={method!r} fits a diagonal covariance, whose sds are "
+            "too small wherever parameters are correlated. Set `covariance` to choose yourself.",
+            ApproximationWarning,
+        )
+        return True
+    return covariance == "diagonal"
+
+
+def _default_count(flat: FlatDensity) -> int:
+    if flat.sampled and flat.sampled.per_row:
+        return max(32, flat.affordable(2**17, most=256))
+    return 1024
+
+
+def _fit(
+    method: str, flat: FlatDensity, count: int, diagonal: bool, options: dict[str, Any]
+) -> Normal:
+    rng = options["random_seed"]
+    log_density = flat.under(flat.draw_masks(rng, count))
+    start = flat.start(options.get("initvals"), rng)
+    # Where the gradient is exactly 0, as for a network at its prior mean, nothing would move.
+    start += (log_density(start)[1] == 0) * rng.uniform(-0.1, 0.1, len(start))
+    if method == "laplace":
+        return laplace(log_density, start, diagonal=diagonal)
+    first = _first_normal(log_density, start, diagonal)
+    limits = {name: options[name] for name in ("tolerance", "max_iterations") if name in options}
+    if method == "advi":
+        return advi(log_density, first, rng, **limits)
+    if flat.sampled:
+        # Hundreds of draws each get masks of their own, so a few apiece will do.
+        few = options.get("n_masks") or count // 8
+        limits["resample"] = lambda: flat.under(flat.draw_masks(rng, few))
+    return regression_vb(log_density, first, rng, **limits)
+
+
+def _first_normal(log_density: LogDensity, start: NDArray, diagonal: bool) -> Normal:
+    """Laplace's normal, unless the density has no peak, as with a centred hierarchical scale."""
+    normal, distance = search_mode(log_density, start, diagonal=diagonal, max_rounds=6)
+    if distance < 1:
+        return normal
+    return Normal(start, 0.1 * (np.ones(len(start)) if diagonal else np.eye(len(start))))
+
+
+def _log_ratios(
+    normal: Normal, density: MaskedDensity, flat: FlatDensity, count: int, rng: np.random.Generator
+) -> NDArray:
+    """Against (9) by the best expectation there is, whichever one the fit used."""
+    best = best_expectations(density)
+    is_best = all(
+        used in ("exact", "enumerate") or used == best[name]
+        for name, used in flat.expectations.items()
+    )
+    truth = flat if is_best else FlatDensity(density, best)
+    log_density = truth.under(truth.draw_masks(rng, count if is_best else _default_count(truth)))
+    points, log_q = normal.draw(PARETO_DRAWS, rng)
+    return np.array([log_density(point)[0] for point in points]) - log_q
+
+
+def _mask_error(flat: FlatDensity, count: int, normal: Normal, rng: np.random.Generator) -> float:
+    points, _ = normal.draw(_CHECKED_POINTS, rng)
+    densities = (flat.under(flat.draw_masks(rng, count)) for _ in range(8))
+    return report_mask_error(np.array([[each(point)[0] for point in points] for each in densities]))
+
+
+def _variables(flat: FlatDensity, points: NDArray, names: list[str] | None) -> dict[str, NDArray]:
+    """The free variables on their own scales, and the Deterministics, at each point."""
+    model = flat.model
+    names = [var.name for var in model.unobserved_RVs] if names is None else names
+    graphs = model.replace_rvs_by_values([model[name] for name in names])
+    # A few thousand calls in Python take less time than compiling.
+    evaluate = pm.compile(model.value_vars, graphs, mode="FAST_COMPILE", on_unused_input="ignore")
+    draws = [evaluate(*flat.unravel(point).values()) for point in points]
+    return {
+        name: np.stack(each) for name, each in zip(names, zip(*draws, strict=True), strict=True)
+    }

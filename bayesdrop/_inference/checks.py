@@ -1,0 +1,38 @@
+"""Warnings for when the log density behind a result was not quite that of (9)."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bayesdrop._graph.averaged_model import AveragedModel, Point
+from bayesdrop.exceptions import ApproximationWarning, _warn
+
+_MASK_ERROR_LIMIT = 0.3
+
+
+def warn_if_capped(model: AveragedModel, points: Sequence[Point]) -> None:
+    if capped := int(model._reaches_cap(points).sum()):
+        _warn(
+            f"In {capped} of {len(points)} draws some row's predictor was so large that the exact "
+            "kernel reached its cost cap, where it only approximates the expectation. Rescale the "
+            "features, or give the weights a tighter prior.",
+            ApproximationWarning,
+        )
+
+
+def report_mask_error(replicates: NDArray) -> float:
+    """How far fixed masks move a posterior, from log densities by (set of masks, draw).
+
+    An error common to all draws moves nothing. The sd of what is left is about the length, in
+    posterior sds, of the shift that it causes.
+    """
+    centred = replicates - replicates.mean(axis=1, keepdims=True)
+    error = float(np.sqrt(centred.var(axis=0, ddof=1).mean()))
+    if not error <= _MASK_ERROR_LIMIT:
+        _warn(
+            f"The fixed masks may have moved this posterior by about {error:.2g} sd. Raise "
+            "`n_masks`, or use method='step', which draws fresh ones.",
+            ApproximationWarning,
+        )
+    return error

@@ -1,0 +1,139 @@
+"""The dropout posterior as a compiled function of one unconstrained vector."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from numpy.typing import NDArray
+from pymc.data import MinibatchOp
+from pymc.initial_point import make_initial_point_fn
+from pymc.pytensorf import join_nonshared_inputs, rewrite_pregrad
+from pytensor.graph import Variable
+
+from bayesdrop._graph.average import best_expectations, build_average, with_logps
+from bayesdrop._graph.density import MaskedDensity
+from bayesdrop._graph.evaluation import shape_of, substitute
+from bayesdrop._graph.sampled import Masks, SampledTerms
+from bayesdrop._numerics.laplace import LogDensity
+from bayesdrop.exceptions import UnsupportedModelError
+
+# Elements in the largest array of one call, which keeps it in the processor's cache.
+_CHUNK_ELEMENTS = 2**17
+
+
+def term_expectations(density: MaskedDensity, expectation: str) -> dict[str, str]:
+    if expectation == "auto":
+        return best_expectations(density)
+    return {term.name: expectation for term in density.terms}
+
+
+def refuse_minibatches(density: MaskedDensity) -> None:
+    if any(isinstance(var.owner.op, MinibatchOp) for var in density.parents.values()):
+        raise UnsupportedModelError(
+            "This method needs all the data at once, and the model draws minibatches. Use "
+            "`pm.fit(model=bd.average_masks(model))`, or remove `pm.Minibatch`."
+        )
+
+
+class FlatDensity:
+    """(9) under the given expectations. Its "monte_carlo" terms take masks as an argument.
+
+    `model` has the variables of the result, and the helpers of an averaged model; where there
+    are `sampled` terms, its own log density is not the one to use.
+    """
+
+    def __init__(self, density: MaskedDensity, expectations: Mapping[str, str]) -> None:
+        self.expectations = dict(expectations)
+        self.model = self._fixed = build_average(density, expectations, n_masks=2)
+        if discrete := [var.name for var in self.model.discrete_value_vars]:
+            raise UnsupportedModelError(
+                f"This method needs continuous variables, and {discrete[0]!r} is discrete. Sum it "
+                "out, as `pm.Mixture` does, or use `bd.sample(method='nuts')`, which gives "
+                "discrete variables to PyMC's own steps."
+            )
+        terms = [term for term in density.terms if expectations[term.name] == "monte_carlo"]
+        self.sampled = SampledTerms(terms, density.affine) if terms else None
+        if terms:
+            nothing = {term.name: pt.zeros(shape_of(term.logp)) for term in terms}
+            self._fixed = with_logps(density, self.model._logps | nothing)
+        self._density = density
+        self.template = self.model.initial_point(0)
+        self.size = sum(value.size for value in self.template.values())
+
+    def ravel(self, point: Mapping[str, NDArray]) -> NDArray:
+        return np.concatenate([np.ravel(point[name]) for name in self.template], dtype=float)
+
+    def unravel(self, vector: NDArray) -> dict[str, NDArray]:
+        ends = np.cumsum([value.size for value in self.template.values()])
+        return {
+            name: vector[end - like.size : end].reshape(like.shape).astype(like.dtype)
+            for (name, like), end in zip(self.template.items(), ends, strict=True)
+        }
+
+    def start(self, initvals: Mapping[str, Any] | None, rng: np.random.Generator) -> NDArray:
+        make_point = make_initial_point_fn(model=self.model, overrides=initvals)
+        return self.ravel(make_point(int(rng.integers(2**30))))
+
+    def draw_masks(self, rng: np.random.Generator, count: int, batches: int = 1) -> Masks:
+        return self.sampled.draw(rng, count, batches) if self.sampled else []
+
+    def affordable(self, elements: int, most: int = 1024) -> int:
+        """How many draws of the masks, a power of two, fit in so many array elements."""
+        work = max(1, self.sampled.work if self.sampled else 1)
+        return min(most, 2 ** int(np.log2(max(1, elements // work))))
+
+    def under(self, masks: Masks) -> LogDensity:
+        """The value and gradient, averaged over these masks."""
+        return partial(self._value_and_gradient, list(self._chunks(masks)))
+
+    def estimates(self, vector: NDArray, masks: Masks) -> NDArray:
+        """The value under each draw of the masks."""
+        if not self.sampled:
+            return np.array([self._value_and_gradient([[]], vector)[0]])
+        return np.concatenate([self._estimates(vector, *chunk) for chunk in self._chunks(masks)])
+
+    def compile(self, *, estimates: bool = False) -> None:
+        """Compile now rather than on first use, which might be once in each process."""
+        _ = self._gradient, estimates and self.sampled and self._estimates
+
+    def _chunks(self, masks: Masks) -> Iterator[Masks]:
+        size = self.affordable(_CHUNK_ELEMENTS)
+        for start in range(0, len(masks[0]) if masks else 1, size):
+            yield [mask[start : start + size] for mask in masks]
+
+    def _value_and_gradient(self, chunks: list[Masks], vector: NDArray) -> tuple[float, NDArray]:
+        value, gradient = self._gradient(vector, *chunks[0])
+        for chunk in chunks[1:]:  # Counts are powers of two, so the chunks are equal.
+            more = self._gradient(vector, *chunk)
+            value, gradient = value + more[0], gradient + more[1]
+        return float(value) / len(chunks), gradient / len(chunks)
+
+    @cached_property
+    def _graph(self) -> tuple[Variable, Variable]:
+        logp = self._fixed.logp()
+        if self.sampled:
+            logp = logp + self._density.on_values([self.sampled.estimates], self._fixed)[0]
+        [logp], joined = join_nonshared_inputs(self.template, [logp], self._fixed.value_vars)
+        vector = pt.tensor("vector", dtype="float64", shape=(self.size,))
+        return vector, substitute(logp, {joined: vector.astype(joined.dtype)})
+
+    @cached_property
+    def _gradient(self) -> Any:
+        vector, logp = self._graph
+        mean = rewrite_pregrad(logp.mean())
+        return self._compiled([mean, pt.grad(mean, vector, disconnected_inputs="ignore")])
+
+    @cached_property
+    def _estimates(self) -> Any:
+        return self._compiled(pt.atleast_1d(self._graph[1]))
+
+    def _compiled(self, outputs: Any) -> Any:
+        masks = self.sampled.inputs if self.sampled else []
+        with self._fixed:
+            function = pm.compile([self._graph[0], *masks], outputs, on_unused_input="ignore")
+        function.trust_input = True
+        function(self.ravel(self.template), *self.draw_masks(np.random.default_rng(0), 1))
+        return function

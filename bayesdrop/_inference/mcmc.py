@@ -1,0 +1,110 @@
+"""NUTS on the averaged model, and the step, with the checks that their draws need."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import arviz as az
+import joblib
+import numpy as np
+import pymc as pm
+from xarray import DataTree
+
+from bayesdrop._graph.average import N_MASKS, build_average
+from bayesdrop._graph.averaged_model import AveragedModel
+from bayesdrop._graph.density import MaskedDensity
+from bayesdrop._graph.evaluation import substitute
+from bayesdrop._inference.checks import report_mask_error, warn_if_capped
+from bayesdrop._inference.options import warn_of_unused_masks
+from bayesdrop._inference.step import DropoutStep, check_step_options
+from bayesdrop.exceptions import ConvergenceWarning, _warn
+
+_ERROR_POINTS = 16
+
+
+def run_nuts(
+    density: MaskedDensity, expectations: dict[str, str], options: dict[str, Any]
+) -> DataTree:
+    n_masks = options.pop("n_masks", None)
+    warn_of_unused_masks(n_masks, expectations)
+    model = build_average(density, expectations, n_masks or N_MASKS)
+    if tuning := _take(options, "target_accept", "max_treedepth"):
+        if twice := tuning.keys() & options.get("nuts", {}).keys():
+            raise TypeError(f"{twice.pop()!r} is given both by itself and inside `nuts`.")
+        options["nuts"] = options.get("nuts", {}) | tuning
+    return _run(model, "nuts", options)
+
+
+def run_step(
+    density: MaskedDensity, expectations: dict[str, str], options: dict[str, Any]
+) -> DataTree:
+    own = _take(options, "target_accept", "max_treedepth", "n_masks")
+    step, model = DropoutStep._at_test_stage(
+        density, expectations, check_step_options("auto", **own)
+    )
+    return _run(model, "step", options | {"step": step})
+
+
+def _take(options: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: options.pop(name) for name in names if name in options}
+
+
+def _run(model: AveragedModel, method: str, options: dict[str, Any]) -> DataTree:
+    free = [rv.name for rv in model.free_RVs]
+    wanted = options.pop("var_names", None)
+    if wanted is not None:  # The checks below need every free variable.
+        options["var_names"] = list(dict.fromkeys(free + wanted))
+    options.setdefault("cores", min(options["chains"], joblib.cpu_count()))
+    idata = pm.sample(model=model, **options)
+
+    posterior = idata.posterior.to_dataset()
+    attrs: dict[str, Any] = {"method": method, "expectation": model._describe()}
+    points = _value_points(model, {name: posterior[name].values for name in free})
+    warn_if_capped(model, points)
+    if method == "nuts" and "monte_carlo" in model.expectations.values():
+        chosen = points[:: max(1, len(points) // _ERROR_POINTS)]
+        attrs["expectation_error"] = report_mask_error(model._replicates(chosen))
+    if options.get("compute_convergence_checks", True):
+        _warn_if_unconverged(idata, free)
+
+    if wanted is not None:
+        posterior = posterior[wanted]
+    idata["posterior"] = DataTree(posterior.assign_attrs(attrs))
+    # Samplers differ in the empty groups that they leave.
+    return idata.drop_nodes([name for name, group in idata.children.items() if not group.data_vars])
+
+
+def _value_points(model: pm.Model, draws: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
+    """Each draw of the free variables as a point of the value variables."""
+    given = {rv: rv.type() for rv in model.free_RVs}
+    values = [
+        substitute(transform.forward(rv, *rv.owner.inputs), given) if transform else given[rv]
+        for rv, transform in ((rv, model.rvs_to_transforms[rv]) for rv in model.free_RVs)
+    ]
+    forward = pm.compile(list(given.values()), values, mode="FAST_COMPILE")
+    names = [model.rvs_to_values[rv].name for rv in given]
+    stacked = [np.concatenate(draws[rv.name]).astype(rv.dtype) for rv in given]
+    return [dict(zip(names, forward(*draw), strict=True)) for draw in zip(*stacked, strict=True)]
+
+
+def _warn_if_unconverged(idata: DataTree, names: list[str]) -> None:
+    """Warn of gross failures, which PyMC only logs, and under nutpie does not look for."""
+    faults = []
+    if (
+        "diverging" in idata.sample_stats
+        and (share := idata.sample_stats["diverging"].mean()) > 0.02
+    ):
+        faults.append(f"{float(share):.0%} of the draws diverged")
+    sizes = idata.posterior.sizes
+    if sizes["chain"] > 1 and sizes["draw"] >= 100:
+        with np.errstate(all="ignore"):
+            rhat = az.rhat(idata.posterior.to_dataset()[names]).max().fillna(1)
+        worst = max(names, key=lambda name: float(rhat[name]))
+        # Short chains reach a high R-hat by chance.
+        if rhat[worst] > 1.05 + 20 / sizes["draw"]:
+            faults.append(f"R-hat is {float(rhat[worst]):.2f} for {worst!r}")
+    if faults:
+        _warn(
+            f"The chains may not have converged: {' and '.join(faults)}. Raise `tune` or "
+            "`target_accept`, or reparametrise the model; `az.summary` shows the details.",
+            ConvergenceWarning,
+        )

@@ -1,0 +1,98 @@
+"""Which options each method takes, checked before anything is compiled."""
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import pymc as pm
+from pymc.util import get_untransformed_name, is_transformed_name
+
+from bayesdrop._graph.mask import SUFFIX, is_mask
+from bayesdrop._inference.results import check_choice, check_count
+from bayesdrop.exceptions import _warn
+
+_EVERY = {"initvals", "var_names", "n_masks"}
+_MCMC = _EVERY | {
+    *("tune", "cores", "blas_cores", "mp_ctx", "target_accept", "max_treedepth", "nuts_sampler"),
+    *("callback", "compute_convergence_checks", "discard_tuned_samples", "keep_warning_stat"),
+    *("progressbar_theme", "quiet"),
+}
+_ITERATIVE = _EVERY | {"covariance", "tolerance", "max_iterations"}
+OPTIONS = {
+    "nuts": _MCMC | {"nuts", "init", "n_init", "jitter_max_retries", "backend", "compile_kwargs"},
+    "step": _MCMC,
+    "laplace": _EVERY | {"covariance"},
+    "regression_vb": _ITERATIVE,
+    "advi": _ITERATIVE,
+}
+# Leaving these behind when switching methods cannot change a result, so it only warns.
+_HARMLESS = ("tune", "cores")
+
+
+def check_options(method: str, given: Mapping[str, Any], model: pm.Model) -> dict[str, Any]:
+    """The options that were set, once each is known to suit `method`."""
+    options = {name: value for name, value in given.items() if value is not None}
+    for name in sorted(options.keys() - OPTIONS[method]):
+        if name not in _HARMLESS:
+            raise TypeError(
+                f"method={method!r} takes no option {name!r}. Its options are "
+                f"{', '.join(sorted(OPTIONS[method]))}."
+            )
+        _warn(f"`{name}` has no effect with method={method!r}, which runs no chains.")
+        del options[name]
+    for name, least in (("tune", 0), ("cores", 1), ("max_treedepth", 1), ("max_iterations", 1)):
+        check_count(name, options.get(name, least), least)
+    check_choice("covariance", options.get("covariance", "full"), ("full", "diagonal"))
+    check_target_accept(options.get("target_accept", 0.8))
+    check_n_masks(options.get("n_masks"), 2)
+    if not (isinstance(tolerance := options.get("tolerance", 1), Real) and float(tolerance) > 0):
+        raise ValueError(f"tolerance must be a positive number of sds, not {tolerance!r}.")
+    if method == "step" and options.get("nuts_sampler", "pymc") != "pymc":
+        raise ValueError(
+            f"nuts_sampler={options['nuts_sampler']!r} cannot run the step, which wraps PyMC's own "
+            "NUTS. Leave it out, or use method='nuts'."
+        )
+    return options | _by_name(options, model)
+
+
+def check_target_accept(value: Any) -> None:
+    if not (isinstance(value, Real) and 0 < float(value) < 1):
+        raise ValueError(f"target_accept must be a number between 0 and 1, not {value!r}.")
+
+
+def check_n_masks(value: Any, least: int) -> None:
+    if value is not None and check_count("n_masks", value, least).bit_count() > 1:
+        raise ValueError(f"n_masks must be a power of two, such as 256, not {value!r}.")
+
+
+def warn_of_unused_masks(n_masks: int | None, expectations: Mapping[str, str]) -> None:
+    if n_masks is not None and "monte_carlo" not in expectations.values():
+        _warn("`n_masks` has no effect, since no term of this model is averaged by sampling.")
+
+
+def _by_name(options: Mapping[str, Any], model: pm.Model) -> dict[str, Any]:
+    """Options that name variables, checked and made to outlive the copying of the model."""
+    masks = {rv.name for rv in model.free_RVs if is_mask(rv)}
+    hidden = masks | {name.removesuffix(SUFFIX) for name in masks}
+    free = [rv.name for rv in model.free_RVs if rv.name not in hidden]
+    if not free:
+        raise ValueError("The model has no free variable to infer, apart from any masks.")
+    found: dict[str, Any] = {}
+    if (names := options.get("var_names")) is not None:
+        known = [var.name for var in model.unobserved_RVs if var.name not in hidden]
+        names = [names] if isinstance(names, str) else names
+        found["var_names"] = [check_choice("Each of var_names", name, known) for name in names]
+    if (initvals := options.get("initvals")) is not None:
+        if isinstance(initvals, Mapping):
+            found["initvals"] = _named_values(initvals, free)
+        else:
+            found["initvals"] = [each and _named_values(each, free) for each in initvals]
+    return found
+
+
+def _named_values(initvals: Mapping[Any, Any], free: list[str]) -> dict[str, Any]:
+    named = {getattr(key, "name", key): value for key, value in initvals.items()}
+    for name in named:
+        plain = get_untransformed_name(name) if is_transformed_name(name) else name
+        check_choice("Each key of initvals", plain, free)
+    return named

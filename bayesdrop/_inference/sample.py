@@ -1,0 +1,111 @@
+"""`bd.sample`: one call for every method."""
+
+from typing import Any
+
+import pymc as pm
+from xarray import DataTree
+
+from bayesdrop._graph.average import EXPECTATIONS, fallback_reasons
+from bayesdrop._graph.density import MaskedDensity
+from bayesdrop._graph.model_graph import resolve_model
+from bayesdrop._inference.approximate import approximate
+from bayesdrop._inference.flat import refuse_minibatches, term_expectations
+from bayesdrop._inference.mcmc import run_nuts, run_step
+from bayesdrop._inference.options import OPTIONS, check_options
+from bayesdrop._inference.results import Seed, as_generator, chain_count, check_choice, check_count
+from bayesdrop._inference.step import check_step_options
+from bayesdrop.exceptions import ApproximationWarning, _warn
+
+METHODS = ("auto", *OPTIONS)
+_FALLBACKS = {
+    True: "Using the slower step, on fresh masks; method='step' chooses it without this warning.",
+    False: "Using fixed Sobol masks; expectation='monte_carlo' chooses them without this warning.",
+}
+
+
+def sample(
+    draws: int = 1000,
+    *,
+    tune: int | None = None,
+    chains: int | None = None,
+    model: pm.Model | None = None,
+    method: str = "auto",
+    expectation: str = "auto",
+    covariance: str | None = None,
+    random_seed: Seed = None,
+    progressbar: bool = True,
+    **kwargs: Any,
+) -> DataTree:
+    """Draw from the dropout posterior of a model, or from an approximation of it.
+
+    Parameters
+    ----------
+    draws : int
+        Draws in each chain.
+    tune : int, optional
+        Tuning iterations of NUTS or the step; by default, the sampler's own number.
+    chains : int, optional
+        By default one for each core, from 2 to 4. An approximation's independent draws are laid
+        out in chains too.
+    model : pm.Model, optional
+        The enclosing model by default. It is not changed.
+    method : {"auto", "nuts", "step", "laplace", "regression_vb", "advi"}
+        ``"auto"`` is NUTS, or the step where some term can only be averaged by sampling masks.
+        The last three fit a normal in unconstrained space.
+    expectation : {"auto", "exact", "gaussian", "enumerate", "monte_carlo"}
+        How each density term is averaged over the masks, as in `average_masks`.
+    covariance : {"full", "diagonal"}, optional
+        The family of an approximation: full, unless the model is too large for that.
+    random_seed : int or numpy.random.Generator, optional
+        Equal seeds give equal draws.
+    progressbar : bool
+        Whether to show progress.
+    **kwargs
+        Every method takes ``initvals``, ``var_names`` and ``n_masks``. NUTS and the step take
+        ``cores``, ``target_accept``, ``max_treedepth`` and most other options of `pm.sample`.
+        Regression VB and ADVI take ``tolerance`` and ``max_iterations``. An option that the
+        method does not take is an error that lists those it does.
+
+    Returns
+    -------
+    xarray.DataTree
+        ``posterior`` holds the free variables and the Deterministics at the test stage. Its
+        ``attrs`` name the ``method`` and ``expectation`` used, and give an approximation's
+        ``pareto_k``. There is no ``log_likelihood``: use `loo`.
+
+    Examples
+    --------
+    >>> import bayesdrop as bd, pymc as pm
+    >>> with pm.Model():
+    ...     w_tilde = bd.Dropout("w_tilde", pm.Normal("w"), rate=0.3)
+    ...     y = pm.Normal("y", w_tilde, observed=[0.8, 1.3])
+    ...     idata = bd.sample(method="laplace", random_seed=1, progressbar=False)
+    >>> list(idata.posterior.data_vars), idata.posterior.attrs["expectation"]
+    (['w'], 'exact')
+    """
+    check_choice("method", method, METHODS)
+    check_choice("expectation", expectation, EXPECTATIONS)
+    rng = as_generator(random_seed)
+    common = {
+        "draws": check_count("draws", draws),
+        "chains": chain_count(chains),
+        "random_seed": rng,
+        "progressbar": progressbar,
+    }
+    if method == "step":
+        check_step_options(expectation)
+    model = resolve_model(model)
+    density = MaskedDensity(model)
+    refuse_minibatches(density)
+    expectations = term_expectations(density, expectation)
+    is_sampled = "monte_carlo" in expectations.values()
+    chosen = method if method != "auto" else "step" if is_sampled else "nuts"
+    options = check_options(chosen, kwargs | {"tune": tune, "covariance": covariance}, model)
+    # Whoever names the step or regression VB has asked for fresh masks, which carry no bias.
+    if is_sampled and expectation == "auto" and method not in ("step", "regression_vb"):
+        _warn(f"{fallback_reasons(density)} {_FALLBACKS[chosen == 'step']}", ApproximationWarning)
+    if chosen in ("nuts", "step"):
+        # PyMC copies a generator, and so would repeat itself when handed the same one twice.
+        common["random_seed"] = int(rng.integers(2**62))
+        return (run_nuts if chosen == "nuts" else run_step)(density, expectations, options | common)
+    return approximate(chosen, density, expectations, options | common)

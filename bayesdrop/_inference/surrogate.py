@@ -1,0 +1,105 @@
+"""The step's cheap stand-in for (9), and the correction that makes up the difference."""
+
+from contextlib import suppress
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bayesdrop._graph.average import expected_logp
+from bayesdrop._graph.density import DensityTerm, MaskedDensity
+from bayesdrop._graph.evaluation import NotApplicable
+from bayesdrop._graph.exact import recognise
+from bayesdrop._inference.flat import FlatDensity
+from bayesdrop._numerics.penalty import Correction
+from bayesdrop.exceptions import UnsupportedModelError
+
+# Independent batches of masks in a sampled correction: enough to estimate its variance.
+BATCHES = 16
+_TILT_POINTS = 16
+_MOST_MASK_ELEMENTS = 2**22
+
+
+def surrogate_density(density: MaskedDensity, target: FlatDensity) -> FlatDensity:
+    """(10) for each term that has it, and a few fixed masks for the others."""
+    cheap = {t.name: _cheap(density, t, target.expectations[t.name]) for t in density.terms}
+    return target if cheap == target.expectations else FlatDensity(density, cheap)
+
+
+def _cheap(density: MaskedDensity, term: DensityTerm, correction: str) -> str:
+    with suppress(NotApplicable):
+        if correction == "exact" and recognise(term, density.affine).family.name == "normal":
+            return "exact"  # Here (10) is no approximation.
+    with suppress(UnsupportedModelError):
+        expected_logp(density, term, "gaussian")
+        return "gaussian"
+    return "monte_carlo"
+
+
+class Surrogate:
+    """ℓ* for one chain: `base` under fixed masks, plus a linear tilt towards `target`."""
+
+    # With these `pm.NUTS` takes it for a model's compiled value and gradient.
+    dtype, _raveled_inputs = "float64", True
+    _extra_vars_shared: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, base: FlatDensity, target: FlatDensity, rng: np.random.Generator) -> None:
+        self.target, self._rng = target, rng
+        self._pytensor_function = self.__call__
+        self.use(base, 4 if base.sampled and base.sampled.per_row else 64)
+
+    def use(self, base: FlatDensity, count: int) -> None:
+        """Start again, untilted, from `base` under `count` masks."""
+        self.base, self.count = base, count
+        self._untilted = base.under(base.draw_masks(self._rng, count))
+        self.tilt, self.centre = np.zeros(base.size), np.zeros(base.size)
+        self._known: dict[bytes, NDArray] = {}
+
+    @property
+    def is_exact(self) -> bool:
+        return self.base is self.target and not self.target.sampled and not self.tilt.any()
+
+    def __call__(self, point: NDArray) -> tuple[float, NDArray]:
+        value, gradient = self._untilted(point)
+        return value + self.tilt @ (point - self.centre), gradient + self.tilt
+
+    def fit_tilt(self, points: list[NDArray], count: int) -> None:
+        """Tilt by the average gradient of ℓ − ℓ* over `points`, shrunk where it is uncertain."""
+        if self.is_exact:
+            return
+        chosen = points[:: max(1, len(points) // _TILT_POINTS)]
+        gaps = np.array([self._gradient_gap(point, count) for point in chosen])
+        if np.isfinite(gaps).all():
+            mean, uncertainty = gaps.mean(axis=0), gaps.var(axis=0, ddof=1) / len(gaps)
+            self.tilt = mean * np.maximum(0, 1 - uncertainty / (mean**2 + 1e-300))
+            self.centre = np.mean(chosen, axis=0)
+
+    def _gradient_gap(self, point: NDArray, count: int) -> NDArray:
+        masks = self.target.draw_masks(self._rng, self.target.affordable(2**24, BATCHES * count))
+        return self.target.under(masks)(point)[1] - self._untilted(point)[1]
+
+    def correction(self, old: NDArray, new: NDArray, count: int) -> Correction:
+        """Δ = [ℓ(new) − ℓ*(new)] − [ℓ(old) − ℓ*(old)], on batches of `count` fresh masks."""
+        if self.is_exact or np.array_equal(old, new):
+            return Correction(0.0)
+        with np.errstate(invalid="ignore"):
+            rise = (
+                self._sampled_rise(old, new, count) if self.target.sampled else self._rise(old, new)
+            )
+            return Correction.from_estimates(rise - (self(new)[0] - self(old)[0]))
+
+    def _rise(self, old: NDArray, new: NDArray) -> NDArray:
+        before = self._known.get(old.tobytes())
+        before = self.target.estimates(old, []) if before is None else before
+        after = self.target.estimates(new, [])
+        self._known = {old.tobytes(): before, new.tobytes(): after}
+        return after - before
+
+    def _sampled_rise(self, old: NDArray, new: NDArray, count: int) -> NDArray:
+        at_once = self.target.affordable(_MOST_MASK_ELEMENTS // count, BATCHES)
+        rises = []
+        for _ in range(BATCHES // at_once):
+            masks = self.target.draw_masks(self._rng, count, at_once)
+            rise = self.target.estimates(new, masks) - self.target.estimates(old, masks)
+            rises.append(rise.reshape(at_once, -1).mean(axis=1))
+        return np.concatenate(rises)
