@@ -77,6 +77,7 @@ def standardised(values):
 
 def enumerated_factors(rates):
     """Every value of m/p, one in each row, and its probability."""
+    rates = np.asarray(rates)
     masks = np.array(list(product(*[(0, 1) if rate else (1,) for rate in rates])))
     return masks / (1 - rates), np.where(masks, 1 - rates, rates).prod(axis=1)
 
@@ -164,6 +165,41 @@ def non_affine():
 
     model = regression(likelihood, np.full(4, RATE))
     return Case(model, lambda: by_nuts(model, "enumerate"))
+
+
+@cache
+def large_logistic():
+    """20,000 simulated rows and 5 features at rate 0.5, where equation (10) is far off.
+
+    With so many rows the posterior is normal to 0.02 sd, so its moments are the mode and the
+    curvature of the enumerated density.
+    """
+    rng = np.random.default_rng(0)
+    X, rates = standardised(rng.normal(size=(20_000, 5))), np.full(5, 0.5)
+    y = (rng.random(len(X)) < special.expit(X @ [2.0, -1.0, 0.5, 0.0, 0.0])).astype(int)
+
+    def normal_limit():
+        factors, chances = enumerated_factors(rates)
+        precision = np.eye(5) / PRIOR_SD**2
+        for factor, chance in zip(factors, chances, strict=True):
+            p = special.expit(X * factor @ case.mode)
+            precision += chance * (X * factor).T * (p * (1 - p)) @ (X * factor)
+        return Moments(case.mode, np.sqrt(np.diag(np.linalg.inv(precision))))
+
+    case = Case(logistic_model(X, y, rates), normal_limit, logistic_density(X, y, rates))
+    return case, gaussian_mode(X, y, odds=1.0)
+
+
+def gaussian_mode(X, y, odds):
+    """The mode of a logistic regression under equation (10)."""
+    nodes, weights = special.roots_hermitenorm(16)
+
+    def loss(w):
+        mu, sd = X @ w, np.sqrt(odds * X**2 @ w**2)
+        softplus = weights @ np.logaddexp(0, mu + np.outer(nodes, sd)) / weights.sum()
+        return (np.sum(softplus - y * mu) + w @ w / (2 * PRIOR_SD**2)) / len(y)
+
+    return optimize.minimize(loss, np.full(X.shape[1], 0.1), tol=1e-6).x
 
 
 CASES = {"linear": linear, "logistic": logistic, "Pima": pima, "non-affine": non_affine}

@@ -14,10 +14,10 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor import scalar
 from pytensor.graph import Variable, vectorize_graph
-from pytensor.tensor.basic import Join, MakeVector
+from pytensor.tensor.basic import Alloc, Join, MakeVector, ScalarFromTensor, TensorFromScalar
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.math import All, Dot, Sum
-from pytensor.tensor.shape import SpecifyShape
+from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.special import LogAddExp, LogSoftmax, LogSumExp, Softmax, XLog1PY, XLogY
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 from scipy import sparse
@@ -89,6 +89,8 @@ class OwnMasks:
         op, inputs, n_rows = var.owner.op, var.owner.inputs, shape_of(var)[axis]
         if isinstance(op, Elemwise | XLogY | XLog1PY | LogAddExp):
             return op(*(self._operand(v, axis - var.ndim, n_rows) for v in inputs))
+        if isinstance(op, Alloc):
+            return pt.broadcast_to(self._operand(inputs[0], axis - var.ndim, n_rows), shape_of(var))
         if isinstance(getattr(op, "core_op", op), Dot) and var.ndim == 2:
             left, right = inputs
             if axis == 1:
@@ -123,9 +125,7 @@ class OwnMasks:
         if isinstance(op, All) and not flag.ndim and not isinstance(inputs[0].owner.op, MakeVector):
             has_rows = inputs[0].ndim and shape_of(inputs[0])[0] == n_rows
             return (self._rows(inputs[0], 0) if has_rows else self._copies(inputs[0], n_rows)).all()
-        if isinstance(
-            op, All | MakeVector | DimShuffle | pt.TensorFromScalar | pt.ScalarFromTensor
-        ):
+        if isinstance(op, All | MakeVector | DimShuffle | TensorFromScalar | ScalarFromTensor):
             return op(*(self._range_check(v, n_rows) for v in inputs))
         return self._copies(flag, n_rows).all(0)
 
@@ -190,6 +190,8 @@ def _source_axis(var: Variable, axis: int) -> int:
     source, *indices = var.owner.inputs
     if isinstance(op, SpecifyShape):
         return axis
+    if isinstance(op, Reshape) and axis == 0 and shape_of(source)[:1] == shape_of(var)[:1]:
+        return 0
     if isinstance(op, DimShuffle) and op.new_order[axis] != "x":
         return op.new_order[axis]
     if isinstance(op, CAReduce | LogSumExp | Softmax | LogSoftmax) and op.axis is not None:

@@ -62,7 +62,7 @@ def regression_vb(
         if change < tolerance:
             return normal
     _warn(
-        f"Regression VB had not settled after {max_iterations} rounds: the last one asked for a move "
+        f"Regression VB had not settled after {max_iterations} rounds: the last asked for a move "
         f"of {change:.2g} sd. The posterior may be far from normal; try method='auto'.",
         ConvergenceWarning,
     )

@@ -15,6 +15,7 @@ import bayesdrop as bd
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.own_masks import OwnMasks
 from bayesdrop._graph.sampled import SampledTerms
+from tests.oracles import INTERPRETED
 
 N = 12
 RNG = np.random.default_rng(0)
@@ -78,7 +79,7 @@ def evaluator(graph, inputs):
         return np.random.default_rng(list(var.name.encode())).normal(size=var.type.shape)
 
     others = [var for var in explicit_graph_inputs([graph]) if var not in inputs]
-    function = pytensor.function([*inputs, *others], graph, mode="FAST_COMPILE")
+    function = pytensor.function([*inputs, *others], graph, mode=INTERPRETED)
     return lambda *values: function(*values, *map(value, others))
 
 
