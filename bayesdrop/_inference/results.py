@@ -72,8 +72,7 @@ def make_result(
         groups,
         sample_dims=["chain", "draw"],
         dims={name: list(names) for name, names in (dims or {}).items()},
-        # xarray would read a tuple of labels as (dims, data).
-        coords={dim: list(labels) for dim, labels in (coords or {}).items() if labels is not None},
+        coords={dim: np.array(held) for dim, held in (coords or {}).items() if held is not None},
         attrs={"posterior": {"method": method, "expectation": expectation, **(attrs or {})}},
         check_conventions=False,
     )
