@@ -13,7 +13,7 @@ from scipy import sparse
 from bayesdrop._builders import storage
 from bayesdrop._builders.features import Features, Table
 from bayesdrop._builders.response import read_response
-from bayesdrop._builders.values import Label
+from bayesdrop._builders.values import Label, is_dask
 from bayesdrop._numerics.glm.design import Design
 from bayesdrop._numerics.glm.rows import Rows
 
@@ -38,8 +38,16 @@ class Builder:
     _classes: list[Label] | None
 
     def _read(self, X: Any, y: Any, family: str, center: Any = "median") -> None:
+        self._family = family
+        if is_dask(X):
+            from bayesdrop._builders.partitions import design_over, open_partitions
+
+            self._features, rows = open_partitions(X)
+            self._y, self._classes = read_response(y, family, rows.count)
+            self._design = design_over(rows, center, self._features.entries)
+            return
         table = Table(X)
-        self._family, self._features = family, Features.learn(table)
+        self._features = Features.learn(table)
         self._y, self._classes = read_response(y, family, table.rows)
         matrix = self._features.encode(table)
         del table  # A frame's columns may be copies, and the design is about to make another.
@@ -49,7 +57,11 @@ class Builder:
         """The design for new rows, or the model's own for None."""
         if X is None:
             return self._design
-        return self._design.at(self._features.encode(Table(X)))
+        if is_dask(X):
+            from bayesdrop._builders.partitions import open_partitions
+
+            return self._design.at(open_partitions(X, self._features)[1])
+        return self._design.at(Rows.split(self._features.encode(Table(X))))
 
     def _state(self) -> State:
         """Settings that JSON can hold, and numeric arrays."""
@@ -159,7 +171,10 @@ def flat_draws(posterior: xr.Dataset, name: str, coords: Mapping[str, Sequence[A
                 f"idata's {dim!r} labels differ from the model's. Pass the result of this "
                 "model's fit()."
             )
-    return values.to_numpy().reshape(values.shape[0] * values.shape[1], *values.shape[2:])
+    # One layout, so that sums round alike for fresh draws and for those from a file.
+    return np.ascontiguousarray(values).reshape(
+        values.shape[0] * values.shape[1], *values.shape[2:]
+    )
 
 
 def prediction_tree(

@@ -14,12 +14,13 @@ from bayesdrop._builders.values import (
     Label,
     as_array,
     as_numbers,
+    complete,
     factorise,
     is_numeric,
     positions,
     refuse_missing,
 )
-from bayesdrop._numerics.glm.rows import Matrix
+from bayesdrop._numerics.glm.rows import Matrix, dense
 
 MOST_LEVELS = 2000
 _MOST_DENSE_LEVELS = 100  # With more indicator columns than this, the matrix is sparse.
@@ -44,7 +45,6 @@ class Table:
     def _open_frame(self, frame: Any) -> None:
         self.rows, self.names = len(frame), [str(name) for name in frame.columns]
         for index, column in enumerate(frame.iter_columns()):
-            refuse_missing(self.title(index), column.null_count())
             if column.dtype in (nw.Categorical, nw.Enum):
                 self.categorical.add(index)
             self.columns.append(np.asarray(column.to_numpy()))
@@ -65,8 +65,6 @@ class Table:
             raise ValueError(f"X must hold real numbers, not {X.dtype}.")
         else:
             self.columns = list(X.T)
-            for index, column in enumerate(self.columns):
-                refuse_missing(self.title(index), int(pd.isna(column).sum()))
 
     def _check_finite(self) -> None:
         X = self.matrix
@@ -83,7 +81,7 @@ class Table:
 
     def levels(self, index: int) -> list[Label] | None:
         """Of a categorical column; None for a numeric one."""
-        column = self.columns[index]
+        column = complete(self.columns[index], self.title(index))
         if index not in self.categorical:
             if is_numeric(column):
                 return None
@@ -141,15 +139,17 @@ class Features:
         order = self._find_columns(table)
         if table.matrix is not None and not self.levels:
             return table.matrix
-        columns = table.columns or list(as_array(table.matrix).T)
+        columns = table.columns or list(dense(table.matrix).T)
         entries = self.entries
-        values = np.ones((table.rows, len(order)))
+        values = np.ones((table.rows, len(order)), order="F")
         codes = {}
         for place, (name, index) in enumerate(zip(self.columns, order, strict=True)):
+            title = table.title(index)
+            column = complete(columns[index], title)
             if name in self.levels:
-                codes[place] = _codes(columns[index], self.levels[name], table.title(index))
+                codes[place] = _codes(column, self.levels[name], title)
             else:
-                values[:, place] = as_numbers(columns[index], table.title(index))
+                values[:, place] = as_numbers(column, title)
         if not codes:
             return values
         indices = np.tile(np.searchsorted(entries, np.arange(len(order))), (table.rows, 1))

@@ -359,7 +359,7 @@ class GLM(Builder):
 
     @cached_property
     def _coords(self) -> dict[str, Any]:
-        coords: dict[str, Any] = {"feature": self._features.names, "obs": range(len(self._y))}
+        coords: dict[str, Any] = {"feature": self._features.names}
         classes = self._classes or []
         if self._family == "categorical":
             coords["class"] = classes

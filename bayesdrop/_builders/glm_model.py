@@ -6,10 +6,11 @@ import numpy as np
 import pymc as pm
 import pytensor.sparse
 import pytensor.tensor as pt
-from pymc.logprob.transforms import Transform
 from scipy import sparse
 
+from bayesdrop._builders.glm_transforms import PartlyCentred, Standardised, Whitened
 from bayesdrop._graph.node import Dropout
+from bayesdrop._numerics.glm.precision import Curvature, Tall
 from bayesdrop._numerics.glm.problem import (
     LOG_ALPHA_SD,
     LOG_GAP_SD,
@@ -18,33 +19,8 @@ from bayesdrop._numerics.glm.problem import (
     Problem,
     Setting,
 )
-from bayesdrop._numerics.glm.rows import squared
 
-
-class _Standardised(Transform):
-    """Samples a normal variable about its prior mean, in units of about its posterior sd.
-
-    The model is unchanged and stays in the units of the data, but a sampler meets no wild scale,
-    and no ridge from a column far from zero. With `follow_prior` the unit tracks the prior's sd,
-    which makes a group effect non-centred where data are few and centred where they are many.
-    """
-
-    name = "standardised"
-
-    def __init__(self, precision: Any, follow_prior: bool = False) -> None:
-        self._precision, self._follow_prior = precision, follow_prior
-
-    def _unit(self, sigma: Any) -> Any:
-        return pt.as_tensor(self._precision + (sigma**-2 if self._follow_prior else 0.0)) ** -0.5
-
-    def forward(self, value: Any, *inputs: Any) -> Any:
-        return (value - inputs[-2]) / self._unit(inputs[-1])
-
-    def backward(self, value: Any, *inputs: Any) -> Any:
-        return inputs[-2] + value * self._unit(inputs[-1])
-
-    def log_jac_det(self, value: Any, *inputs: Any) -> Any:
-        return pt.log(self._unit(inputs[-1])) + pt.zeros_like(value)
+_WIDEST_WHITENED = 400
 
 
 def build_model(
@@ -54,50 +30,59 @@ def build_model(
     groups: np.ndarray | None,
     group_rate: float,
 ) -> pm.Model:
-    design, family = problem.design, problem.family
-    Z = design.matrix()
-    by_class = ("class",) if family == "categorical" else ()
-    per_feature = (slice(None), *[None] * len(by_class))
+    design, rows = problem.design, len(problem.y)
+    by_class = ("class",) if problem.family == "categorical" else ()
     prior_sd = problem.prior_sd(setting)[1:]
-    unit = problem.y_scale if family == "normal" else 1.0
-    information = _row_information(problem)
-    spread = np.maximum(problem.weights @ squared(Z) - len(problem.y) * design.shift**2, 0.0)
-    w_precision = information * spread + (unit * prior_sd) ** -2
-
-    with pm.Model(coords=coords) as model:
-        sigma = _noise_scale(problem) if family == "normal" else 1.0
+    with pm.Model(coords=coords | {"obs": range(rows)}) as model:
+        sigma = _noise_scale(problem) if problem.family == "normal" else 1.0
         w = pm.Normal(
             "w",
             0.0,
-            sigma * prior_sd[per_feature],
+            sigma * (prior_sd[:, None] if by_class else prior_sd),
             dims=("feature", *by_class),
-            default_transform=_Standardised(w_precision[per_feature]),
+            default_transform=_coefficient_transform(problem, setting),
         )
+        entries = design.entries if design.shared or by_class else None
+        w_tilde = Dropout("w_tilde", w, setting.rate, mask_entries=entries)
+        h = pt.dot(design.center, w) + _product(design.matrix(), w_tilde)
+        at_mean_row = pt.dot(design.mean, w)
+        if groups is not None:
+            effect = _group_effect(problem, np.bincount(groups))
+            at_mean_row += pt.dot(np.bincount(groups) / rows, effect)
+            h += (Dropout("group_effect_tilde", effect, group_rate) if group_rate else effect)[
+                groups
+            ]
         intercept = pm.Normal(
             "intercept",
-            problem.intercept_mean - pt.dot(design.mean, w),
+            problem.intercept_mean - at_mean_row,
             sigma * problem.intercept_sd,
             dims=by_class or None,
-            default_transform=_Standardised(information * len(problem.y)),
+            default_transform=Standardised(
+                (_row_information(problem) * rows) ** -0.5, bool(by_class)
+            ),
         )
-        shared = bool(design.shared or by_class)
-        w_tilde = Dropout(
-            "w_tilde", w, setting.rate, mask_entries=design.entries if shared else None
-        )
-        h = intercept + pt.dot(design.center, w) + _product(Z, w_tilde)
-        if problem.offset.any():
-            h = h + problem.offset
-        if groups is not None:
-            group_sd = pm.HalfNormal("group_sd", 2.5 * unit)
-            transform = _Standardised(information * np.bincount(groups), follow_prior=True)
-            effect = pm.Normal(
-                "group_effect", 0.0, group_sd, dims="group", default_transform=transform
-            )
-            if group_rate:
-                effect = Dropout("group_effect_tilde", effect, group_rate)
-            h = h + effect[groups]
-        _observe(problem, h, sigma)
+        _observe(problem, intercept + (h + problem.offset if problem.offset.any() else h), sigma)
     return model
+
+
+def _coefficient_transform(problem: Problem, setting: Setting) -> Standardised:
+    curvature = Curvature(problem.design, _row_information(problem) * problem.weights)
+    odds, prior_sd = problem.odds(setting.rate), _unit(problem) * problem.prior_sd(setting)
+    by_class = problem.outputs > 1
+    if len(odds) <= _WIDEST_WHITENED:
+        return Whitened(Tall(curvature, odds, prior_sd).root[1:, 1:], by_class)
+    sd = (curvature.gram_diagonal[1:] + odds * curvature.penalty[0] + prior_sd[1:] ** -2) ** -0.5
+    return Standardised(sd[:, None] if by_class else sd, by_class)
+
+
+def _group_effect(problem: Problem, sizes: np.ndarray) -> Any:
+    group_sd = pm.HalfNormal("group_sd", 2.5 * _unit(problem))
+    transform = PartlyCentred((_row_information(problem) * sizes) ** -0.5, free_shift=True)
+    return pm.Normal("group_effect", 0.0, group_sd, dims="group", default_transform=transform)
+
+
+def _unit(problem: Problem) -> float:
+    return problem.y_scale if problem.family == "normal" else 1.0
 
 
 def _row_information(problem: Problem) -> float:
@@ -131,7 +116,7 @@ def _noise_scale(problem: Problem) -> Any:
 
 def _product(Z: Any, w: Any) -> Any:
     if sparse.issparse(Z):
-        return pytensor.sparse.dot(pytensor.sparse.constant(sparse.csr_matrix(Z)), w)
+        return pytensor.sparse.dot(pytensor.sparse.as_sparse_variable(sparse.csr_matrix(Z)), w)
     return pt.dot(Z, w)
 
 

@@ -12,6 +12,7 @@ from bayesdrop._builders.values import (
     as_vector,
     declared_order,
     factorise,
+    is_dask,
     is_numeric,
     positions,
 )
@@ -21,6 +22,7 @@ MOST_CLASSES = 100
 
 def read_response(y: Any, family: str, rows: int) -> tuple[NDArray, list[Label] | None]:
     """`y` as float64, and the label of each code if the family has classes."""
+    y = y.compute() if is_dask(y) else y
     values = as_vector(y, "y", rows)
     if family in ("bernoulli", "ordinal", "categorical"):
         return _read_classes(values, declared_order(y), family)

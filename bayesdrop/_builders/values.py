@@ -13,6 +13,10 @@ Label = str | int | float | bool
 _NUMERIC = ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
 
 
+def is_dask(values: Any) -> bool:
+    return hasattr(values, "to_delayed")
+
+
 def as_array(values: Any) -> NDArray:
     """As ``np.asarray``, but numbers beside text stay numbers and masked values are missing."""
     if np.ma.isMaskedArray(values):
@@ -33,8 +37,13 @@ def as_vector(values: Any, name: str, rows: int) -> NDArray:
             f"{name} must hold one value for each of the {rows} rows of X; its shape is "
             f"{array.shape}."
         )
-    refuse_missing(name, int(pd.isna(array).sum()))
-    return array
+    return complete(array, name)
+
+
+def complete(values: NDArray, name: str) -> NDArray:
+    missing = ~np.isfinite(values) if values.dtype.kind == "f" else pd.isna(values)
+    refuse_missing(name, int(missing.sum()))
+    return values
 
 
 def refuse_missing(name: str, count: int) -> None:
@@ -102,8 +111,8 @@ def declared_order(values: Any) -> list[Label] | None:
     column = nw.from_native(values, eager_only=True, allow_series=True, pass_through=True)
     if isinstance(column, nw.DataFrame):
         column = column[:, 0]
-    if isinstance(column, nw.Series) and nw.is_ordered_categorical(column):
-        return [_plain(level) for level in column.cat.get_categories().to_list()]
+    if isinstance(column, nw.Series) and isinstance(column.dtype, nw.Enum):
+        return [_plain(level) for level in column.dtype.categories]
     return None
 
 

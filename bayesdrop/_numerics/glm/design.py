@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from bayesdrop._numerics.glm.columns import Moments, medians
-from bayesdrop._numerics.glm.rows import Matrix, Rows, dense, scale_rows, squared
+from bayesdrop._numerics.glm.rows import Matrix, Rows, dense, scale_rows, squared, stack
 
 
 @dataclass(frozen=True)
@@ -65,21 +65,18 @@ class Design:
 
     def matrix(self) -> Matrix:
         """Z in one piece."""
-        blocks = self.rows.blocks
-        if len(blocks) == 1:
-            return blocks[0]
-        return sparse.vstack(blocks, "csr") if sparse.issparse(blocks[0]) else np.vstack(blocks)
+        return stack(self.rows.blocks)
 
-    def at(self, X: Matrix) -> "Design":
+    def at(self, X: Rows) -> "Design":
         """The same columns, with new rows."""
-        return replace(self, rows=Rows.split(X).apply(partial(_subtract, self.center)))
+        return replace(self, rows=X.apply(partial(_subtract, self.center)))
 
     def with_groups(self, codes: NDArray, count: int) -> "Design":
         """With an indicator column for each group, dropped to zero."""
         return Design(
             self.rows.apply(partial(_append_indicators, count), codes),
             np.r_[self.center, np.zeros(count)],
-            np.r_[self.mean, np.zeros(count)],
+            np.r_[self.mean, np.bincount(codes) / len(codes)],
             np.r_[self.scale, np.ones(count)],
             np.r_[self.entries, self.entries[-1] + 1 + np.arange(count)],
         )

@@ -56,7 +56,8 @@ def _exact_normal(density: LogPosterior, mode: Mode) -> Normal:
         axes[k:size:outputs, k:size:outputs] = Tall(curvature, density.odds, density.prior_sd).root
     axes[size:, size:] = np.diag(density.own_curvature**-0.5)
     values, vectors = linalg.eigh(_curvature_along(density, mode, axes))
-    return Normal(mode.point, axes @ vectors / np.sqrt(np.maximum(values, 1e-12)))
+    # The symmetric root is unique, so a seed gives the same draws whatever the rounding.
+    return Normal(mode.point, axes @ (vectors / np.sqrt(np.maximum(values, 1e-12))) @ vectors.T)
 
 
 def _draw_from_rows(

@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayesdrop._numerics.glm.objective import Evaluation, LogPosterior
-from bayesdrop._numerics.glm.precision import Curvature, Tall
+from bayesdrop._numerics.glm.precision import Curvature, Iterative, Tall
 from bayesdrop.exceptions import ConvergenceWarning, _warn
 
 _MOST_STEPS = 2000
 _MEMORY = 10
-_WIDEST_FULL_GUIDE = 400  # With more columns than this, only the curvature's diagonal is used.
+_WIDEST_FACTORISED = 400
 _LONGEST_LOG_STEP = 2.0
 _NOISE_PER_ROW = 1e-7  # Changes of value below this may be the kernel's own error.
 
@@ -70,21 +70,16 @@ def find_mode(density: LogPosterior, tolerance: float, guess: NDArray | None = N
 
 def _guide(density: LogPosterior, curvature: NDArray) -> Guide:
     """Multiplication by a rough inverse of minus the Hessian."""
-    design, odds, prior_sd = density.design, density.odds, density.prior_sd
-    outputs = [Curvature(design, np.maximum(weights, 0.0)) for weights in curvature.T]
-    full = design.shape[1] <= _WIDEST_FULL_GUIDE
-    if full:
-        factors = [Tall(output, odds, prior_sd) for output in outputs]
-    else:
-        diagonals = [c.gram_diagonal + np.r_[0.0, odds * c.penalty[0]] for c in outputs]
-        diagonal = np.column_stack(diagonals) + prior_sd[:, None] ** -2.0
+    design = density.design
+    form = Tall if design.shape[1] <= _WIDEST_FACTORISED else Iterative
+    outputs = [
+        form(Curvature(design, np.maximum(weights, 0.0)), density.odds, density.prior_sd)
+        for weights in curvature.T
+    ]
 
     def guide(gradient: NDArray) -> NDArray:
         d_theta, d_own = density.likelihood.split(gradient)
-        if full:
-            theta = np.column_stack([f.solve(g) for f, g in zip(factors, d_theta.T, strict=True)])
-        else:
-            theta = d_theta / diagonal
+        theta = np.column_stack([f.solve(g) for f, g in zip(outputs, d_theta.T, strict=True)])
         if len(outputs) > 1:  # Only the prior sees a shift of every class, and wants none.
             theta -= theta.mean(axis=1, keepdims=True)
         return np.concatenate([theta.ravel(), d_own / density.own_curvature])
@@ -98,9 +93,6 @@ def _direction(gradient: NDArray, guide: Guide, history: deque) -> NDArray:
         shares.append(move @ residual / bend)
         residual -= shares[-1] * change
     direction = guide(residual)
-    if history:
-        _, change, bend = history[-1]
-        direction *= bend / (change @ guide(change))
     for (move, change, bend), share in zip(history, reversed(shares), strict=True):
         direction += (share - change @ direction / bend) * move
     return direction

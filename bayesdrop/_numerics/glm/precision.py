@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from scipy import linalg, sparse
 
 from bayesdrop._numerics.glm.design import Design
-from bayesdrop._numerics.glm.rows import Matrix, dense, squared
+from bayesdrop._numerics.glm.rows import Matrix, Rows, dense, squared
 from bayesdrop.exceptions import ConvergenceWarning, _warn
 
 LARGEST_FACTOR = 4000  # The side of the largest dense matrix that is factorised.
@@ -21,6 +21,8 @@ _VALUES_AT_ONCE = 2**22
 _JITTER = 1e-13  # Relative; keeps duplicated columns factorisable under a very weak prior.
 _CG_TOLERANCE = 1e-6
 _CG_STEPS = 5000
+_ROUGH_TOLERANCE = 0.3
+_ROUGH_STEPS = 50
 _PROBES = 4
 _VARIANCE_DRAWS = 64
 
@@ -99,7 +101,7 @@ class Precision(ABC):
         return self._variance_at
 
     def _variance_at(self, X: Matrix) -> NDArray:
-        return self.variance(self._design.at(X))
+        return self.variance(self._design.at(Rows.split(X)))
 
     def leverage(self) -> NDArray:
         """`variance` at the design's own rows."""
@@ -222,15 +224,30 @@ class Iterative(Precision):
     """By conjugate gradients, which need only products with Z."""
 
     def regress(self, y: NDArray) -> NDArray:
+        b = self._design.tdot(self._weights[:, None] * y)
+        x, converged = self._iterate(b, _CG_TOLERANCE, _CG_STEPS)
+        if not converged:
+            _warn(
+                f"Conjugate gradients had not converged after {_CG_STEPS} steps. A higher rate or "
+                "a smaller prior_scale makes the problem better conditioned.",
+                ConvergenceWarning,
+            )
+        return x
+
+    def solve(self, b: NDArray) -> NDArray:
+        """Roughly Λ⁻¹b: enough to guide an optimiser."""
+        return self._iterate(b[:, None].copy(), _ROUGH_TOLERANCE, _ROUGH_STEPS)[0][:, 0]
+
+    def _iterate(self, residual: NDArray, tolerance: float, steps: int) -> tuple[NDArray, bool]:
+        """SciPy's takes one column at a time; many at once share each pass over Z."""
         design, weights = self._design, self._weights[:, None]
         scales = (self._curvature.gram_diagonal + self._diagonal)[:, None]
-        residual = design.tdot(weights * y)
         x, direction = np.zeros_like(residual), residual / scales
         size = np.einsum("jk,jk->k", residual, direction)
-        goal = _CG_TOLERANCE**2 * size
-        for _ in range(_CG_STEPS):
+        goal = tolerance**2 * size
+        for _ in range(steps):
             if np.all(size <= goal):
-                return x
+                return x, True
             image = design.tdot(weights * design.dot(direction)) + self._times_penalty(direction)
             step = size / np.maximum(np.einsum("jk,jk->k", direction, image), 1e-300)
             x += step * direction
@@ -238,12 +255,7 @@ class Iterative(Precision):
             guided = residual / scales
             size, last = np.einsum("jk,jk->k", residual, guided), size
             direction = guided + size / np.maximum(last, 1e-300) * direction
-        _warn(
-            f"Conjugate gradients had not converged after {_CG_STEPS} steps. A higher rate or a "
-            "smaller prior_scale makes the problem better conditioned.",
-            ConvergenceWarning,
-        )
-        return x
+        return x, False
 
     def variance(self, new: Design) -> NDArray:
         """Estimated from draws, to about 18%."""

@@ -61,6 +61,12 @@ class Rows:
             yield function(block, *(a if a is None else a[start:stop] for a in row_arrays))
 
 
+def stack(blocks: Sequence[Matrix]) -> Matrix:
+    if len(blocks) == 1:
+        return blocks[0]
+    return sparse.vstack(blocks, "csr") if sparse.issparse(blocks[0]) else np.vstack(blocks)
+
+
 def dense(matrix: Matrix) -> NDArray:
     return matrix.toarray() if sparse.issparse(matrix) else matrix
 

@@ -1,0 +1,62 @@
+"""`bd.plot_paths`: how a GLM's coefficients shrink under dropout and under ridge."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bayesdrop._builders.glm import GLM
+from bayesdrop._numerics.glm.conjugate import Conjugate
+from bayesdrop._numerics.glm.mode import fit_mode
+from bayesdrop._numerics.glm.objective import Likelihood, LogPosterior
+from bayesdrop._numerics.glm.problem import Setting
+from bayesdrop._numerics.noise import check_rate
+from bayesdrop._workflow.plots import draw_paths
+
+_POINTS = 19
+
+
+def plot_paths(glm: GLM, rates: Sequence[float] | None = None, *, axes: Any = None) -> Any:
+    """Draw each coefficient's posterior mode against the rate, beside its ridge path.
+
+    The left panel keeps the model's prior and varies the rate. The right has rate 0 and varies
+    the prior's precision, which is the ridge penalty. The ten largest paths are named.
+
+    Parameters
+    ----------
+    glm : GLM
+        Of any family but the categorical, and without groups.
+    rates : sequence of float, optional
+        From 0 to 0.9 by default.
+    axes : pair of matplotlib.axes.Axes, optional
+        Where to draw; a new figure by default.
+
+    Returns
+    -------
+    pair of matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> import bayesdrop as bd
+    >>> from sklearn.datasets import load_diabetes
+    >>> left, right = bd.plot_paths(bd.GLM(*load_diabetes(return_X_y=True), rate=0.1))
+    """
+    if not isinstance(glm, GLM):
+        raise TypeError(f"`glm` must be a bd.GLM; got {type(glm).__name__}.")
+    if glm._family == "categorical" or glm._groups is not None:
+        raise ValueError("Paths need one coefficient per feature: no groups, and not categorical.")
+    grid = np.linspace(0, 0.9, _POINTS) if rates is None else np.unique(check_rate(rates, "rates"))
+    # From the model's own prior to one that outweighs the data ten times.
+    scale, rows = glm._setting.scale, glm._design.shape[0]
+    penalties = np.geomspace(min(scale**-2, rows), 10 * rows, _POINTS)
+    by_rate = np.array([_mode(glm, Setting(rate, scale)) for rate in grid])
+    by_penalty = np.array([_mode(glm, Setting(0.0, penalty**-0.5)) for penalty in penalties])
+    return draw_paths(glm._features.names, (grid, by_rate), (penalties, by_penalty), axes)
+
+
+def _mode(glm: GLM, setting: Setting) -> np.ndarray:
+    if glm._family == "normal":
+        point = Conjugate(glm._linear, setting).mean
+    else:
+        point = fit_mode(LogPosterior(Likelihood(glm._problem, setting.rate), setting)).point
+    return point[1 : glm._design.shape[1] + 1] * glm._design.scale

@@ -1,0 +1,92 @@
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from scipy import sparse
+from sklearn.datasets import load_iris
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import MaxAbsScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import bayesdrop as bd
+from bayesdrop.sklearn import BayesianDropoutClassifier, BayesianDropoutRegressor
+from tests.builders.data import draws_of, table
+
+
+@parametrize_with_checks([BayesianDropoutRegressor(), BayesianDropoutClassifier(rate=0.2)])
+def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
+
+
+def test_rate_zero_is_ridge():
+    X, y, _ = table()
+    ours, ridge = BayesianDropoutRegressor(0, prior_scale=0.5).fit(X, y), Ridge(4).fit(X, y)
+    np.testing.assert_allclose(ours.predict(X), ridge.predict(X), atol=1e-9)
+
+
+@pytest.mark.parametrize("family", ["bernoulli", "categorical"])
+def test_rate_zero_is_penalised_logistic_regression(family):
+    X, y, _ = table(family, rows=200)
+    ours = BayesianDropoutClassifier(0, prior_scale=0.5).fit(X, y)
+    peer = LogisticRegression(alpha=4 / len(y), tol=1e-8).fit(X, y)
+    np.testing.assert_allclose(ours.coef_, peer.coef_, atol=1e-4)
+    np.testing.assert_allclose(ours.intercept_, peer.intercept_, atol=1e-4)
+
+
+@pytest.mark.parametrize("columns", [3, 250])
+def test_the_regressor_agrees_with_glm(columns):
+    X, y, _ = table(rows=60, columns=columns)
+    estimator = pickle.loads(pickle.dumps(BayesianDropoutRegressor().fit(X[:50], y[:50])))
+    glm = bd.GLM(X[:50], y[:50])
+    predictions = glm.predict(glm.fit(4000, chains=1, random_seed=0), X[50:], random_seed=1)
+    draws = draws_of(predictions, "y", "predictions")
+    mean, sd = estimator.predict(X[50:], return_std=True)
+    assert estimator.rate_ == glm.rate
+    assert np.all(np.abs(draws.mean(axis=0) - mean) < 0.15 * sd)
+    np.testing.assert_allclose(draws.std(axis=0), sd, rtol=0.05)
+
+
+def test_the_classifier_averages_over_laplace_unless_wide():
+    X, y, _ = table("bernoulli", rows=30)
+    glm = bd.GLM(X, y, family="bernoulli", rate=0.1)
+    idata = glm.fit(10_000, method="laplace", random_seed=0)
+    averaged = draws_of(glm.predict(idata, 3 * X), "mu", "predictions").mean(axis=0)
+    tall = BayesianDropoutClassifier(0.1).fit(X, y)
+    np.testing.assert_allclose(tall.predict_proba(3 * X)[:, 1], averaged, atol=0.025)
+    X = table(rows=30, columns=40)[0]
+    wide = BayesianDropoutClassifier(0.1).fit(X, y)
+    np.testing.assert_allclose(wide.decision_function(X), X @ wide.coef_[0] + wide.intercept_)
+
+
+def test_sparse_multiclass_data_in_a_grid_search():
+    X, y = load_iris(return_X_y=True)
+    pipeline = make_pipeline(MaxAbsScaler(), BayesianDropoutClassifier())
+    grid = {"bayesiandropoutclassifier__rate": [0.02, 0.95]}
+    search = GridSearchCV(pipeline, grid, scoring="neg_log_loss", cv=3)
+    search.fit(sparse.csr_array(X), y)
+    assert search.best_estimator_[-1].rate_ == 0.02
+    dense = BayesianDropoutClassifier(0.02).fit(X, y)
+    np.testing.assert_allclose(search.predict_proba(X), dense.predict_proba(X), atol=1e-4)
+
+
+def test_the_classifier_chooses_a_rate_with_weights():
+    X, y, _ = table("bernoulli", rows=80)
+    wrong = np.arange(80) >= 60
+    weighted = BayesianDropoutClassifier().fit(X, y ^ wrong, sample_weight=~wrong)
+    plain = BayesianDropoutClassifier().fit(X[:60], y[:60])
+    assert weighted.rate_ == plain.rate_selection_.rate
+    np.testing.assert_allclose(weighted.coef_, plain.coef_)
+
+
+def test_the_estimators_work_without_pymc():
+    code = (
+        "import sys; from bayesdrop.sklearn import *\n"
+        "for kind in BayesianDropoutRegressor, BayesianDropoutClassifier:\n"
+        "    kind().fit([[0.], [1], [2], [3]], [0, 1, 0, 1]).predict([[1.]])\n"
+        "assert not {'pymc', 'pytensor'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
