@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from bayesdrop._builders.base import load as load
     from bayesdrop._builders.glm import GLM as GLM
+    from bayesdrop._builders.mlp import MLP as MLP
+    from bayesdrop._builders.paths import plot_paths as plot_paths
     from bayesdrop._graph.average import average_masks as average_masks
     from bayesdrop._graph.node import Dropout as Dropout
     from bayesdrop._graph.transforms import add_dropout as add_dropout
@@ -14,6 +16,10 @@ if TYPE_CHECKING:
     from bayesdrop._graph.transforms import without_dropout as without_dropout
     from bayesdrop._inference.sample import sample as sample
     from bayesdrop._inference.step import DropoutStep as DropoutStep
+    from bayesdrop._workflow.loo import loo as loo
+    from bayesdrop._workflow.plots import plot_posteriors as plot_posteriors
+    from bayesdrop._workflow.predict import predict as predict
+    from bayesdrop._workflow.select_rate import select_rate as select_rate
 
 __version__ = version("bayesdrop")
 
@@ -25,6 +31,12 @@ _HOMES = {
     "add_dropout": "_graph.transforms",
     "average_masks": "_graph.average",
     "learn_masks": "_graph.transforms",
+    "MLP": "_builders.mlp",
+    "loo": "_workflow.loo",
+    "plot_paths": "_builders.paths",
+    "plot_posteriors": "_workflow.plots",
+    "predict": "_workflow.predict",
+    "select_rate": "_workflow.select_rate",
     "without_dropout": "_graph.transforms",
     "sample": "_inference.sample",
     "DropoutStep": "_inference.step",

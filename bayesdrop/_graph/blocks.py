@@ -106,12 +106,28 @@ def times_vector(matrix: Any, vector: Variable) -> Variable:
     if not sparse.issparse(matrix):
         return pt.dot(matrix, vector)
     cells = matrix.tocoo()
-    products = cells.data * _take(vector, cells.col, matrix.shape[1])
+    products = _take(vector, cells.col, matrix.shape[1])
+    if (cells.data != 1).any():
+        products = cells.data * products
+    if _repeats(cells.row, matrix.shape[0]):
+        return products.reshape((matrix.shape[0], -1)).sum(1)
     return pt.zeros(matrix.shape[0])[cells.row].inc(products)
 
 
 def _take(vector: Variable, index: np.ndarray, size: int) -> Variable:
-    return vector if np.array_equal(index, np.arange(size)) else vector[index]
+    """``vector[index]``, by broadcasting where that will do, as its gradient is much faster."""
+    if len(index) % size or not (index.reshape(-1, size) == np.arange(size)).all():
+        return vector[index]
+    return (
+        vector
+        if len(index) == size
+        else pt.broadcast_to(vector, (len(index) // size, size)).ravel()
+    )
+
+
+def _repeats(index: np.ndarray, size: int) -> bool:
+    """Whether `index` is 0, …, 0, 1, …, 1 and so on up to `size`, in equal runs."""
+    return len(index) % size == 0 and bool((np.arange(size) == index.reshape(size, -1).T).all())
 
 
 def _is_identity(matrix: Any) -> bool:

@@ -150,4 +150,4 @@ def _check_shape(rv: Variable, data: Variable) -> None:
 def _stand_in(var: Variable) -> Variable:
     # An observed variable has its data's shape, whatever the shape of its parameters.
     shaped = var.owner.inputs[1] if isinstance(var.owner.op, ModelObservedRV) else var
-    return pt.tensor(name=var.name, dtype=var.dtype, shape=shape_of(shaped))
+    return pt.TensorType(var.dtype, shape_of(shaped))(var.name)

@@ -63,6 +63,8 @@ class Symbolic:
             # PyMC writes a negative binomial's p as σ(log α − log μ).
             logs = [v for v in ancestors(inputs) if is_elemwise(v, ps.Log) and self._is_masked(v)]
             return substitute(inputs[0], {v: self.log(v.owner.inputs[0]) for v in logs})
+        if is_elemwise(var, ps.Switch) and _guards_rounding(*inputs):
+            return self.logit(inputs[2])
         if is_elemwise(var, ps.Sub) and _same(inputs[0], as_float(1)):
             return -self.logit(inputs[1])
         if is_elemwise(var, ps.TrueDiv, ps.Reciprocal) and is_elemwise(inputs[-1], ps.Add):
@@ -99,6 +101,13 @@ def _same(a: Variable, b: Variable) -> bool:
     if values[0] is None or values[1] is None:
         return equal_computations([a], [b])
     return bool(np.all(values[0] == values[1]))
+
+
+def _guards_rounding(test: Variable, then: Variable, p: Variable) -> bool:
+    """``where(p == 0, tiny, p)`` and its twin at 1, with which Bambi wraps a sigmoid."""
+    if not is_elemwise(test, ps.EQ) or test.owner.inputs[0] is not p:
+        return False
+    return any(_same(test.owner.inputs[1], as_float(edge)) for edge in (0, 1))
 
 
 def _is_differences(p: Variable, cumulative: Variable) -> bool:

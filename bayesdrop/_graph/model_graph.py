@@ -31,6 +31,10 @@ def to_model(graph: FunctionGraph, original: pm.Model) -> pm.Model:
     """Turn `graph`, which this consumes, into a model with the settings of `original`."""
     model = model_from_fgraph(graph, mutate_fgraph=True)
     model.check_bounds = original.check_bounds
+    # The graph lists variables in an order of its own, which differs from one copy to the next.
+    place = {name: k for k, name in enumerate(original.named_vars)}
+    for variables in (model.free_RVs, model.observed_RVs, model.deterministics):
+        variables.sort(key=lambda var: place.get(var.name, len(place)))
     for rv, initval in original.rvs_to_initial_values.items():
         if initval is not None and rv.name in model.named_vars:
             value: Any = current_value(initval) if isinstance(initval, Variable) else initval

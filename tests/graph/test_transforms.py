@@ -187,3 +187,11 @@ def test_learn_masks_is_the_joint_density(noise, mask, prior):
     ).sum()
     assert logp(learnt, w_tilde_mask=mask) == pytest.approx(wanted)
     assert learnt.named_vars_to_dims["w_tilde_mask"] == ("feature",)
+
+
+@pytest.mark.parametrize("transform", [bd.average_masks, bd.without_dropout, bd.learn_masks])
+def test_variables_keep_their_order(transform):
+    with pm.Model() as model:
+        a, b, c = (pm.Normal(name) for name in "abc")
+        pm.Normal("y", c + b * bd.Dropout("t", a, 0.3), observed=1.0)
+    assert [var.name for var in transform(model).value_vars][:3] == list("abc")

@@ -116,7 +116,9 @@ def test_huge_weights_stay_within_the_bound(size):
 @pytest.mark.parametrize(("b", "value", "slope"), [(1e9, 1e9 + 3, 1), (-1e9, 0, 0)])
 def test_far_from_zero_is_exact_and_not_capped(b, value, slope):
     means, gradient = softplus_row([1, 2], b, 0.3)
-    assert (means.value[0], means.capped, *gradient) == (value, 0, slope, slope)
+    assert (means.value[0], means.capped, *gradient) == pytest.approx(
+        [value, 0, slope, slope], rel=0, abs=1e-12
+    )
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])

@@ -1,0 +1,34 @@
+"""Matching a result's draws to a model."""
+
+from typing import Any
+
+import pymc as pm
+import xarray as xr
+
+from bayesdrop._graph.averaged_model import AveragedModel
+from bayesdrop._graph.evaluation import shapes_of
+from bayesdrop._graph.mask import is_mask
+from bayesdrop._graph.model_graph import resolve_model
+
+
+def generative_model(model: pm.Model | None) -> pm.Model:
+    """`model` or the enclosing one; for an averaged model, the one that it was made from."""
+    model = resolve_model(model)
+    return model._density.model if isinstance(model, AveragedModel) else model
+
+
+def parameter_draws(idata: Any, model: pm.Model) -> xr.Dataset:
+    """The draws of the free variables alone, so that all else is computed afresh from them."""
+    if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
+        raise TypeError("`idata` must be a DataTree with a posterior group, as from `bd.sample`.")
+    posterior = idata["posterior"].to_dataset().transpose("chain", "draw", ...)
+    free = [rv for rv in model.free_RVs if not is_mask(rv)]
+    for rv, shape in zip(free, shapes_of(free), strict=True):
+        if rv.name not in posterior:
+            raise ValueError(f"`idata` has no draws of {rv.name!r}. Pass this model's own result.")
+        if posterior[rv.name].shape[2:] != shape:
+            raise ValueError(
+                f"{rv.name!r} has shape {shape} in the model and {posterior[rv.name].shape[2:]} "
+                "in `idata`. The data may change in size, but a free variable may not."
+            )
+    return posterior[[rv.name for rv in free]]

@@ -1,0 +1,73 @@
+"""Plots that compare fits. Labels are drawn as typed, never as mathematics."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import arviz as az
+import matplotlib.pyplot as plt
+import numpy as np
+import xarray as xr
+
+_MOST_NAMED_PATHS = 10
+
+
+def plot_posteriors(
+    fits: Mapping[str, xr.DataTree], var_names: Sequence[str] | None = None, **kwargs: Any
+) -> Any:
+    """Overlay the marginal posteriors of several fits, with a panel for each parameter.
+
+    Parameters
+    ----------
+    fits : dict of xarray.DataTree
+        Results by label, such as one for each method or rate.
+    var_names : list of str, optional
+        By default, the variables that all the fits have.
+    **kwargs
+        Passed to `az.plot_dist`; ``coords`` picks elements.
+
+    Returns
+    -------
+    arviz_plots.PlotCollection
+
+    Examples
+    --------
+    >>> import bayesdrop as bd
+    >>> from sklearn.datasets import load_diabetes
+    >>> X, y = load_diabetes(return_X_y=True, as_frame=True)
+    >>> fits = {f"rate {rate}": bd.GLM(X, y, rate=rate).fit() for rate in (0, 0.5)}
+    >>> plots = bd.plot_posteriors(fits, ["w"], coords={"feature": ["bmi", "s1"]})
+    """
+    if not isinstance(fits, Mapping) or not fits:
+        raise TypeError("`fits` must map labels to results, as in {'NUTS': idata}.")
+    first, *others = (fit["posterior"] for fit in fits.values())
+    shared = [name for name in first.data_vars if all(name in other for other in others)]
+    hidden = dict.fromkeys(["credible_interval", "point_estimate", "point_estimate_text"], False)
+    options = {"backend": "matplotlib", **kwargs, "visuals": hidden | kwargs.get("visuals", {})}
+    with plt.rc_context({"text.parse_math": False}):
+        plots = az.plot_dist(dict(fits), var_names=var_names or shared, **options)
+        plots.add_legend("model", title="")
+    return plots
+
+
+def draw_paths(
+    names: Sequence[str],
+    by_rate: tuple[np.ndarray, np.ndarray],
+    by_penalty: tuple[np.ndarray, np.ndarray],
+    axes: Any = None,
+) -> Any:
+    """Two panels of coefficients, (settings, features), each against its settings."""
+    if axes is None:
+        _, axes = plt.subplots(1, 2, sharey=True, figsize=(10, 4), layout="constrained")
+    named = np.argsort(-np.abs(by_rate[1]).max(axis=0))[:_MOST_NAMED_PATHS]
+    others = np.setdiff1d(np.arange(len(names)), named)
+    for ax, (settings, paths) in zip(axes, (by_rate, by_penalty), strict=True):
+        if others.size:
+            ax.plot(settings, paths[:, others], color="0.8", linewidth=0.6)
+        lines = ax.plot(settings, paths[:, named])
+        ax.axhline(0, color="0.3", linewidth=0.6)
+    axes[0].set(title="Dropout", xlabel="dropout rate", ylabel="coefficient × its feature's scale")
+    axes[1].set(title="Ridge", xlabel="penalty on scaled features", xscale="log")
+    with plt.rc_context({"text.parse_math": False}):
+        labels = [str(names[j]) for j in named]
+        axes[1].legend(lines, labels, loc="center left", bbox_to_anchor=(1, 0.5))
+    return axes

@@ -1,0 +1,89 @@
+"""`bd.predict`: forward draws from a fitted model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pymc as pm
+import xarray as xr
+
+from bayesdrop._graph.transforms import without_dropout
+from bayesdrop._inference.results import Seed, as_generator
+from bayesdrop._workflow.draws import generative_model, parameter_draws
+from bayesdrop._workflow.new_data import with_data
+
+
+def predict(
+    idata: xr.DataTree,
+    *,
+    model: pm.Model | None = None,
+    data: Mapping[str, Any] | None = None,
+    coords: Mapping[str, Sequence[Any]] | None = None,
+    dropout: bool = False,
+    var_names: Sequence[str] | None = None,
+    random_seed: Seed = None,
+) -> xr.DataTree:
+    """Draw the observed variables, once for each posterior draw.
+
+    Neither `idata` nor the model is changed.
+
+    Parameters
+    ----------
+    idata : xarray.DataTree
+        The result of `sample`.
+    model : pm.Model, optional
+        The generative model; the enclosing one by default.
+    data : dict, optional
+        New values for `pm.Data` variables, by name. The observed variables take the number of
+        rows that these imply. A data frame's columns are matched to the variable's last dim by
+        name, if that has labels.
+    coords : dict, optional
+        Labels for the new rows. A dim that changes length is numbered from 0 by default.
+    dropout : bool
+        False predicts with the single test-stage model. True draws fresh masks for each draw.
+    var_names : list of str, optional
+        The observed variables and Deterministics to return; every observed variable by default.
+    random_seed : int or numpy.random.Generator, optional
+
+    Returns
+    -------
+    xarray.DataTree
+        With the group ``predictions``, or ``posterior_predictive`` when `data` is None.
+
+    Examples
+    --------
+    >>> import bayesdrop as bd, pymc as pm
+    >>> with pm.Model():
+    ...     w_tilde = bd.Dropout("w_tilde", pm.Normal("w"), rate=0.3)
+    ...     y = pm.Normal("y", pm.Data("x", [1.0, 2.0]) * w_tilde, observed=[0.8, 2.3])
+    ...     idata = bd.sample(500, chains=2, method="laplace", progressbar=False)
+    ...     bd.predict(idata, data={"x": [3.0, 4.0, 5.0]}).predictions["y"].shape
+    (2, 500, 3)
+    """
+    rng, model = as_generator(random_seed), generative_model(model)
+    if not isinstance(dropout, bool):
+        raise TypeError(f"`dropout` must be True or False; got {dropout!r}.")
+    if coords and data is None:
+        raise ValueError("`coords` label new rows, so they need `data`.")
+    model = model if dropout else without_dropout(model)
+    model = with_data(model, {} if data is None else data, coords or {})
+    draws = parameter_draws(idata, model)
+    return pm.sample_posterior_predictive(
+        xr.DataTree.from_dict({"posterior": draws}),
+        model=model,
+        var_names=_outputs(model, var_names),
+        freeze_vars=list(draws.data_vars),
+        predictions=data is not None,
+        random_seed=int(rng.integers(2**30)),
+        progressbar=False,
+    )
+
+
+def _outputs(model: pm.Model, var_names: Sequence[str] | None) -> list[str]:
+    observed = [rv.name for rv in model.observed_RVs]
+    choices = observed + [var.name for var in model.deterministics]
+    names = (
+        observed if var_names is None else [var_names] if isinstance(var_names, str) else var_names
+    )
+    if not names or not set(names) <= set(choices):
+        raise ValueError(f"`var_names` must name some of {choices}; got {var_names!r}.")
+    return list(names)

@@ -1,0 +1,122 @@
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor
+import pytest
+import xarray as xr
+
+import bayesdrop as bd
+
+rng = np.random.default_rng(0)
+NAMES, W, A = ["größe", "a/b", "$x$"], np.array([1.0, -2.0, 0.5]), np.array([10.0, 20.0])
+X, NEW = rng.normal(size=(16, 3)), rng.normal(size=(18, 3))
+DRAWS = 1000
+
+
+@pytest.fixture(autouse=True)
+def no_compiling():
+    with pytensor.config.change_flags(mode="FAST_COMPILE"):
+        yield
+
+
+def build(rows="obs", response=np.asarray, **node):
+    with pm.Model(coords={"feature": NAMES, "obs": list("abcdefghijklmnop")}) as model:
+        w, a = pm.Normal("w", dims="feature", initval=np.ones(3)), pm.Normal("a", shape=2)
+        design = pm.Data("X", X, dims=rows and (rows, "feature"))
+        h = design @ bd.Dropout("w_tilde", w, 0.2, **node) + a[pm.Data("group", np.array(1))]
+        mu = pm.Deterministic("mu", h, dims=rows)
+        pm.Normal("y", mu, 0.01, observed=response(np.zeros(16)), dims=rows)
+    return model
+
+
+def fixed_draws(count=2):
+    """Every draw the same, with a stale Deterministic and a mask that must both be ignored."""
+    values = {"w": W, "a": A, "mu": np.zeros(16), "w_tilde_mask": np.zeros(3)}
+    variables = {
+        k: (("chain", "draw", f"{k}_0"), np.tile(v, (1, count, 1))) for k, v in values.items()
+    }
+    return xr.DataTree.from_dict(
+        {"posterior": xr.Dataset(variables, {"chain": [0], "draw": range(count)})}
+    )
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"rows": None}, {"rows": None, "response": lambda y: pm.Data("y_seen", y)}]
+)
+def test_fit_on_16_rows_predict_18_then_1(options):
+    model, idata = build(**options), fixed_draws()
+    for new in (NEW, NEW[:1]):
+        drawn = bd.predict(idata, model=model, data={"X": new}).predictions["y"]
+        np.testing.assert_allclose(drawn[0], np.tile(new @ W + 20, (2, 1)), atol=0.06)
+    assert idata.identical(fixed_draws())
+    np.testing.assert_array_equal(model["X"].get_value(), X)
+    assert len(model.coords["obs"]) == 16
+
+
+def test_without_data_the_group_is_the_posterior_predictive_at_the_test_stage():
+    with build(rescale=False):
+        drawn = bd.predict(fixed_draws(), var_names=["mu"]).posterior_predictive["mu"]
+    np.testing.assert_allclose(drawn[0, 0], 0.8 * X @ W + 20)
+    assert list(drawn["obs"]) == list("abcdefghijklmnop")
+
+
+def test_dropout_draws_fresh_masks():
+    drawn = bd.predict(
+        fixed_draws(DRAWS),
+        model=build(),
+        data={"X": np.eye(3)},
+        dropout=True,
+        var_names="mu",
+        random_seed=0,
+    )
+    masks = (drawn.predictions["mu"][0] - 20) * 0.8 / W
+    np.testing.assert_allclose(masks * (1 - masks), 0, atol=1e-9)
+    np.testing.assert_allclose(masks.mean("draw"), 0.8, atol=4 * np.sqrt(0.16 / DRAWS))
+
+
+def test_equal_seeds_give_equal_draws():
+    a, b, other = (
+        bd.predict(fixed_draws(), model=build(), random_seed=seed).posterior_predictive["y"]
+        for seed in (1, np.random.default_rng(1), 2)
+    )
+    assert a.equals(b)
+    assert not a.equals(other)
+
+
+def test_a_frame_is_matched_by_name_and_rows_take_their_labels():
+    frame = pd.DataFrame(NEW[:2], columns=NAMES).convert_dtypes()[NAMES[::-1]]
+    data, coords = {"X": frame, "group": 0.0}, {"obs": ["x", "y"]}
+    drawn = bd.predict(fixed_draws(), model=build(), data=data, coords=coords, var_names=["mu"])
+    assert drawn.predictions["mu"].sel(obs="y")[0, 0] == pytest.approx(NEW[1] @ W + 10)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"data": {"Z": NEW}}, "'Z' is not among"),
+        ({"data": {"X": NEW[0]}}, "2 axes"),
+        ({"data": {"X": NEW[:, :2]}}, "'w' has shape"),
+        ({"data": {"X": NEW * np.nan}}, "54 values that are NaN"),
+        ({"data": {"X": pd.DataFrame(NEW, columns=list("abc"))}}, "lacks the columns"),
+        ({"data": {"group": 2}}, r"\['group'\] index past the end"),
+        ({"data": {"group": 0.5}}, "do not fit"),
+        ({"data": {"X": NEW}, "coords": {"obs": [1]}}, "1 labels for 18"),
+        ({"coords": {"obs": [1]}}, "need `data`"),
+        ({"var_names": ["w"]}, "`var_names`"),
+    ],
+)
+def test_bad_input_is_named(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        bd.predict(fixed_draws(), model=build(), **arguments)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [({"x": [1, 2, 3]}, "sizes do not agree"), ({"group": [0, 2]}, "index past the end")],
+)
+def test_data_that_go_together_are_checked_together(data, message):
+    with pm.Model() as model:
+        h = pm.Normal("a", shape=2)[pm.Data("group", [0, 1])] + pm.Data("x", [1.0, 2.0])
+        pm.Normal("y", h, observed=[0, 0])
+    with pytest.raises(ValueError, match=message):
+        bd.predict(fixed_draws(), model=model, data=data)
