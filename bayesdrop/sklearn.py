@@ -12,12 +12,15 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 
 from bayesdrop._builders.cross_validation import choose_setting, read_rate_or_cv
 from bayesdrop._builders.features import canonical_csr
+from bayesdrop._builders.limits import check_classes
 from bayesdrop._numerics.glm.conjugate import Conjugate, Linear
+from bayesdrop._numerics.glm.curvature import Curvature
 from bayesdrop._numerics.glm.design import Design
 from bayesdrop._numerics.glm.mode import fit_mode
 from bayesdrop._numerics.glm.objective import Likelihood, LogPosterior
-from bayesdrop._numerics.glm.precision import LARGEST_FACTOR, Curvature, Tall
+from bayesdrop._numerics.glm.precision import Tall
 from bayesdrop._numerics.glm.problem import Problem, Setting, check_prior_scale
+from bayesdrop._numerics.glm.wide import LARGEST_FACTOR
 
 __all__ = ["BayesianDropoutClassifier", "BayesianDropoutRegressor"]
 
@@ -170,6 +173,7 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
             raise ValueError(f"y needs two classes or more, but has one class: {self.classes_[0]}.")
         family = "bernoulli" if count == 2 else "categorical"
         problem = self._problem(X, codes, weights, family, count)
+        check_classes(problem)
         setting = self._choose(problem)
         density = LogPosterior(Likelihood(problem, setting.rate), setting)
         mode = fit_mode(density)

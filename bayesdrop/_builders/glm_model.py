@@ -10,7 +10,8 @@ from scipy import sparse
 
 from bayesdrop._builders.glm_transforms import PartlyCentred, Standardised, Whitened
 from bayesdrop._graph.node import Dropout
-from bayesdrop._numerics.glm.precision import Curvature, Tall
+from bayesdrop._numerics.glm.curvature import Curvature
+from bayesdrop._numerics.glm.precision import Tall
 from bayesdrop._numerics.glm.problem import (
     LOG_ALPHA_SD,
     LOG_GAP_SD,

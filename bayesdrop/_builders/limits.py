@@ -1,5 +1,7 @@
 """Refusing at once a result that cannot fit in memory."""
 
+from bayesdrop._numerics.glm.problem import Problem
+
 MOST_VALUES = 500_000_000  # 4 GB of float64
 
 
@@ -8,4 +10,14 @@ def check_size(what: str, values: int, cure: str) -> None:
         raise ValueError(
             f"{what} would take {values * 8 / 1e9:,.1f} GB; the limit is "
             f"{MOST_VALUES * 8 / 1e9:g} GB. {cure}"
+        )
+
+
+def check_classes(problem: Problem) -> None:
+    """Dropout in the categorical family keeps a classes × classes matrix per row and feature."""
+    if problem.outputs > 1:
+        check_size(
+            f"Dropout across {problem.outputs} classes",
+            3 * problem.outputs**2 * (problem.design.shape[1] + max(problem.design.rows.sizes)),
+            "Fit one binary model for each class, as scikit-learn's OneVsRestClassifier does.",
         )

@@ -20,7 +20,7 @@ def is_dask(values: Any) -> bool:
 def as_array(values: Any) -> NDArray:
     """As ``np.asarray``, but numbers beside text stay numbers and masked values are missing."""
     if np.ma.isMaskedArray(values):
-        return np.where(np.ma.getmaskarray(values), None, values.data.astype(object))
+        return values.astype(float if values.dtype.kind in "biuf" else object).filled(np.nan)
     array = np.asarray(values)
     if array.dtype.kind == "U" and not isinstance(values, np.ndarray):
         return np.asarray(values, dtype=object)

@@ -5,8 +5,10 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from bayesdrop._numerics.glm.precision import Curvature, Tall, form_for
+from bayesdrop._numerics.glm.curvature import Curvature
+from bayesdrop._numerics.glm.precision import Tall
 from bayesdrop._numerics.glm.problem import SIGMA_SHAPE, Problem, Setting
+from bayesdrop._numerics.glm.wide import form_for
 
 # With this many rows, and this many for each column, leverages are too small to tell apart.
 _MANY_ROWS = 10_000
@@ -36,8 +38,8 @@ class Conjugate:
     def __init__(self, linear: Linear, setting: Setting) -> None:
         problem = linear.problem
         self._linear, self._problem = linear, problem
-        self.precision = linear.curvature.precision(
-            problem.odds(setting.rate), problem.prior_sd(setting)
+        self.precision = form_for(problem.design)(
+            linear.curvature, problem.odds(setting.rate), problem.prior_sd(setting)
         )
         if linear.sums is not None and isinstance(self.precision, Tall):
             self._standard_mean = self.precision.solve(linear.sums[:-1, -1])

@@ -6,9 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import linalg
 
+from bayesdrop._numerics.glm.curvature import Curvature
 from bayesdrop._numerics.glm.mode import Mode, fit_mode
 from bayesdrop._numerics.glm.objective import LogPosterior
-from bayesdrop._numerics.glm.precision import Curvature, Tall
+from bayesdrop._numerics.glm.precision import Tall
+from bayesdrop._numerics.glm.wide import form_for
 from bayesdrop._numerics.normal import Normal
 from bayesdrop._numerics.pareto import PARETO_DRAWS
 
@@ -71,7 +73,7 @@ def _draw_from_rows(
     outputs, own = density.likelihood.outputs, len(density.own_curvature)
     size = len(mode.point) - own
     for k, curvature in enumerate(_curvatures(density, mode)):
-        precision = curvature.precision(density.odds, density.prior_sd)
+        precision = form_for(density.design)(curvature, density.odds, density.prior_sd)
         points[:, k:size:outputs], more = precision.draw(count, rng)
         lengths += more
     if own:

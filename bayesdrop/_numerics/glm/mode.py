@@ -11,8 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from bayesdrop._numerics.glm.curvature import Curvature
 from bayesdrop._numerics.glm.objective import Evaluation, LogPosterior
-from bayesdrop._numerics.glm.precision import Curvature, Iterative, Tall
+from bayesdrop._numerics.glm.precision import Tall
+from bayesdrop._numerics.glm.wide import Iterative
 from bayesdrop.exceptions import ConvergenceWarning, _warn
 
 _MOST_STEPS = 2000

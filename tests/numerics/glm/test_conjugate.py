@@ -6,14 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from bayesdrop._numerics.glm import conjugate, precision, rows
+from bayesdrop._numerics.glm import conjugate, precision, rows, wide
 from bayesdrop._numerics.glm.conjugate import Conjugate, Linear
 from bayesdrop._numerics.glm.design import Design
 from bayesdrop._numerics.glm.problem import Problem, Setting
 from bayesdrop.exceptions import ConvergenceWarning
 
 SETTING = Setting(rate=0.3, scale=0.7)
-FORMS = [precision.Tall, precision.Wide, precision.Iterative]
+FORMS = [precision.Tall, wide.Wide, wide.Iterative]
 
 
 def make_data(n=30, d=8):
@@ -28,8 +28,7 @@ def make_data(n=30, d=8):
 def make_fit(X, y, entries, monkeypatch, form, weights=None):
     monkeypatch.setattr(rows, "_BLOCK_VALUES", 1)
     monkeypatch.setattr(rows, "_FEWEST_BLOCK_ROWS", 7)
-    for module in (precision, conjugate):
-        monkeypatch.setattr(module, "form_for", lambda design: form)
+    monkeypatch.setattr(conjugate, "form_for", lambda design: form)
     weights = np.ones(len(y)) if weights is None else weights
     design = Design.build(X, "median", entries, weights)
     problem = Problem(design, "normal", y, weights, 0 * y, prior_scale=SETTING.scale)
@@ -90,7 +89,7 @@ def test_variance_at_new_rows_and_mean_leverage(form, monkeypatch):
     A, D, _ = formula(X, y, entries, problem.design.center)
     leverage = np.sum(A @ np.linalg.inv(A.T @ A + D) * A, axis=1)
     # The iterative form estimates these from 64 draws and from 4 probes.
-    sampled = form is precision.Iterative
+    sampled = form is wide.Iterative
     found = fit.precision.predictor_variance()(X[:20])
     np.testing.assert_allclose(found, leverage[:20], rtol=4 * np.sqrt(2 / 64) if sampled else 1e-6)
     error = 4 * np.sqrt(2 / (4 * leverage.sum())) if sampled else 1e-6
@@ -118,9 +117,9 @@ def test_pooled_leverage_agrees_with_each_rows_own(monkeypatch):
 
 
 def test_unconverged_conjugate_gradients_warn(monkeypatch):
-    monkeypatch.setattr(precision, "_CG_STEPS", 2)
+    monkeypatch.setattr(wide, "_CG_STEPS", 2)
     with pytest.warns(ConvergenceWarning, match="Conjugate gradients"):
-        make_fit(*make_data(), monkeypatch, precision.Iterative)
+        make_fit(*make_data(), monkeypatch, wide.Iterative)
 
 
 @given(st.integers(0, 10**6), st.integers(1, 25), st.floats(0.05, 1))
