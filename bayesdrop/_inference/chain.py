@@ -32,6 +32,8 @@ _NOISE_GOAL, _MISMATCH_GOAL = 0.4, 0.7
 _NOISE_LIMIT, _ACCEPTANCE_LIMIT = 2.0, 0.2
 # Array elements that tuning may spend on ℓ at one point.
 _CORRECTION_BUDGET = 2**23
+# Beyond this many, an enumerated ℓ is its own best surrogate.
+_MOST_FIXED_MASKS = 256
 
 
 class Settings(NamedTuple):
@@ -134,39 +136,48 @@ class Chain:
 
     def _adjust(self, recent: list[_Record]) -> bool:
         """Spend more where Δ varies too much, else shorten the moves. True if ℓ* was replaced."""
-        noise = np.mean([record.correction.variance for record in recent])
+        noise = float(np.mean([record.correction.variance for record in recent]))
         # Clipped, so that one wild move does not decide.
-        deltas = np.clip([record.correction.delta for record in recent], -4, 4)
+        square = np.mean(np.clip([record.correction.delta for record in recent], -4, 4) ** 2)
         depth = float(np.mean([record.depth for record in recent]))
-        if noise > _NOISE_GOAL and self._settings.n_masks is None:
-            most = max(4, self._target.affordable(_CORRECTION_BUDGET // BATCHES, most=256))
-            if self._count < most:
-                self._count = min(
-                    most, self._count * 2 ** int(np.ceil(np.log2(noise / _NOISE_GOAL) / 2))
-                )
-                return False
-            if noise > _NOISE_LIMIT / 2:
-                self._shorten(depth)
-                return False
-        if noise < _NOISE_GOAL / 4 and self._settings.n_masks is None:
-            self._count = max(1, self._count // 2)
-        if np.mean(deltas**2) - 1.5 * noise < _MISMATCH_GOAL:
+        is_tuned = self._settings.n_masks is None
+        if is_tuned and self._recount(noise):
             return False
-        if self._sharpen(depth):
+        if is_tuned and noise > _NOISE_LIMIT / 2:
+            self._limit_depth(round(depth) - 1)
+        elif square - 1.5 * noise > _MISMATCH_GOAL:
+            if self._sharpen(depth):
+                return True
+            self._limit_depth(round(depth) - 1)
+        elif square < _MISMATCH_GOAL / 3:
+            self._limit_depth(self._nuts.max_treedepth + 1)
+        return False
+
+    def _recount(self, noise: float) -> bool:
+        """Move the number of fresh masks towards the goal for their noise. True if it rose."""
+        most = max(4, self._target.affordable(_CORRECTION_BUDGET // BATCHES, most=256))
+        if noise > _NOISE_GOAL and self._count < most:
+            # Evenly spread masks can cut the variance as fast as the square of their number.
+            doublings = int(np.ceil(np.log2(noise / _NOISE_GOAL) / 2))
+            self._count = min(most, self._count << doublings)
             return True
-        self._shorten(depth)
+        if noise < _NOISE_GOAL / 4:
+            self._count = max(1, self._count // 2)
         return False
 
     def _sharpen(self, depth: float) -> bool:
-        """Move to ℓ itself, or to more fixed masks while they cost little beside the correction."""
+        """Move to more fixed masks while they cost little beside the correction, or to ℓ itself."""
         surrogate, target = self.surrogate, self._target
         count = 4 * surrogate.count if surrogate.base.sampled else surrogate.count
-        budget = max(4 * BATCHES * self._count, target.affordable(2**21, most=2**13))
-        if target.sampled and count * 2**depth > budget:
+        if not target.sampled:
+            has_room = surrogate.base.sampled and count <= _MOST_FIXED_MASKS
+            surrogate.use(surrogate.base if has_room else target, count)
+            return True
+        if count * 2**depth > max(4 * BATCHES * self._count, target.affordable(2**21, most=2**13)):
             return False
         surrogate.use(target, count)
         return True
 
-    def _shorten(self, depth: float) -> None:
-        shorter = max(1, min(self._nuts.max_treedepth, round(depth)) - 1)
-        self._nuts.max_treedepth = self._nuts.early_max_treedepth = shorter
+    def _limit_depth(self, depth: int) -> None:
+        depth = int(np.clip(depth, 1, self._settings.max_treedepth))
+        self._nuts.max_treedepth, self._nuts.early_max_treedepth = depth, min(8, depth)

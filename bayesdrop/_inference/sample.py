@@ -5,7 +5,8 @@ from typing import Any
 import pymc as pm
 from xarray import DataTree
 
-from bayesdrop._graph.average import EXPECTATIONS, fallback_reasons
+from bayesdrop._graph.average import EXPECTATIONS, expected_logp, fallback_reasons
+from bayesdrop._graph.batching import largest_intermediate
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.model_graph import resolve_model
 from bayesdrop._inference.approximate import approximate
@@ -17,6 +18,7 @@ from bayesdrop._inference.step import check_step_options
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
 METHODS = ("auto", *OPTIONS)
+_MOST_WORK_FOR_NUTS = 2**18
 _FALLBACKS = {
     True: "Using the slower step, on fresh masks; method='step' chooses it without this warning.",
     False: "Using fixed Sobol masks; expectation='monte_carlo' chooses them without this warning.",
@@ -50,8 +52,8 @@ def sample(
     model : pm.Model, optional
         The enclosing model by default. It is not changed.
     method : {"auto", "nuts", "step", "laplace", "regression_vb", "advi"}
-        ``"auto"`` is NUTS, or the step where some term can only be averaged by sampling masks.
-        The last three fit a normal in unconstrained space.
+        ``"auto"`` is NUTS, or the step where some term needs sampled masks or a large
+        enumeration. The last three fit a normal in unconstrained space.
     expectation : {"auto", "exact", "gaussian", "enumerate", "monte_carlo"}
         How each density term is averaged over the masks, as in `average_masks`.
     covariance : {"full", "diagonal"}, optional
@@ -99,7 +101,7 @@ def sample(
     refuse_minibatches(density)
     expectations = term_expectations(density, expectation)
     is_sampled = "monte_carlo" in expectations.values()
-    chosen = method if method != "auto" else "step" if is_sampled else "nuts"
+    chosen = _fastest(density, expectations, kwargs) if method == "auto" else method
     options = check_options(chosen, kwargs | {"tune": tune, "covariance": covariance}, model)
     # Whoever names the step or regression VB has asked for fresh masks, which carry no bias.
     if is_sampled and expectation == "auto" and method not in ("step", "regression_vb"):
@@ -109,3 +111,18 @@ def sample(
         common["random_seed"] = int(rng.integers(2**62))
         return (run_nuts if chosen == "nuts" else run_step)(density, expectations, options | common)
     return approximate(chosen, density, expectations, options | common)
+
+
+def _fastest(density: MaskedDensity, expectations: dict[str, str], options: dict[str, Any]) -> str:
+    if "monte_carlo" in expectations.values():
+        return "step"
+    # NUTS pays for an enumeration at every leapfrog step, and the step once for each draw.
+    work = sum(
+        largest_intermediate(expected_logp(density, term, "enumerate"), density.parents)
+        for term in density.terms
+        if expectations[term.name] == "enumerate"
+    )
+    step_applies = not density.model.discrete_value_vars and options.keys() <= OPTIONS["step"] - {
+        "nuts_sampler"
+    }
+    return "step" if work > _MOST_WORK_FOR_NUTS and step_applies else "nuts"

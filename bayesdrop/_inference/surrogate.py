@@ -64,19 +64,24 @@ class Surrogate:
         return value + self.tilt @ (point - self.centre), gradient + self.tilt
 
     def fit_tilt(self, points: list[NDArray], count: int) -> None:
-        """Tilt by the average gradient of ℓ − ℓ* over `points`, shrunk where it is uncertain."""
+        """Tilt by the average gradient of ℓ − ℓ* over `points`, as far as its values bear out.
+
+        They do not where the posterior is too wide for ℓ − ℓ* to be linear, as in a network.
+        """
         if self.is_exact:
             return
-        chosen = points[:: max(1, len(points) // _TILT_POINTS)]
-        gaps = np.array([self._gradient_gap(point, count) for point in chosen])
-        if np.isfinite(gaps).all():
-            mean, uncertainty = gaps.mean(axis=0), gaps.var(axis=0, ddof=1) / len(gaps)
-            self.tilt = mean * np.maximum(0, 1 - uncertainty / (mean**2 + 1e-300))
-            self.centre = np.mean(chosen, axis=0)
-
-    def _gradient_gap(self, point: NDArray, count: int) -> NDArray:
-        masks = self.target.draw_masks(self._rng, self.target.affordable(2**24, BATCHES * count))
-        return self.target.under(masks)(point)[1] - self._untilted(point)[1]
+        chosen = np.array(points[:: max(1, len(points) // _TILT_POINTS)])
+        count = self.target.affordable(_MOST_MASK_ELEMENTS, BATCHES * count)
+        values, gradients = map(np.array, zip(*map(self._untilted, chosen), strict=True))
+        own = [self.target.under(self.target.draw_masks(self._rng, count))(x)[1] for x in chosen]
+        slope = np.mean(own - gradients, axis=0)
+        # Values can be compared only under the same masks.
+        masks = self.target.draw_masks(self._rng, count)
+        found = np.diff([self.target.estimates(x, masks).mean() for x in chosen] - values)
+        promised = np.diff(chosen @ slope)
+        if np.isfinite(found @ promised) and promised.any():
+            self.tilt = slope * np.clip(found @ promised / (promised @ promised), 0, 1)
+            self.centre = chosen.mean(axis=0)
 
     def correction(self, old: NDArray, new: NDArray, count: int) -> Correction:
         """Δ = [ℓ(new) − ℓ*(new)] − [ℓ(old) − ℓ*(old)], on batches of `count` fresh masks."""
