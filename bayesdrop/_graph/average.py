@@ -1,6 +1,7 @@
 """Building the model whose posterior is (9)."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from bayesdrop._graph.expectations import (
     sobol_masks,
 )
 from bayesdrop._graph.model_graph import named_outputs, remove_nodes, resolve_model, to_model
+from bayesdrop._graph.summed import summed_logp
 from bayesdrop.exceptions import ApproximationWarning, UnsupportedModelError, _warn
 
 EXPECTATIONS = ("auto", "exact", "gaussian", "enumerate", "monte_carlo")
@@ -98,28 +100,28 @@ def fallback_reasons(density: MaskedDensity) -> str:
 
 
 def build_average(
-    density: MaskedDensity, expectation: str | Mapping[str, str], n_masks: int = N_MASKS
+    density: MaskedDensity,
+    expectation: str | Mapping[str, str],
+    n_masks: int = N_MASKS,
+    *,
+    summed: bool = False,
 ) -> AveragedModel:
-    """The averaged model, by one expectation or one for each term. This never warns."""
-    names = [term.name for term in density.terms]
-    asked = dict.fromkeys(names, expectation) if isinstance(expectation, str) else expectation
+    """The averaged model, by one expectation or one for each term. This never warns.
+
+    With `summed` a term may give only its total, where that is faster.
+    """
     used, logps = {}, {}
     for term in density.terms:
-        used[term.name] = how = asked[term.name]
-        if how == "auto":
-            used[term.name], found = _best(density, term)
-            if isinstance(found, Variable):
-                logps[term.name] = found
-                continue
-        logps[term.name] = expected_logp(density, term, used[term.name], n_masks)
+        how = expectation if isinstance(expectation, str) else expectation[term.name]
+        used[term.name] = how = _best(density, term)[0] if how == "auto" else how
+        logps[term.name] = expected_logp(density, term, how, n_masks)
+        if summed and how == "exact":
+            with suppress(NotApplicable):
+                logps[term.name] = summed_logp(term, density.affine)
     model = with_logps(density, logps)
     model.__class__ = AveragedModel
-    model._density, model._expectations, model._logps, model._n_masks = (
-        density,
-        used,
-        logps,
-        n_masks,
-    )
+    model._density, model._n_masks = density, n_masks
+    model._expectations, model._logps = used, logps
     return model
 
 
@@ -127,6 +129,9 @@ def expected_logp(
     density: MaskedDensity, term: DensityTerm, expectation: str, n_masks: int = N_MASKS
 ) -> Variable:
     """One term's log density averaged over its masks, as a graph of the stand-ins."""
+    best, found = density.best.get(term, (None, None))
+    if expectation == best and isinstance(found, Variable):
+        return found
     try:
         if expectation == "monte_carlo":
             return monte_carlo_logp(term, sobol_masks(term, n_masks, np.random.default_rng(0)))

@@ -10,7 +10,7 @@ from pytensor.graph import Variable
 from bayesdrop._graph.affine import AffineAnalysis, WeightedTerms, total_variance
 from bayesdrop._graph.density import DensityTerm
 from bayesdrop._graph.evaluation import NotApplicable, as_float, constant_value, shape_of
-from bayesdrop._graph.kernel_op import CurveMean
+from bayesdrop._graph.kernel_op import curve_mean
 from bayesdrop._graph.links import Symbolic
 from bayesdrop._numerics.families import FAMILIES, Curve, Family
 from bayesdrop._numerics.kernel import Layout
@@ -57,12 +57,12 @@ def exact_logp(term: DensityTerm, affine: AffineAnalysis, *, as_normal: bool = F
     logp = expansion.constant + expansion.slope * pt.where(pt.eq(expansion.slope, 0), 0, mu)
     for curve in expansion.curves:
         centre = pt.broadcast_to(curve.sign * mu + curve.shift, shape).ravel()
-        mean = _curve_mean(curve, centre, int(np.prod(shape)), parts, as_normal)
+        mean = _mean(curve, centre, int(np.prod(shape)), parts, as_normal)
         logp += curve.weight * mean.reshape(shape)
     return pt.where(family.valid(xp, y, **params), logp, -np.inf) * scaling
 
 
-def _curve_mean(
+def _mean(
     curve: Curve, centre: Variable, n_rows: int, parts: list[WeightedTerms], as_normal: bool
 ) -> Variable:
     only_variance = as_normal or curve.shape == "square"
@@ -71,13 +71,13 @@ def _curve_mean(
     if curve.shape == "square":
         return centre**2 + variance
     if exact is not None:
-        return CurveMean(curve.shape)(
-            centre, variance, curve.sign * exact.weights, *exact.terms.layout
-        )[0]
+        return curve_mean(
+            curve.shape, centre, variance, curve.sign * exact.weights, exact.terms.layout
+        )
     if curve.shape == "exp":
         return pt.exp(centre + variance / 2)
     no_terms = Layout.of(np.empty((n_rows, 0)), np.empty(0))
-    return CurveMean(curve.shape)(centre, variance, np.empty(0), *no_terms)[0]
+    return curve_mean(curve.shape, centre, variance, np.empty(0), no_terms)
 
 
 def _check_data(term: DensityTerm, likelihood: Likelihood, xp: Symbolic) -> None:

@@ -1,65 +1,85 @@
 """The compiled kernel as a PyTensor Op."""
 
+from pathlib import Path
 from typing import Any
 from zlib import crc32
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedType, grad_not_implemented
-from pytensor.graph import Apply, Op, Variable
+from pytensor.graph import Apply, FunctionGraph, Op, Variable, node_rewriter
+from pytensor.graph.traversal import ancestors
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_default_op_cache_key
+from pytensor.tensor.rewriting.basic import register_specialize
 
 from bayesdrop._numerics import kernel
 
 _SYMBOL = "bayesdrop_sweep"
+_NO_WEIGHTS = pt.constant(np.empty(0))
+
+
+def curve_mean(
+    curve: str, mu: Variable, variance: Variable, w: Any, layout: kernel.Layout
+) -> Variable:
+    return CurveMean(curve, differentiate=False)(_NO_WEIGHTS, mu, variance, w, *layout)[0]
 
 
 class CurveMean(Op):
-    """(mu, variance, w, *layout) -> each row's mean, then its partials in those three.
+    """(row weights, mu, variance, w, *layout) -> the fields of `kernel.Means`."""
 
-    The fifth output counts the rows past the cost cap.
-    """
+    __props__ = ("curve", "differentiate")
 
-    __props__ = ("curve",)
-
-    def __init__(self, curve: str) -> None:
-        self.curve = curve
+    def __init__(self, curve: str, differentiate: bool) -> None:
+        self.curve, self.differentiate = curve, differentiate
 
     def __str__(self) -> str:
         # PyTensor quotes this when a JAX or MLX sampler meets the Op.
         return f"Expected {self.curve} (needs numba: use nuts_sampler='nutpie' or 'pymc')"
 
     def make_node(self, *inputs: Any) -> Apply:
-        mu, _, _, values, *_ = tensors = [pt.as_tensor_variable(value) for value in inputs]
-        rows = [mu.type() for _ in range(3)]
-        return Apply(self, tensors, [*rows, values.type(), pt.scalar(dtype="int64")])
+        tensors = [pt.as_tensor_variable(value) for value in inputs]
+        order, rates = tensors[-3:-1]
+        vectors = [
+            pt.tensor(dtype="float64", shape=v.type.shape) for v in (order, order, order, rates)
+        ]
+        return Apply(self, tensors, [*vectors, pt.scalar(dtype="int64")])
 
     def infer_shape(self, node: Apply, shapes: list[Any]) -> list[Any]:
-        return [shapes[0], shapes[0], shapes[0], shapes[3], ()]
+        return [shapes[-3], shapes[-3], shapes[-3], shapes[-2], ()]
 
     def perform(self, node: Apply, inputs: list[Any], storage: list[Any]) -> None:
-        means, partials = kernel.run(self.curve, kernel.Layout(*inputs[3:]), *inputs[:3])
-        for cell, value in zip(
-            storage, (*means[:3], partials, np.asarray(means.capped)), strict=True
-        ):
-            cell[0] = value
+        weights = inputs[0] if self.differentiate else None
+        means = kernel.evaluate(self.curve, kernel.Layout(*inputs[4:]), *inputs[1:4], weights)
+        for cell, value in zip(storage, means, strict=True):
+            cell[0] = np.asarray(value)
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[k < 3] * 4 + [False] for k in range(len(node.inputs))]
+        return [[k < 4] * 4 + [False] for k in range(len(node.inputs))]
 
     def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Variable]:
-        fixed = [DisconnectedType()() for _ in inputs[3:]]
+        fixed = [DisconnectedType()() for _ in inputs[4:]]
         if not all(isinstance(g.type, DisconnectedType) for g in cotangents[1:]):
             why = "The exact expectation has no second derivative; use method='laplace'."
-            return [grad_not_implemented(self, k, inputs[k], why) for k in range(3)] + fixed
-        g, (_, d_mu, d_variance, partials, _) = cotangents[0], outputs
-        w, columns, starts = inputs[2], inputs[4], inputs[5]
-        if columns.type.shape == (0,):
-            d_w = g @ partials.reshape((g.shape[0], w.shape[0]))
-        else:
-            rows = pt.repeat(pt.arange(starts.shape[0] - 1), pt.diff(starts))
-            d_w = pt.zeros(w.shape)[columns].inc(partials * g[rows])
-        return [g * d_mu, g * d_variance, d_w, *fixed]
+            return [grad_not_implemented(self, k, inputs[k], why) for k in range(4)] + fixed
+        g = cotangents[0]
+        _, d_mu, d_variance, d_w, _ = CurveMean(self.curve, differentiate=True)(g, *inputs[1:])
+        return [inputs[0].zeros_like(), g * d_mu, g * d_variance, d_w, *fixed]
+
+
+@register_specialize
+@node_rewriter([CurveMean])
+def bayesdrop_value_from_gradient(fgraph: FunctionGraph, node: Apply) -> Any:
+    """A sweep for the gradient finds the value too, so one sweep serves for both."""
+    if node.op.differentiate:
+        return None
+    for other, _ in fgraph.clients[node.inputs[1]]:
+        if (
+            other.op == CurveMean(node.op.curve, differentiate=True)
+            and other.inputs[1:] == node.inputs[1:]
+            and set(node.outputs).isdisjoint(ancestors(other.inputs[:1]))
+        ):
+            return other.outputs
+    return None
 
 
 @register_funcify_default_op_cache_key(CurveMean)
@@ -73,10 +93,11 @@ def _numba_curve_mean(op: CurveMean, node: Apply, **kwargs: Any) -> Any:
     binding.add_symbol(_SYMBOL, compiled().address)
     arguments = [types.voidptr if kind == types.uintp else kind for kind in SIGNATURE.args]
     sweep = types.ExternalFunction(_SYMBOL, SIGNATURE.return_type(*arguments))
-    curve, solid = kernel.CURVES[op.curve], np.ascontiguousarray
+    curve, differentiate, solid = kernel.CURVES[op.curve], op.differentiate, np.ascontiguousarray
 
     @numba_njit
-    def curve_mean(
+    def run(
+        weights: Any,
         mu: Any,
         variance: Any,
         w: Any,
@@ -88,15 +109,14 @@ def _numba_curve_mean(op: CurveMean, node: Apply, **kwargs: Any) -> Any:
         series_rate: Any,
     ) -> Any:
         value, d_mu, d_variance = np.empty(len(mu)), np.empty(len(mu)), np.empty(len(mu))
-        partials = np.empty(len(values))
+        d_w = np.zeros(len(w))
         capped = sweep(
-            *(curve, 0, len(mu), len(columns) == 0, series_rate.item()),
+            *(curve, 0, len(mu), len(w), len(columns) == 0, differentiate, series_rate.item()),
             *(solid(values).ctypes, solid(columns).ctypes, solid(starts).ctypes),
             *(solid(order).ctypes, solid(rates).ctypes),
-            *(solid(mu).ctypes, solid(variance).ctypes, solid(w).ctypes),
-            *(value.ctypes, d_mu.ctypes, d_variance.ctypes, partials.ctypes),
+            *(solid(mu).ctypes, solid(variance).ctypes, solid(w).ctypes, solid(weights).ctypes),
+            *(value.ctypes, d_mu.ctypes, d_variance.ctypes, d_w.ctypes),
         )
-        return value, d_mu, d_variance, partials, np.array(capped)
+        return value, d_mu, d_variance, d_w, np.array(capped)
 
-    with open(__file__, "rb") as source:
-        return curve_mean, crc32(source.read() + str(SIGNATURE).encode())
+    return run, crc32(Path(__file__).read_bytes() + str(SIGNATURE).encode())

@@ -57,19 +57,23 @@ def expected_loglik(
     *,
     row_weights: np.ndarray | None = None,
     gaussian: bool = False,
+    gradient: bool = True,
 ) -> Expected:
     """Average the log-likelihood over the masks of `terms`, whose weights are `w`.
 
     Without `terms` this is the plain log-likelihood at the test-stage predictor `mu`. With
-    `gaussian` each predictor is replaced by a normal variable, as in (10). `y` and `params`
-    must be in their domains.
+    `gaussian` each predictor is replaced by a normal variable, as in (10). Without `gradient`,
+    ``d_w`` and ``d_params`` are skipped. `y` and `params` must be in their domains.
     """
     family = FAMILIES[family] if isinstance(family, str) else family
     y, mu = np.asarray(y, dtype=float), np.asarray(mu, dtype=float)
     w = np.zeros(0) if w is None else np.asarray(w, dtype=float)
     counts = np.ones_like(mu) if row_weights is None else row_weights
     expansion = family.expand(NUMPY, y, **params)
-    means = [_mean(curve, mu, terms, w, counts, gaussian) for curve in expansion.curves]
+    means = [
+        _mean(curve, mu, terms, w, counts if gradient else None, gaussian)
+        for curve in expansion.curves
+    ]
     pairs = list(zip(expansion.curves, means, strict=True))
     return Expected(
         rows=expansion.constant + expansion.slope * mu + sum(c.weight * m.value for c, m in pairs),
@@ -79,7 +83,7 @@ def expected_loglik(
         d_params={
             name: _parameter_gradient(family, y, mu, params, name, means, counts)
             for name in params
-            if name not in _FIXED
+            if gradient and name not in _FIXED
         },
         capped=sum(m.capped for m in means),
     )
@@ -90,20 +94,22 @@ def _mean(
     mu: np.ndarray,
     terms: Terms | None,
     w: np.ndarray,
-    counts: np.ndarray,
+    counts: np.ndarray | None,
     gaussian: bool,
 ) -> _CurveMean:
     centre = curve.sign * mu + curve.shift
     if terms is None or terms.matrix.shape[1] == 0:
         return _normal_mean(curve.shape, centre, None)
-    row_weights = counts * curve.weight
+    row_weights = None if counts is None else counts * curve.weight
     if gaussian or curve.shape == "square":
         mean = _normal_mean(curve.shape, centre, terms.variance(w))
+        if row_weights is None:
+            return mean
         return mean._replace(d_w=terms.variance_gradient(w, 0.5 * row_weights * mean.bend))
-    found, d_weights = kernel.evaluate(
+    found = kernel.evaluate(
         curve.shape, terms.layout, centre, 0.0, curve.sign * terms.weights(w), row_weights
     )
-    d_w = curve.sign * terms.pull_back(d_weights)
+    d_w = curve.sign * terms.pull_back(found.d_w)
     return _CurveMean(found.value, found.d_mu, 2 * found.d_variance, d_w, found.capped)
 
 
@@ -119,7 +125,7 @@ def _normal_mean(shape: str, centre: np.ndarray, variance: np.ndarray | None) ->
         slope = special.expit(centre)
         return _CurveMean(np.logaddexp(0, centre), slope, slope * special.expit(-centre))
     no_terms = kernel.Layout.of(np.empty((len(centre), 0)), np.empty(0))
-    found, _ = kernel.evaluate(shape, no_terms, centre, variance, np.empty(0), 0.0)
+    found = kernel.evaluate(shape, no_terms, centre, variance, np.empty(0))
     return _CurveMean(found.value, found.d_mu, 2 * found.d_variance, capped=found.capped)
 
 

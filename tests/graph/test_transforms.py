@@ -61,10 +61,14 @@ def test_the_compiled_density_and_gradient_equal_the_interpreted_ones():
         pm.Poisson("counts", pt.exp(w_tilde[sparse_index]), observed=Y)
         averaged = bd.average_masks()
     point = {"w": rng.normal(size=20)}
-    outputs = [averaged.logp(), averaged.dlogp()]
-    for found, wanted in zip(
-        averaged.compile_fn(outputs)(point), interpreted(averaged, outputs)(point), strict=True
-    ):
+    logp = averaged.logp()
+    outputs = [logp, pt.grad(logp, averaged.value_vars[0])]
+    compiled = averaged.compile_fn(outputs)
+    sweeps = [
+        node for node in compiled.f.maker.fgraph.apply_nodes if isinstance(node.op, CurveMean)
+    ]
+    assert len(sweeps) == 2, "one for each variable's value and gradient together"
+    for found, wanted in zip(compiled(point), interpreted(averaged, outputs)(point), strict=True):
         np.testing.assert_allclose(found, wanted, rtol=1e-10)
 
 
@@ -122,7 +126,7 @@ def test_pymc_optimises_and_predicts_at_the_test_stage():
 
 
 def test_other_backends_are_told_of_a_sampler_that_works():
-    assert "nuts_sampler='nutpie'" in str(CurveMean("softplus"))
+    assert "nuts_sampler='nutpie'" in str(CurveMean("softplus", False))
 
 
 @pytest.mark.parametrize("bad", [{"expectation": "exactly"}, {"n_masks": 1000}, {"model": "m"}])

@@ -17,8 +17,8 @@ def softplus_row(a, b, rate):
     """E softplus(b + Σ a·m/p), and its gradient in a."""
     a = np.asarray(a, dtype=float)
     layout = kernel.Layout.of(np.ones((1, len(a))), np.full(len(a), rate))
-    means, partials = kernel.run("softplus", layout, np.array([b + a.sum()]), np.zeros(1), a)
-    return means, partials + means.d_mu
+    means = kernel.evaluate("softplus", layout, np.array([b + a.sum()]), 0, a, 1)
+    return means, means.d_w + means.d_mu
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,8 @@ def test_equals_enumeration(curve, n_rows, n_terms, scale, rate, mixed_rates, fo
         (np.logaddexp(0, h), special.expit(h)) if curve == "softplus" else [np.exp(h)] * 2
     )
 
-    means, partials = kernel.run(curve, kernel.Layout.of(form(X), rates), mu, 0 * mu, w)
+    layout = kernel.Layout.of(form(X), rates)
+    means = kernel.evaluate(curve, layout, mu, 0, w)
     if means.capped:
         assert (abs(means.value - value @ chances) <= abs(h).max(1) / 2048 * np.log(2) + 1e-6).all()
         return
@@ -66,9 +67,8 @@ def test_equals_enumeration(curve, n_rows, n_terms, scale, rate, mixed_rates, fo
     tolerance = {"atol": 1e-6, "rtol": 0 if curve == "softplus" else 1e-10}
     np.testing.assert_allclose(means.value, value @ chances, **tolerance)
     np.testing.assert_allclose(means.d_mu, slope @ chances, **tolerance)
-    np.testing.assert_allclose(
-        partials, d_w.ravel() if form is np.asarray else d_w[X != 0], **tolerance
-    )
+    partials = [kernel.evaluate(curve, layout, mu, 0, w, row).d_w for row in np.eye(n_rows)]
+    np.testing.assert_allclose(partials, d_w, **tolerance)
 
 
 @pytest.mark.parametrize("count", [60, 1000])
@@ -125,25 +125,25 @@ def test_far_from_zero_is_exact_and_not_capped(b, value, slope):
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 def test_a_non_finite_row_spoils_only_itself(bad, form):
     X, mu, rates = np.ones((3, 2)), np.zeros(3), np.full(2, 0.3)
-    clean, _ = kernel.run("softplus", kernel.Layout.of(X, rates), mu, 0 * mu, np.ones(2))
+    clean = kernel.evaluate("softplus", kernel.Layout.of(X, rates), mu, 0 * mu, np.ones(2))
     X[0, 0], spoiled = bad, np.array([0, bad, 0])
-    means, _ = kernel.run("softplus", kernel.Layout.of(form(X), rates), spoiled, 0 * mu, np.ones(2))
+    means = kernel.evaluate(
+        "softplus", kernel.Layout.of(form(X), rates), spoiled, 0 * mu, np.ones(2)
+    )
     assert not np.isfinite(means.value[:2]).any()
     assert means.value[2] == pytest.approx(clean.value[2], abs=1e-7)
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
-def test_chunks_add_up_to_the_whole(form):
+def test_chunks_add_up_to_the_whole(form, monkeypatch):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(3001, 150)) * (rng.random((3001, 150)) < rng.random((3001, 1)))
-    w, weights = 0.2 * rng.normal(size=150), rng.random(3001)
-    rates = np.full(150, 0.3)
-    whole, partials = kernel.run("softplus", kernel.Layout.of(X, rates), X @ w, np.zeros(3001), w)
-    means, gradient = kernel.evaluate(
-        "softplus", kernel.Layout.of(form(X), rates), X @ w, 0, w, weights
-    )
+    w, weights, rates = 0.2 * rng.normal(size=150), rng.random(3001), np.full(150, 0.3)
+    whole = kernel.evaluate("softplus", kernel.Layout.of(X, rates), X @ w, 0, w, weights)
+    monkeypatch.setattr(kernel.calls, "_CHUNK_TERMS", 1)
+    means = kernel.evaluate("softplus", kernel.Layout.of(form(X), rates), X @ w, 0, w, weights)
     np.testing.assert_allclose(means.value, whole.value, atol=1e-7)
-    np.testing.assert_allclose(gradient, weights @ partials.reshape(X.shape), atol=1e-4)
+    np.testing.assert_allclose(means.d_w, whole.d_w, atol=1e-4)
 
 
 @given(seed=st.integers(0, 2**16), form=st.sampled_from([np.asarray, sparse.csr_array]))

@@ -4,6 +4,6 @@ For row i, h = μᵢ + N(0, varianceᵢ) + Σⱼ matrix[i, j] · w[j] · (mⱼ/p
 independent and two-point. One compiled C function serves NumPy callers and PyTensor graphs.
 """
 
-from bayesdrop._numerics.kernel.calls import CURVES, Layout, Means, evaluate, run
+from bayesdrop._numerics.kernel.calls import CURVES, Layout, Means, evaluate
 
-__all__ = ["CURVES", "Layout", "Means", "evaluate", "run"]
+__all__ = ["CURVES", "Layout", "Means", "evaluate"]

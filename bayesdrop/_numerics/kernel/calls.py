@@ -9,8 +9,8 @@ CURVES = {"softplus": 0, "exp": 1}
 
 # Rows are reordered within windows of this size, so any whole number of windows is a valid range.
 _WINDOW = 256
-# Terms per call: their partials stay in cache, and Python sees Ctrl-C between calls.
-_CHUNK_TERMS = 2**17
+# Terms in one call. Python sees Ctrl-C between calls.
+_CHUNK_TERMS = 2**20
 
 
 class Layout(NamedTuple):
@@ -41,72 +41,46 @@ class Layout(NamedTuple):
 
 
 class Means(NamedTuple):
-    """Each row's mean and its derivatives. `capped` counts the rows past the cost cap."""
+    """Each row's mean and its derivatives, then the gradient of their weighted sum."""
 
     value: np.ndarray
     d_mu: np.ndarray
     d_variance: np.ndarray
-    capped: int
-
-
-def run(
-    curve: str, layout: Layout, mu: np.ndarray, variance: np.ndarray, w: np.ndarray
-) -> tuple[Means, np.ndarray]:
-    """The means, and ∂meanᵢ/∂wⱼ for every stored term, laid out like ``layout.values``."""
-    out, partials = np.empty((3, len(mu))), np.empty(len(layout.values))
-    inputs = [_floats(a) for a in (mu, variance, w)]
-    capped = _call(curve, layout, 0, len(mu), inputs, out, partials)
-    return Means(out[0], out[1], out[2], capped), partials
+    d_w: np.ndarray  # zero without row weights
+    capped: int  # how many rows were past the cost cap
 
 
 def evaluate(
-    curve: str, layout: Layout, mu: np.ndarray, variance: Any, w: np.ndarray, row_weights: Any
-) -> tuple[Means, np.ndarray]:
-    """The means, and the gradient in `w` of their weighted sum, in bounded memory."""
-    n_rows, starts = len(layout.order), layout.starts
-    inputs = [_floats(np.broadcast_to(a, n_rows)) for a in (mu, variance)] + [_floats(w)]
-    row_weights = _floats(np.broadcast_to(row_weights, n_rows))
-    out, gradient, capped = np.empty((3, n_rows)), np.zeros(len(w)), 0
-    # Each sparse chunk adds up a whole gradient, so it should hold more terms than that has.
-    chunk_terms = max(_CHUNK_TERMS, 4 * len(w))
-    step = _WINDOW * max(1, chunk_terms * n_rows // (_WINDOW * max(1, int(starts[-1]))))
-    for first in range(0, n_rows, step):
-        last = min(first + step, n_rows)
-        partials = np.empty(starts[last] - starts[first])
-        capped += _call(curve, layout, first, last, inputs, out, partials)
-        shape = (last - first, len(w))
-        if len(layout.columns):
-            pattern = layout.columns[starts[first] : starts[last]]
-            offsets = (starts[first : last + 1] - starts[first]).astype(np.int32)
-            gradient += row_weights[first:last] @ sparse.csr_array(
-                (partials, pattern, offsets), shape=shape
-            )
-        elif partials.size:
-            gradient += row_weights[first:last] @ partials.reshape(shape)
-    return Means(out[0], out[1], out[2], capped), gradient
+    curve: str,
+    layout: Layout,
+    mu: np.ndarray,
+    variance: Any,
+    w: np.ndarray,
+    row_weights: Any = None,
+) -> Means:
+    """Run the kernel. Without `row_weights` it skips the gradient in `w`, and is faster."""
+    # Imported here because numba is slow to load, and the normal family never needs it.
+    from bayesdrop._numerics.kernel.sweep import compiled
+
+    n_rows, differentiate = len(layout.order), row_weights is not None
+    if len(w) != len(layout.rates):
+        raise ValueError(f"Terms of {len(layout.rates)} columns were given {len(w)} weights.")
+    by_row = (mu, variance, row_weights if differentiate else 0.0)
+    mu, variance, row_weights = (_floats(np.broadcast_to(a, n_rows)) for a in by_row)
+    outputs = (*np.empty((3, n_rows)), np.zeros(len(w)))
+    arrays = (*layout[:5], mu, variance, _floats(w), row_weights, *outputs)
+    settings = len(w), len(layout.columns) == 0, differentiate, float(layout.series_rate)
+    arguments = (*settings, *(array.ctypes.data for array in arrays))
+
+    # Each call also walks over the columns, so it should hold many more terms than that.
+    chunk_terms = max(_CHUNK_TERMS, 16 * len(w))
+    step = _WINDOW * max(1, chunk_terms * n_rows // (_WINDOW * max(1, len(layout.values))))
+    capped = sum(
+        compiled().ctypes(CURVES[curve], first, min(first + step, n_rows), *arguments)
+        for first in range(0, n_rows, step)
+    )
+    return Means(*outputs, capped)
 
 
 def _floats(values: Any) -> np.ndarray:
     return np.ascontiguousarray(values, dtype=np.float64)
-
-
-def _call(
-    curve: str,
-    layout: Layout,
-    first: int,
-    last: int,
-    inputs: list[np.ndarray],
-    out: np.ndarray,
-    partials: np.ndarray,
-) -> int:
-    # Imported here because numba is slow to load, and the normal family never needs it.
-    from bayesdrop._numerics.kernel.sweep import compiled
-
-    mu, variance, w = inputs
-    if not (len(mu) == len(variance) == len(layout.order) and len(w) == len(layout.rates)):
-        raise ValueError("The predictor or the weights do not have the shape of the terms.")
-    arrays = (*layout[:5], mu, variance, w, *out, partials)
-    dense, rate = len(layout.columns) == 0, float(layout.series_rate)
-    return compiled().ctypes(
-        CURVES[curve], first, last, dense, rate, *(a.ctypes.data for a in arrays)
-    )

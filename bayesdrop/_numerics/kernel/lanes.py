@@ -171,6 +171,32 @@ def scatter(typing: Any, pointer: Any, indices: Any, offset: Any, vector: Any) -
 
 
 @intrinsic
+def strided(typing: Any, pointer: Any, first: Any, stride: Any) -> Any:
+    """``pointer[first + lane · stride]`` in each lane."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer, first, stride = values
+        steps = (builder.mul(stride, stride.type(lane)) for lane in range(WIDTH))
+        base = builder.gep(pointer, [first])
+        return _vector(builder, [builder.load(builder.gep(base, [step])) for step in steps])
+
+    return _lanes(pointer, types.int64, types.int64), generate
+
+
+@intrinsic
+def prefetch(typing: Any, pointer: Any, index: Any) -> Any:
+    """Start to load ``pointer[index]``, which need not exist."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address = builder.bitcast(builder.gep(values[0], [values[1]]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, _INT32(0), _INT32(3), _INT32(1)])
+
+    return types.void(pointer, types.int64), generate
+
+
+@intrinsic
 def pointer_to(typing: Any, address: Any, dtype: Any) -> Any:
     """An address as a typed pointer. Unlike an array, it costs no reference counting."""
     kind = types.CPointer(dtype.dtype)

@@ -47,7 +47,13 @@ _NOT_QUITE_ZERO = 1e-100
 
 @stage
 def average(
-    tile: Tile, n_small: int, n_large: int, mu: Lanes, variance: Lanes, coefficients: Pointer
+    tile: Tile,
+    n_small: int,
+    n_large: int,
+    mu: Lanes,
+    variance: Lanes,
+    coefficients: Pointer,
+    differentiate: bool,
 ) -> int:
     """Fill ``tile.means`` and ``tile.d_sums``, and replace each large term by its derivative.
 
@@ -72,7 +78,8 @@ def average(
     n_nodes = _start_nodes(tile, n_large, centre, blur, coefficients, period, last_node)
     _multiply_large(tile, n_large, n_nodes, period)
     total, slope, bend = _integrate(tile, n_nodes, period, coefficients)
-    _differentiate_large(tile, n_large, n_nodes, period, slope)
+    if differentiate:
+        _differentiate_large(tile, n_large, n_nodes, period, slope)
 
     poison = reach * 0.0
     value = (fma(centre, 0.5, period / 4) - total) * scale

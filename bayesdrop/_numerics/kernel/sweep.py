@@ -20,16 +20,17 @@ from bayesdrop._numerics.kernel.lanes import (
     scatter,
     stage,
 )
-from bayesdrop._numerics.kernel.tile import UNROLL, Problem, Tile, pack, unpack
+from bayesdrop._numerics.kernel.tile import SMALL, UNROLL, Problem, Tile, accumulate, pack
 
-# (curve, first row, last row, dense, series rate, then the addresses of: the layout's five
-# arrays; mu, variance, w; value, d_mu, d_variance, partials) -> rows past the cap
-SIGNATURE = types.int64(*[types.int64] * 4, types.float64, *[types.uintp] * 12)
+# (curve, first row, last row, columns, dense, whether to add to the gradient, series rate, then
+# the addresses of: the layout's five arrays; mu, variance, w, row weights; value, d_mu,
+# d_variance, gradient) -> rows past the cap
+SIGNATURE = types.int64(*[types.int64] * 6, types.float64, *[types.uintp] * 13)
 
 _SOFTPLUS = CURVES["softplus"]
 _VECTOR_BYTES = 8 * WIDTH
 _ORDERS = series.ORDER + 1
-_FIXED_SLOTS = 6 + 3 * _ORDERS + 2 * softplus.MAX_NODES
+_FIXED_SLOTS = 7 + 3 * _ORDERS + 2 * softplus.MAX_NODES
 
 
 @cache
@@ -43,7 +44,9 @@ def compiled() -> Any:
         curve: int,
         first: int,
         last: int,
+        n_columns: int,
         dense: int,
+        differentiate: int,
         series_rate: float,
         values: int,
         columns: int,
@@ -53,29 +56,47 @@ def compiled() -> Any:
         mu: int,
         variance: int,
         w: int,
+        row_weights: int,
         value: int,
         d_mu: int,
         d_variance: int,
-        partials: int,
+        gradient: int,
     ) -> int:
         _ = version
+        n_slots = UNROLL
+        for row in range(first, last):
+            n_slots = max(n_slots, UNROLL + _integers(starts)[row + 1] - _integers(starts)[row])
+        width = WIDTH if dense else 1
+        scratch = np.empty((_FIXED_SLOTS + 5 * n_slots) * WIDTH + (2 + width) * n_columns)
+        tile, coefficients, rest = _carve(np.int64(scratch.ctypes.data), n_slots)
+        series.fill_coefficients(series_rate, coefficients)
         problem = Problem(
             dense != 0,
-            series_rate,
             _floats(values),
             pointer_to(columns, np.int32),
             _integers(starts),
             _floats(rates),
-            _floats(w),
+            _floats(rest + 8 * width * n_columns),
+            _floats(rest + 8 * (width + 1) * n_columns),
+            _floats(rest),
         )
-        longest = 0
-        for row in range(first, last):
-            longest = max(longest, problem.starts[row + 1] - problem.starts[row])
-        n_slots = longest + UNROLL
-        scratch = np.empty((_FIXED_SLOTS + 4 * n_slots + 1) * WIDTH)
-        inputs = _integers(order), _floats(mu), _floats(variance)
-        outputs = _floats(value), _floats(d_mu), _floats(d_variance), _floats(partials)
-        return _sweep(curve, first, last, problem, inputs, outputs, scratch, n_slots)
+        for j in range(n_columns):
+            problem.jumps[j] = _floats(w)[j] / (1 - problem.rates[j])
+            problem.limits[j] = SMALL if problem.rates[j] == series_rate else 0.0
+        for at in range(width * n_columns):
+            problem.totals[at] = 0.0
+
+        inputs = _integers(order), _floats(mu), _floats(variance), _floats(row_weights)
+        outputs = _floats(value), _floats(d_mu), _floats(d_variance)
+        n_capped = _sweep(
+            curve, first, last, differentiate != 0, problem, tile, coefficients, inputs, outputs
+        )
+        for j in range(n_columns if differentiate else 0):
+            for lane in range(width):
+                _floats(gradient)[j] += problem.totals[j * width + lane] / (1 - problem.rates[j])
+        # numba frees an array after its last use, and until here only pointers into it were used.
+        scratch[0] = 0.0
+        return n_capped
 
     return cfunc(SIGNATURE, cache=True, error_model="numpy")(sweep)
 
@@ -91,26 +112,28 @@ def _integers(address: int) -> Pointer:
 
 
 @inline
-def _carve(scratch: np.ndarray, n_slots: int) -> tuple[Tile, Pointer]:
-    """Lay a tile, and room for the series' coefficients, over `scratch`."""
-    at = (np.int64(scratch.ctypes.data) // _VECTOR_BYTES + 1) * _VECTOR_BYTES
+def _carve(address: int, n_slots: int) -> tuple[Tile, Pointer, int]:
+    """Lay out a tile and the series' coefficients. Also returns the address after them."""
+    at = (address // _VECTOR_BYTES + 1) * _VECTOR_BYTES
     terms, orders = n_slots * _VECTOR_BYTES, _ORDERS * _VECTOR_BYTES
     by_order = at + 6 * _VECTOR_BYTES
     by_term = by_order + 3 * orders
     tile = Tile(
-        _integers(at),
-        _integers(at + _VECTOR_BYTES),
-        _integers(at + 2 * _VECTOR_BYTES),
-        _integers(by_term),
-        _floats(by_term + terms),
-        _floats(by_term + 2 * terms),
-        _floats(by_term + 3 * terms),
-        _floats(by_order),
-        _floats(by_order + orders),
-        _floats(at + 3 * _VECTOR_BYTES),
-        _floats(by_term + 4 * terms),
+        rows=_integers(at),
+        begins=_integers(at + _VECTOR_BYTES),
+        counts=_integers(at + 2 * _VECTOR_BYTES),
+        homes=_integers(by_term),
+        values=_floats(by_term + terms),
+        small=_floats(by_term + 2 * terms),
+        large=_floats(by_term + 3 * terms),
+        large_rates=_floats(by_term + 4 * terms),
+        sums=_floats(by_order),
+        d_sums=_floats(by_order + orders),
+        means=_floats(at + 3 * _VECTOR_BYTES),
+        nodes=_floats(by_term + 5 * terms),
     )
-    return tile, _floats(by_order + 2 * orders)
+    end = by_term + 5 * terms + 2 * softplus.MAX_NODES * _VECTOR_BYTES
+    return tile, _floats(by_order + 2 * orders), end
 
 
 @stage
@@ -118,33 +141,36 @@ def _sweep(
     curve: int,
     first: int,
     last: int,
+    differentiate: bool,
     problem: Problem,
+    tile: Tile,
+    coefficients: Pointer,
     inputs: tuple[Pointer, ...],
     outputs: tuple[Pointer, ...],
-    scratch: np.ndarray,
-    n_slots: int,
 ) -> int:
-    order, all_mu, all_variance = inputs
-    tile, coefficients = _carve(scratch, n_slots)
-    series.fill_coefficients(problem.series_rate, coefficients)
+    order, all_mu, all_variance, row_weights = inputs
     n_capped = 0
     for start in range(first, last, WIDTH):
-        # Spare lanes of the last tile repeat its last row.
+        # Spare lanes of the last tile repeat its last row, with no weight.
+        n_lanes = min(WIDTH, last - start)
         for lane in range(WIDTH):
-            tile.rows[lane] = order[min(start + lane, last - 1)]
+            tile.rows[lane] = order[start + min(lane, n_lanes - 1)]
         n_small, n_large = pack(problem, tile)
         series.add_up(tile, n_small)
         mu, variance = gather(all_mu, tile.rows, 0), gather(all_variance, tile.rows, 0)
         if curve == _SOFTPLUS:
-            capped = softplus.average(tile, n_small, n_large, mu, variance, coefficients)
-            for lane in range(min(WIDTH, last - start)):
+            capped = softplus.average(
+                tile, n_small, n_large, mu, variance, coefficients, differentiate
+            )
+            for lane in range(n_lanes):
                 n_capped += (capped >> lane) & 1
         else:
             exponential.average(tile, n_large, mu, variance, coefficients)
-        series.differentiate(tile, n_small)
-        unpack(problem, tile, outputs[3], problem.starts[first])
         for k in range(3):
             scatter(outputs[k], tile.rows, 0, load(tile.means, k))
-    # numba frees an array after its last use, and until here only pointers into it were used.
-    scratch[0] = 0.0
+        if differentiate:
+            series.differentiate(tile, n_small)
+            for lane in range(WIDTH):
+                tile.means[lane] = row_weights[tile.rows[lane]] if lane < n_lanes else 0.0
+            accumulate(problem, tile, load(tile.means, 0))
     return n_capped

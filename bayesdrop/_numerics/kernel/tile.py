@@ -1,4 +1,4 @@
-"""Moving `WIDTH` rows of terms into lanes, and their partial derivatives back out.
+"""Moving `WIDTH` rows of terms into lanes, and adding up their derivatives.
 
 A term is held as u = a/p, the jump in h between dropped and kept. Small terms stay in their
 slots, to be summed as a series. The others move to a short list per lane, and leave a zero.
@@ -8,15 +8,18 @@ from typing import NamedTuple
 
 from bayesdrop._numerics.kernel.lanes import (
     WIDTH,
+    Lanes,
     Pointer,
     absolute,
+    fma,
     gather,
     lanes_above,
     load,
-    scatter,
+    prefetch,
     splat,
     stage,
     store,
+    strided,
     where_above,
 )
 
@@ -28,12 +31,14 @@ UNROLL = 4
 
 class Problem(NamedTuple):
     dense: bool
-    series_rate: float
     values: Pointer
     columns: Pointer
     starts: Pointer
     rates: Pointer
-    w: Pointer
+    jumps: Pointer  # w/p
+    limits: Pointer  # the largest small term of each column
+    # Σ row weight · value · derivative in u, by column; in lanes for a dense matrix
+    totals: Pointer
 
 
 class Tile(NamedTuple):
@@ -43,6 +48,7 @@ class Tile(NamedTuple):
     begins: Pointer  # where its terms begin,
     counts: Pointer  # how many large terms it has,
     homes: Pointer  # and the slot that each of those came from
+    values: Pointer  # of a dense matrix
     small: Pointer  # u, and later the derivative in u
     large: Pointer
     large_rates: Pointer
@@ -79,10 +85,16 @@ def pack(problem: Problem, tile: Tile) -> tuple[int, int]:
 
 @stage
 def _pack_dense(problem: Problem, tile: Tile, n_slots: int) -> None:
+    first = tile.begins[0]
+    is_full = tile.begins[WIDTH - 1] == first + (WIDTH - 1) * n_slots
     for slot in range(n_slots):
-        rate = problem.rates[slot]
-        u = gather(problem.values, tile.begins, slot) * (problem.w[slot] / (1 - rate))
-        limit = SMALL if rate == problem.series_rate else 0.0
+        prefetch(problem.values, first + WIDTH * (n_slots + slot))
+        if is_full:
+            values = strided(problem.values, first + slot, n_slots)
+        else:
+            values = gather(problem.values, tile.begins, slot)
+        store(tile.values, slot, values)
+        u, limit = values * problem.jumps[slot], problem.limits[slot]
         are_large = lanes_above(absolute(u), limit)
         if are_large:
             store(tile.small, slot, u)
@@ -90,7 +102,7 @@ def _pack_dense(problem: Problem, tile: Tile, n_slots: int) -> None:
             for lane in range(WIDTH):
                 at = tile.counts[lane] * WIDTH + lane
                 tile.large[at], tile.homes[at] = tile.small[slot * WIDTH + lane], slot
-                tile.large_rates[at] = rate
+                tile.large_rates[at] = problem.rates[slot]
                 tile.counts[lane] += (are_large >> lane) & 1
         store(tile.small, slot, where_above(absolute(u), limit, 0.0, u))
 
@@ -101,33 +113,32 @@ def _pack_sparse(problem: Problem, tile: Tile) -> None:
         begin, count = tile.begins[lane], 0
         for slot in range(problem.starts[tile.rows[lane] + 1] - begin):
             column = problem.columns[begin + slot]
-            rate = problem.rates[column]
-            u = problem.values[begin + slot] * problem.w[column] / (1 - rate)
-            if abs(u) <= (SMALL if rate == problem.series_rate else 0.0):
+            u = problem.values[begin + slot] * problem.jumps[column]
+            if abs(u) <= problem.limits[column]:
                 tile.small[slot * WIDTH + lane] = u
             else:
                 at = count * WIDTH + lane
-                tile.large[at], tile.large_rates[at], tile.homes[at] = u, rate, slot
+                tile.large[at], tile.homes[at] = u, slot
+                tile.large_rates[at] = problem.rates[column]
                 count += 1
         tile.counts[lane] = count
 
 
 @stage
-def unpack(problem: Problem, tile: Tile, partials: Pointer, origin: int) -> None:
-    """Turn the tile's derivatives in u into `partials` in w, whose first is term `origin`."""
+def accumulate(problem: Problem, tile: Tile, row_weights: Lanes) -> None:
+    """Add the tile's derivatives in u to ``problem.totals``."""
     for lane in range(WIDTH):
         for slot in range(tile.counts[lane]):
             at = slot * WIDTH + lane
             tile.small[tile.homes[at] * WIDTH + lane] = tile.large[at]
     if problem.dense:
         for slot in range(problem.starts[1]):
-            scale = gather(problem.values, tile.begins, slot) * (1 / (1 - problem.rates[slot]))
-            scatter(partials, tile.begins, slot - origin, load(tile.small, slot) * scale)
+            term = load(tile.small, slot) * load(tile.values, slot)
+            store(problem.totals, slot, fma(term, row_weights, load(problem.totals, slot)))
         return
+    store(tile.values, 0, row_weights)
     for lane in range(WIDTH):
-        begin = tile.begins[lane]
+        begin, weight = tile.begins[lane], tile.values[lane]
         for slot in range(problem.starts[tile.rows[lane] + 1] - begin):
-            scale = problem.values[begin + slot] / (
-                1 - problem.rates[problem.columns[begin + slot]]
-            )
-            partials[begin + slot - origin] = tile.small[slot * WIDTH + lane] * scale
+            term = tile.small[slot * WIDTH + lane] * problem.values[begin + slot]
+            problem.totals[problem.columns[begin + slot]] += weight * term
