@@ -20,6 +20,7 @@ from bayesdrop._numerics.noise import spread_uniforms
 type Masks = list[np.ndarray]
 
 _BITS = 2**32
+_BITS_AT_ONCE = 2**20
 # Entries this far apart share a Sobol coordinate, each under a shift of its own.
 _SOBOL_DIMS = 4096
 
@@ -54,15 +55,15 @@ class SampledTerms:
         every single draw follows the masks' law exactly.
         """
         points, masks, offset = _sobol_bits(count), [], 0
-        for _, mask, entries, rates in self._sources:
+        for variable, mask, entries, rates in self._sources:
             shifts = rng.integers(_BITS, size=(batches, 1, len(entries)), dtype=np.uint32)
             columns = (entries + offset) % _SOBOL_DIMS
-            bits = (points[:, columns] ^ shifts).reshape(batches * count, -1)
-            if mask.law.two_point:
-                masks.append(np.ascontiguousarray(bits >= (rates * _BITS).astype(np.uint32)))
-            else:
-                uniforms = np.ascontiguousarray((bits + 0.5) / _BITS)
-                masks.append(mask.law.from_uniform(uniforms, rates))
+            values = np.empty((batches, count, len(entries)), variable.dtype)
+            at_once = max(1, _BITS_AT_ONCE // shifts.size)
+            for start in range(0, count, at_once):
+                bits = points[start : start + at_once].take(columns, axis=1) ^ shifts
+                values[:, start : start + at_once] = _from_bits(bits, mask, rates)
+            masks.append(values.reshape(batches * count, -1))
             offset += mask.rates.size
         return masks
 
@@ -104,6 +105,12 @@ class SampledTerms:
             in_order = np.array_equal(held.ravel(), distinct)
             values = source if in_order else source[:, np.searchsorted(distinct, held.ravel())]
             yield slot, values.reshape((source.shape[0], *held.shape)).astype(slot.dtype)
+
+
+def _from_bits(bits: np.ndarray, mask: Mask, rates: np.ndarray) -> np.ndarray:
+    if mask.law.two_point:  # As its quantile function would, without leaving the integers.
+        return bits >= (rates * _BITS).astype(np.uint32)
+    return mask.law.from_uniform((bits + 0.5) / _BITS, rates)
 
 
 @lru_cache(maxsize=4)

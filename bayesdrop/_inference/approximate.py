@@ -45,8 +45,7 @@ def approximate(
         points, _ = normal.draw(chains * options["draws"], rng)
         attrs: dict[str, Any] = {"covariance": "diagonal" if diagonal else "full"}
         attrs["pareto_k"] = report_pareto_k(_log_ratios(normal, density, flat, count, rng), method)
-    # Draws differ little in what these look for, and each check costs as much as the fit's step.
-    warn_if_capped(flat.model, [flat.unravel(point) for point in points[:200]])
+    warn_if_capped(flat.model, [flat.unravel(point) for point in points[:PARETO_DRAWS]])
     if flat.sampled and method != "regression_vb":
         attrs["expectation_error"] = _mask_error(flat, count, normal, rng)
     coords, dims = coords_and_dims_for_inferencedata(flat.model)
@@ -142,7 +141,7 @@ def _variables(flat: FlatDensity, points: NDArray, names: list[str] | None) -> d
     graphs = model.replace_rvs_by_values([model[name] for name in names])
     # A few thousand calls in Python take less time than compiling.
     evaluate = pm.compile(model.value_vars, graphs, mode="FAST_COMPILE", on_unused_input="ignore")
-    draws = [evaluate(*flat.unravel(point).values()) for point in points]
+    draws = [evaluate(**flat.unravel(point)) for point in points]
     return {
         name: np.stack(each) for name, each in zip(names, zip(*draws, strict=True), strict=True)
     }

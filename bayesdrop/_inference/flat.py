@@ -47,7 +47,7 @@ class FlatDensity:
 
     def __init__(self, density: MaskedDensity, expectations: Mapping[str, str]) -> None:
         self.expectations = dict(expectations)
-        self.model = self._fixed = build_average(density, expectations, n_masks=2)
+        self.model = self._fixed = build_average(density, expectations, n_masks=2, summed=True)
         if discrete := [var.name for var in self.model.discrete_value_vars]:
             raise UnsupportedModelError(
                 f"This method needs continuous variables, and {discrete[0]!r} is discrete. Sum it "
@@ -116,7 +116,9 @@ class FlatDensity:
         logp = self._fixed.logp()
         if self.sampled:
             logp = logp + self._density.on_values([self.sampled.estimates], self._fixed)[0]
-        [logp], joined = join_nonshared_inputs(self.template, [logp], self._fixed.value_vars)
+        by_name = {var.name: var for var in self._fixed.value_vars}
+        inputs = [by_name[name] for name in self.template]
+        [logp], joined = join_nonshared_inputs(self.template, [logp], inputs)
         vector = pt.tensor("vector", dtype="float64", shape=(self.size,))
         return vector, substitute(logp, {joined: vector.astype(joined.dtype)})
 

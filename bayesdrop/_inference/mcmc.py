@@ -26,7 +26,7 @@ def run_nuts(
 ) -> DataTree:
     n_masks = options.pop("n_masks", None)
     warn_of_unused_masks(n_masks, expectations)
-    model = build_average(density, expectations, n_masks or N_MASKS)
+    model = build_average(density, expectations, n_masks or N_MASKS, summed=True)
     if tuning := _take(options, "target_accept", "max_treedepth"):
         if twice := tuning.keys() & options.get("nuts", {}).keys():
             raise TypeError(f"{twice.pop()!r} is given both by itself and inside `nuts`.")

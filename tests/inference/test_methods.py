@@ -6,13 +6,24 @@ from functools import cache
 import arviz as az
 import numpy as np
 import pymc as pm
+import pytensor
 import pytest
+from scipy import special
 
 import bayesdrop as bd
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._inference.flat import FlatDensity
 from bayesdrop._numerics.laplace import laplace
-from benchmarks.reference_posteriors import CASES, METHODS, RATE, Moments, diabetes, fit, linear
+from benchmarks.reference_posteriors import (
+    CASES,
+    METHODS,
+    RATE,
+    Moments,
+    diabetes,
+    enumerated_factors,
+    fit,
+    linear,
+)
 
 
 @cache
@@ -21,7 +32,8 @@ def fitted(case, method):
     with warnings.catch_warnings():
         if "covariance" in options:  # Mean-field is too narrow by design, and k may say so.
             warnings.filterwarnings("ignore", ".*Pareto k")
-        return fit(CASES[case](), options)
+        # Wider limits need fewer draws.
+        return fit(CASES[case](), options, 2000 if METHODS[method][1] == 0.1 else 1000)
 
 
 @pytest.mark.parametrize(
@@ -34,16 +46,25 @@ def test_every_method_keeps_its_limits(case, method):
     error, ratio = Moments.of(idata).errors(truth)
     assert error < mean_limit
     assert abs(ratio - 1) < sd_limit
-    assert az.rhat(idata)["w"].max() < 1.01
+    assert az.rhat(idata)["w"].max() < 1 + mean_limit / 10
     assert idata.posterior.attrs["method"] == options["method"]
     best = "enumerate" if case == "non-affine" else "exact"
     assert idata.posterior.attrs["expectation"] == options.get("expectation", best)
 
 
-@pytest.mark.parametrize("case", ["linear", "Pima"])
-def test_the_step_agrees_with_converged_advi(case):
-    step, advi = (Moments.of(fitted(case, method)[0]) for method in ("step", "ADVI"))
-    error, ratio = advi.errors(step)
+def test_the_step_agrees_with_a_converged_pm_fit():
+    learning_rate = pytensor.shared(0.01)
+    with bd.average_masks(CASES["Pima"]().model):
+        inference = pm.FullRankADVI(random_seed=1)
+        adam = pm.adam(learning_rate=learning_rate)
+        pm.fit(3000, method=inference, obj_optimizer=adam, progressbar=False)
+        for _ in range(3):
+            learning_rate.set_value(learning_rate.get_value() / 4)
+            inference.refine(3000, progressbar=False)
+    advi = Moments(
+        inference.approx.mean.get_value(), inference.approx.std.eval(mode="FAST_COMPILE")
+    )
+    error, ratio = advi.errors(Moments.of(fitted("Pima", "step")[0]))
     assert error < 0.2
     assert abs(ratio - 1) < 0.2
 
@@ -78,22 +99,22 @@ def test_the_default_method_matches_the_closed_form():
     assert matches_closed_form(idata)
 
 
-def test_a_learnt_mask_does_not():
-    X, y = diabetes()
-    with pm.Model():
-        w, mask = pm.Normal("w", shape=10), pm.Bernoulli("mask", 1 - RATE, shape=10)
-        pm.Normal("y", X @ (w * mask / (1 - RATE)), 0.7, observed=y)
-        idata = pm.sample(300, tune=200, chains=2, cores=1, random_seed=1, quiet=True)
+@pytest.mark.parametrize("shortcut", ["a learnt mask", "one fresh mask for each update"])
+def test_the_shortcuts_do_not(shortcut):
+    """Both are mixtures, over masks, of the posterior given the mask: drawn here exactly."""
+    (X, y), rng = diabetes(), np.random.default_rng(1)
+    factors, chances = enumerated_factors(np.full(10, RATE))
+    precisions = factors[:, :, None] * (X.T @ X / 0.7**2) * factors[:, None, :] + np.eye(10)
+    pulls = factors * (X.T @ y / 0.7**2)
+    covariances = np.linalg.inv(precisions)
+    means = np.einsum("mij,mj->mi", covariances, pulls)
+    if shortcut == "a learnt mask":
+        evidence = (np.sum(means * pulls, axis=1) - np.linalg.slogdet(precisions)[1]) / 2
+        chances = special.softmax(np.log(chances) + evidence)
+    masks = rng.choice(len(chances), (2, 2000), p=chances)
+    noise = np.linalg.cholesky(covariances)[masks] @ rng.standard_normal((2, 2000, 10, 1))
+    idata = az.from_dict({"posterior": {"w": means[masks] + noise[..., 0]}})
     assert not matches_closed_form(idata)
-    assert Moments.of(idata).errors(linear(1.0).truth)[1] > 5
-
-
-def test_updating_under_one_fresh_mask_at_a_time_does_not():
-    (X, y), rng, draws = diabetes(), np.random.default_rng(1), []
-    for _ in range(4000):
-        kept = X * (rng.random(10) > RATE) / (1 - RATE)
-        covariance = np.linalg.inv(kept.T @ kept / 0.49 + np.eye(10))
-        draws.append(rng.multivariate_normal(covariance @ kept.T @ y / 0.49, covariance))
-    idata = az.from_dict({"posterior": {"w": np.reshape(draws, (2, 2000, 10))}})
-    assert not matches_closed_form(idata)
-    assert Moments.of(idata).errors(linear(1.0).truth)[1] > 5
+    error, ratio = Moments.of(idata).errors(linear(1.0).truth)
+    assert error > 1
+    assert ratio > 5

@@ -15,6 +15,7 @@ import bayesdrop as bd
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.own_masks import OwnMasks
 from bayesdrop._graph.sampled import SampledTerms
+from bayesdrop._inference.flat import FlatDensity
 from tests.oracles import INTERPRETED
 
 N = 12
@@ -125,3 +126,23 @@ def test_gaussian_noise_has_the_moments_of_a_mask():
     assert noise.shape == (256, N * 3)
     np.testing.assert_allclose(noise.mean(axis=0), 0.7, atol=0.01)
     np.testing.assert_allclose(noise.var(axis=0), 0.21, atol=0.02)
+
+
+def test_a_whole_model_agrees_with_its_enumerated_average(monkeypatch):
+    """Variables of several shapes and priors, a transformed latent term, and an exact term."""
+    monkeypatch.setattr(pytensor.config, "mode", "FAST_COMPILE")
+    with pm.Model() as model:
+        z = pm.Gamma("z", 3, 1, shape=2)
+        w = thinned()
+        sigma = pm.HalfNormal("sigma", 3)
+        level = pm.LogNormal("level", 0.3 * X[:4] @ w, sigma)
+        pm.Normal("tall", X[:4] @ w, level, observed=Y[:4])
+        student(pt.tanh(X @ w) * z[0] + z[1] + pm.Laplace("a", 1, 2), sigma)
+    expectations = {"level": "monte_carlo", "tall": "exact", "y": "monte_carlo"}
+    flat, rng = FlatDensity(MaskedDensity(model), expectations), np.random.default_rng(4)
+    vector = 0.5 * rng.normal(size=flat.size)
+    enumerated = bd.average_masks(model, expectation="enumerate")
+    point = flat.unravel(vector)
+    value, gradient = flat.under(flat.draw_masks(rng, 4096))(vector)
+    assert value == pytest.approx(enumerated.compile_logp()(point), abs=0.02)
+    np.testing.assert_allclose(gradient, enumerated.compile_dlogp()(point), atol=0.05)
