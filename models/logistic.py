@@ -1,0 +1,43 @@
+"""Logistic regression with few rows and many junk features: is a breast tumour benign?
+
+    w ~ Normal(0, prior_scale)
+    w̃ = w·m/(1 − rate),   m ~ Bernoulli(1 − rate), one for each feature
+    y ~ Bernoulli(logistic(intercept + X w̃))
+
+There are 2²³⁰ masks, and the expectation over them is exact.
+"""
+
+import arviz as az
+import numpy as np
+import pandas as pd
+import pymc as pm
+from sklearn.datasets import load_breast_cancer
+
+import bayesdrop as bd
+
+
+def load(n_train=100, n_junk=200, seed=0, held_out=False):
+    """The training rows of a random split, or the others, scaled as the training rows."""
+    X, y = load_breast_cancer(return_X_y=True, as_frame=True)
+    rng = np.random.default_rng(seed)
+    train, test = np.split(rng.permutation(len(y)), [n_train])
+    X = X.join(pd.DataFrame(rng.normal(size=(len(y), n_junk))).add_prefix("junk "))
+    X = (X - X.iloc[train].mean()) / X.iloc[train].std()
+    rows = test if held_out else train
+    return X.iloc[rows], y.iloc[rows]
+
+
+def build(X, y, rate=0.5, prior_scale=0.5):
+    with pm.Model(coords={"feature": X.columns, "tumour": X.index}) as model:
+        features = pm.Data("X", X, dims=("tumour", "feature"))
+        intercept = pm.Normal("intercept", 0, 2.5)
+        w = pm.Normal("w", 0, prior_scale, dims="feature")
+        w_tilde = bd.Dropout("w_tilde", w, rate)
+        pm.Bernoulli("y", logit_p=intercept + features @ w_tilde, observed=y, dims="tumour")
+    return model
+
+
+if __name__ == "__main__":
+    idata = bd.sample(500, model=build(*load()), random_seed=0)
+    w = idata.posterior["w"].mean(("chain", "draw")).to_series()
+    print(az.summary(idata, coords={"feature": list(w.abs().nlargest(10).index)}))
