@@ -176,7 +176,7 @@ def large_logistic():
     """
     rng = np.random.default_rng(0)
     X, rates = standardised(rng.normal(size=(20_000, 5))), np.full(5, 0.5)
-    y = (rng.random(len(X)) < special.expit(X @ [2.0, -1.0, 0.5, 0.0, 0.0])).astype(int)
+    y = (rng.random(len(X)) < special.expit(X @ [4.0, 0.5, 0.5, 0.0, 0.0])).astype(int)
 
     def normal_limit():
         factors, chances = enumerated_factors(rates)

@@ -15,19 +15,23 @@ from benchmarks.reference_posteriors import Moments, large_logistic, regression
 QUIET = {"chains": 2, "cores": 1, "random_seed": 1, "quiet": True}
 
 
-def one_weight(sigma):
-    """A model whose masks are the noisier the smaller `sigma` is, with its closed form."""
+def one_weight():
+    """A model with a closed form, and a dropped constant that only makes its masks noisy."""
     rng = np.random.default_rng(0)
-    x = rng.normal(size=40)
-    y = rng.normal(x, sigma)
-    precision = x @ x / 0.7 / sigma**2 + 1 / 2.5**2
-    truth = Moments(np.array([x @ y / sigma**2 / precision]), np.array([precision**-0.5]))
-    return regression(lambda w: pm.Normal("y", x * w[0], sigma, observed=y), [0.3]), truth
+    x, z = rng.normal(size=(2, 40))
+    y = rng.normal(x + 5 * z)
+    precision = x @ x / 0.7 + 1 / 2.5**2
+    truth = Moments(np.array([x @ (y - 5 * z) / precision]), np.array([precision**-0.5]))
+
+    def likelihood(w):
+        pm.Normal("y", x * w[0] + z * bd.Dropout("five", 5.0, 0.3), observed=y)
+
+    return regression(likelihood, [0.3]), truth
 
 
 @pytest.fixture(scope="module")
 def noisy():
-    model, truth = one_weight(sigma=0.017)
+    model, truth = one_weight()
     steps = {
         "exact": bd.DropoutStep(model=model, expectation="exact"),
         "sampled": bd.DropoutStep(model=model, expectation="monte_carlo", n_masks=16),
@@ -44,7 +48,6 @@ def frozen(noisy, monkeypatch):
 
     def run(correction, draws):
         idata = pm.sample(draws, tune=300, model=model, step=steps[correction], **QUIET)
-        print(Moments.of(idata).errors(truth), idata.sample_stats.correction_variance.mean().item())
         return Moments.of(idata).errors(truth)
 
     return run
@@ -71,7 +74,7 @@ def test_without_the_variance_term_it_misses_its_limit(frozen, monkeypatch):
 
 def test_the_tilt_keeps_acceptance_high_where_the_gaussian_approximation_is_far_off():
     case, gaussian_mode = large_logistic()
-    idata = bd.sample(1200, tune=400, model=case.model, method="step", **QUIET)
+    idata = bd.sample(1500, tune=200, model=case.model, method="step", **QUIET | {"chains": 1})
     error, ratio = Moments.of(idata).errors(case.truth)
     assert error < 0.1
     assert abs(ratio - 1) < 0.1
@@ -192,4 +195,4 @@ def test_a_discrete_latent_variable_is_refused_by_name():
 )
 def test_a_bad_argument_is_named(options, message):
     with pytest.raises(ValueError, match=message):
-        bd.DropoutStep(model=one_weight(1.0)[0], **options)
+        bd.DropoutStep(model=one_weight()[0], **options)
