@@ -44,7 +44,7 @@ def runs(name):
     methods = {PEER: {"method": "nuts", "nuts_sampler": "pymc"}}
     methods |= {method: options for method, (options, *_) in METHODS.items()}
     if name == "large":
-        methods = {method: methods[method] for method in (PEER, "step")}
+        methods = {method: methods[method] for method in (PEER, "step", "split HMC")}
         methods["NUTS on equation (10)"] = {"method": "nuts", "expectation": "gaussian"}
     elif name in ("logistic", "non-affine"):
         methods = {method: methods[method] for method in methods if "VB," not in method}
@@ -60,8 +60,8 @@ def runs(name):
 def diagnostic(idata):
     if "pareto_k" in idata.posterior.attrs:
         return f"k = {idata.posterior.attrs['pareto_k']:.2f}"
-    if idata.posterior.attrs["method"] == "step":
-        return f"{float(idata.sample_stats['accepted'].mean()):.0%} accepted"
+    if idata.posterior.attrs["method"] in ("step", "split_hmc"):
+        return f"{float(idata.sample_stats['acceptance_rate'].mean()):.0%} accepted"
     return ""
 
 

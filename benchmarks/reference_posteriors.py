@@ -211,6 +211,7 @@ METHODS = {
     "step, sampled masks": (
         {"method": "step", "expectation": "monte_carlo"}, 0.15, 0.15, tuple(CASES)
     ),
+    "split HMC": ({"method": "split_hmc"}, 0.1, 0.1, ("linear", "logistic", "Pima")),
     "regression VB": ({"method": "regression_vb"}, 0.2, 0.2, ("linear", "Pima")),
     "regression VB, sampled masks": (
         {"method": "regression_vb", "expectation": "monte_carlo"}, 0.2, 0.2, ("linear", "Pima")
@@ -228,6 +229,8 @@ def fit(case, options, draws=2000):
     """A result, and the moments that it should have."""
     if options["method"] in ("nuts", "step"):
         options = {"tune": 600, "cores": 1} | options
+    elif options["method"] == "split_hmc":
+        options = {"cores": 1} | options
     idata = bd.sample(
         draws, model=case.model, chains=2, random_seed=1, progressbar=False, **options
     )

@@ -12,7 +12,7 @@ from xarray import DataTree
 from bayesdrop._graph.average import best_expectations
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._inference.advi import advi
-from bayesdrop._inference.checks import report_mask_error, warn_if_capped
+from bayesdrop._inference.checks import report_mask_error, telling_draws, warn_if_capped
 from bayesdrop._inference.flat import FlatDensity
 from bayesdrop._inference.options import warn_of_unused_masks
 from bayesdrop._inference.results import make_result
@@ -45,7 +45,7 @@ def approximate(
         points, _ = normal.draw(chains * options["draws"], rng)
         attrs: dict[str, Any] = {"covariance": "diagonal" if diagonal else "full"}
         attrs["pareto_k"] = report_pareto_k(_log_ratios(normal, density, flat, count, rng), method)
-    warn_if_capped(flat.model, [flat.unravel(point) for point in points[:PARETO_DRAWS]])
+    warn_if_capped(flat.model, [flat.unravel(point) for point in points[telling_draws([points])]])
     if flat.sampled and method != "regression_vb":
         attrs["expectation_error"] = _mask_error(flat, count, normal, rng)
     coords, dims = coords_and_dims_for_inferencedata(flat.model)

@@ -131,7 +131,8 @@ class Chain:
     def _review(self, window: int) -> None:
         recent, self._recent = self._recent, []
         replaced = window > _UNCORRECTED_WINDOWS and self._adjust(recent)
-        if replaced or window % 2 == 0:
+        # Each tilt moves the chain to where the next can be fitted better, so at first fit often.
+        if replaced or window % 2 == 0 or 1 < window <= _UNCORRECTED_WINDOWS:
             self.surrogate.fit_tilt([record.point for record in recent], self._count)
 
     def _adjust(self, recent: list[_Record]) -> bool:

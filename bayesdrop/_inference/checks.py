@@ -1,6 +1,6 @@
 """Warnings for when the log density behind a result was not quite that of (9)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,12 +11,22 @@ from bayesdrop.exceptions import ApproximationWarning, _warn
 _MASK_ERROR_LIMIT = 0.3
 
 
+def telling_draws(variables: Iterable[NDArray]) -> NDArray:
+    """Indices of evenly spaced draws, and of those in which each variable is largest.
+
+    Checking every draw could cost as much as making it.
+    """
+    sizes = [np.abs(values).reshape(len(values), -1).sum(axis=1) for values in variables]
+    spaced = np.linspace(0, len(sizes[0]) - 1, 32).astype(int)
+    return np.unique(np.concatenate([spaced, *(np.argsort(size)[-16:] for size in sizes)]))
+
+
 def warn_if_capped(model: AveragedModel, points: Sequence[Point]) -> None:
     if capped := int(model._reaches_cap(points).sum()):
         _warn(
-            f"In {capped} of {len(points)} draws some row's predictor was so large that the exact "
-            "kernel reached its cost cap, where it only approximates the expectation. Rescale the "
-            "features, or give the weights a tighter prior.",
+            f"In {capped} of {len(points)} draws checked, some row's predictor was so large that "
+            "the exact kernel reached its cost cap, where it only approximates the expectation. "
+            "Rescale the features, or give the weights a tighter prior.",
             ApproximationWarning,
         )
 

@@ -13,7 +13,7 @@ from bayesdrop._graph.average import N_MASKS, build_average
 from bayesdrop._graph.averaged_model import AveragedModel
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import substitute
-from bayesdrop._inference.checks import report_mask_error, warn_if_capped
+from bayesdrop._inference.checks import report_mask_error, telling_draws, warn_if_capped
 from bayesdrop._inference.options import warn_of_unused_masks
 from bayesdrop._inference.step import DropoutStep, check_step_options
 from bayesdrop.exceptions import ConvergenceWarning, _warn
@@ -31,7 +31,7 @@ def run_nuts(
         if twice := tuning.keys() & options.get("nuts", {}).keys():
             raise TypeError(f"{twice.pop()!r} is given both by itself and inside `nuts`.")
         options["nuts"] = options.get("nuts", {}) | tuning
-    return _run(model, "nuts", options)
+    return run_chains(model, "nuts", options)
 
 
 def run_step(
@@ -41,14 +41,14 @@ def run_step(
     step, model = DropoutStep._at_test_stage(
         density, expectations, check_step_options("auto", **own)
     )
-    return _run(model, "step", options | {"step": step})
+    return run_chains(model, "step", options | {"step": step})
 
 
 def _take(options: dict[str, Any], *names: str) -> dict[str, Any]:
     return {name: options.pop(name) for name in names if name in options}
 
 
-def _run(model: AveragedModel, method: str, options: dict[str, Any]) -> DataTree:
+def run_chains(model: AveragedModel, method: str, options: dict[str, Any]) -> DataTree:
     free = [rv.name for rv in model.free_RVs]
     wanted = options.pop("var_names", None)
     if wanted is not None:  # The checks below need every free variable.
@@ -58,7 +58,9 @@ def _run(model: AveragedModel, method: str, options: dict[str, Any]) -> DataTree
 
     posterior = idata.posterior.to_dataset()
     attrs: dict[str, Any] = {"method": method, "expectation": model._describe()}
-    points = _value_points(model, {name: posterior[name].values for name in free})
+    draws = {name: np.concatenate(posterior[name].values) for name in free}
+    checked = telling_draws(draws.values())
+    points = _value_points(model, {name: values[checked] for name, values in draws.items()})
     warn_if_capped(model, points)
     if method == "nuts" and "monte_carlo" in model.expectations.values():
         chosen = points[:: max(1, len(points) // _ERROR_POINTS)]
@@ -82,7 +84,7 @@ def _value_points(model: pm.Model, draws: Mapping[str, np.ndarray]) -> list[dict
     ]
     forward = pm.compile(list(given.values()), values, mode="FAST_COMPILE")
     names = [model.rvs_to_values[rv].name for rv in given]
-    stacked = [np.concatenate(draws[rv.name]).astype(rv.dtype) for rv in given]
+    stacked = [draws[rv.name].astype(rv.dtype) for rv in given]
     return [dict(zip(names, forward(*draw), strict=True)) for draw in zip(*stacked, strict=True)]
 
 

@@ -21,6 +21,7 @@ _ITERATIVE = _EVERY | {"covariance", "tolerance", "max_iterations"}
 OPTIONS = {
     "nuts": _MCMC | {"nuts", "init", "n_init", "jitter_max_retries", "backend", "compile_kwargs"},
     "step": _MCMC,
+    "split_hmc": _MCMC - {"initvals", "n_masks", "target_accept", "max_treedepth", "nuts_sampler"},
     "laplace": _EVERY | {"covariance"},
     "regression_vb": _ITERATIVE,
     "advi": _ITERATIVE,

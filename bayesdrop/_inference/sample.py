@@ -14,6 +14,7 @@ from bayesdrop._inference.flat import refuse_minibatches, term_expectations
 from bayesdrop._inference.mcmc import run_nuts, run_step
 from bayesdrop._inference.options import OPTIONS, check_options
 from bayesdrop._inference.results import Seed, as_generator, chain_count, check_choice, check_count
+from bayesdrop._inference.split import is_worth_trying, run_split_hmc
 from bayesdrop._inference.step import check_step_options
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
@@ -45,15 +46,16 @@ def sample(
     draws : int
         Draws in each chain.
     tune : int, optional
-        Tuning iterations of NUTS or the step; by default, the sampler's own number.
+        Tuning iterations of an MCMC method; by default, the sampler's own number.
     chains : int, optional
         By default one for each core, from 2 to 4. An approximation's independent draws are laid
         out in chains too.
     model : pm.Model, optional
         The enclosing model by default. It is not changed.
-    method : {"auto", "nuts", "step", "laplace", "regression_vb", "advi"}
+    method : {"auto", "nuts", "step", "split_hmc", "laplace", "regression_vb", "advi"}
         ``"auto"`` is NUTS, or the step where some term needs sampled masks or a large
-        enumeration. The last three fit a normal in unconstrained space.
+        enumeration, or split HMC where rows are many and the posterior is close to normal. The
+        last three fit a normal in unconstrained space.
     expectation : {"auto", "exact", "gaussian", "enumerate", "monte_carlo"}
         How each density term is averaged over the masks, as in `average_masks`.
     covariance : {"full", "diagonal"}, optional
@@ -106,23 +108,32 @@ def sample(
     # Whoever names the step or regression VB has asked for fresh masks, which carry no bias.
     if is_sampled and expectation == "auto" and method not in ("step", "regression_vb"):
         _warn(f"{fallback_reasons(density)} {_FALLBACKS[chosen == 'step']}", ApproximationWarning)
-    if chosen in ("nuts", "step"):
-        # PyMC copies a generator, and so would repeat itself when handed the same one twice.
-        common["random_seed"] = int(rng.integers(2**62))
-        return (run_nuts if chosen == "nuts" else run_step)(density, expectations, options | common)
-    return approximate(chosen, density, expectations, options | common)
+    if chosen not in ("nuts", "step", "split_hmc"):
+        return approximate(chosen, density, expectations, options | common)
+    # PyMC copies a generator, and so would repeat itself when handed the same one twice.
+    options |= common | {"random_seed": int(rng.integers(2**62))}
+    if chosen == "step":
+        return run_step(density, expectations, options)
+    if chosen == "split_hmc":
+        idata = run_split_hmc(density, expectations, options, insist=method == chosen)
+        if idata is not None:
+            return idata
+    return run_nuts(density, expectations, options)
 
 
 def _fastest(density: MaskedDensity, expectations: dict[str, str], options: dict[str, Any]) -> str:
     if "monte_carlo" in expectations.values():
         return "step"
+    given = {name for name, value in options.items() if value is not None}
+    if given <= OPTIONS["split_hmc"] and is_worth_trying(density, expectations):
+        return "split_hmc"
     # NUTS pays for an enumeration at every leapfrog step, and the step once for each draw.
     work = sum(
         largest_intermediate(expected_logp(density, term, "enumerate"), density.parents)
         for term in density.terms
         if expectations[term.name] == "enumerate"
     )
-    step_applies = not density.model.discrete_value_vars and options.keys() <= OPTIONS["step"] - {
+    step_applies = not density.model.discrete_value_vars and given <= OPTIONS["step"] - {
         "nuts_sampler"
     }
     return "step" if work > _MOST_WORK_FOR_NUTS and step_applies else "nuts"

@@ -20,14 +20,14 @@ from bayesdrop.exceptions import (
 )
 from benchmarks.reference_posteriors import Moments, logistic_model
 
-METHODS = ("nuts", "step", "laplace", "regression_vb", "advi")
+METHODS = ("nuts", "step", "split_hmc", "laplace", "regression_vb", "advi")
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(40, 3))
 Y = RNG.normal(X @ [1.0, -1.0, 0.0], 0.5)
 
 
 def run(model, method="auto", draws=200, random_seed=1, **options):
-    if method in ("auto", "nuts", "step"):
+    if method in ("auto", *METHODS[:3]):
         options = {"tune": 200, "cores": 1} | options
     options |= {"chains": 2, "random_seed": random_seed, "progressbar": False}
     return bd.sample(draws, model=model, method=method, **options)
@@ -52,7 +52,7 @@ def result(method):
 @pytest.mark.parametrize("method", METHODS)
 def test_every_result_has_the_same_form(method, tmp_path):
     idata, nuts = result(method), result("nuts")
-    stats = {"sample_stats"} if method in ("nuts", "step") else set()
+    stats = {"sample_stats"} if method in METHODS[:3] else set()
     assert set(idata.children) == {"posterior", "observed_data", "constant_data"} | stats
     posterior = idata.posterior.to_dataset()
     assert {name: var.dims[2:] for name, var in posterior.items()} == {

@@ -1,0 +1,122 @@
+"""Exact draws at one or two gradients each, where the posterior is close to normal."""
+
+import time
+from math import prod
+from typing import Any, ClassVar
+
+import numpy as np
+from pymc.step_methods.compound import BlockedStep
+from xarray import DataTree
+
+from bayesdrop._graph.density import MaskedDensity
+from bayesdrop._graph.evaluation import shape_of
+from bayesdrop._graph.exact import recognise
+from bayesdrop._inference.flat import FlatDensity
+from bayesdrop._inference.mcmc import run_chains
+from bayesdrop._numerics.laplace import LogDensity, climb, search_mode
+from bayesdrop._numerics.normal import Normal
+from bayesdrop._numerics.split_hmc import GOOD_ACCEPTANCE, SplitHMC, State, acceptance, calibrate
+from bayesdrop.exceptions import UnsupportedModelError
+
+# "auto" tries it from this many dropout terms, given this many rows for each parameter.
+_FEWEST_TERMS, _ROWS_PER_PARAMETER = 50_000, 10
+_MOST_PARAMETERS = 2000
+_OTHER_STARTS = 3
+_DIVERGENCE = 1000.0
+
+
+def is_worth_trying(density: MaskedDensity, expectations: dict[str, str]) -> bool:
+    """Whether the kernel is what NUTS would wait for, and the rows promise a normal posterior."""
+    if set(expectations.values()) != {"exact"} or density.model.discrete_value_vars:
+        return False
+    costly = [t for t in density.terms if recognise(t, density.affine).family.name != "normal"]
+    rows = [prod(shape_of(term.value)) for term in costly]
+    entries = [sum(np.count_nonzero(mask.rates) for mask in term.masks) for term in costly]
+    masks = {mask.name for mask in density.affine.masks.values()}
+    size = sum(prod(shape_of(rv)) for rv in density.model.free_RVs if rv.name not in masks)
+    is_tall = size <= min(_MOST_PARAMETERS, sum(rows) / _ROWS_PER_PARAMETER)
+    return is_tall and bool(np.dot(rows, entries) >= _FEWEST_TERMS)
+
+
+def run_split_hmc(
+    density: MaskedDensity, expectations: dict[str, str], options: dict[str, Any], *, insist: bool
+) -> DataTree | None:
+    """The draws, or None if the posterior does not suit the method and we need not `insist`."""
+    flat = FlatDensity(density, expectations)
+    if flat.sampled or flat.size > _MOST_PARAMETERS:
+        raise UnsupportedModelError(
+            f"method='split_hmc' needs at most {_MOST_PARAMETERS:,} parameters and an expectation "
+            "that samples no masks. Use method='auto'."
+        )
+    flat.compile()
+    began, rng = time.perf_counter(), np.random.default_rng(options["random_seed"])
+    log_density, start = flat.under([]), flat.start(None, rng)
+    normal = _only_peak(log_density, start, rng)
+    if normal is None:
+        if not insist:
+            return None
+        raise UnsupportedModelError(
+            "method='split_hmc' needs one smooth peak, and the search from several starting "
+            "points found none, or more than one. Use method='auto'."
+        )
+    sampler, rate = calibrate(log_density, normal, rng, most_steps=32 if insist else 4)
+    if rate < GOOD_ACCEPTANCE and not insist:
+        return None
+    preparing = time.perf_counter() - began
+    step = _SplitStep(sampler=sampler, flat=flat, model=flat.model)
+    idata = run_chains(flat.model, "split_hmc", options | {"step": step})
+    idata.posterior.attrs["sampling_time"] += preparing
+    return idata
+
+
+def _only_peak(
+    log_density: LogDensity, start: np.ndarray, rng: np.random.Generator
+) -> Normal | None:
+    """Laplace's normal, if climbs from starts as scattered as NUTS's all end at its mean."""
+    if not np.isfinite(log_density(start)[0]):
+        return None
+    normal, distance = search_mode(log_density, start, max_rounds=6)
+    if distance > 0.01:
+        return None
+    for other in start + rng.uniform(-1, 1, (_OTHER_STARTS, len(start))):
+        if np.isfinite(log_density(other)[0]):
+            end = climb(log_density, Normal(other, normal.factor), max_steps=200)
+            if np.abs((end - normal.mean) / normal.sd).max() > 0.1:
+                return None
+    return normal
+
+
+class _SplitStep(BlockedStep):
+    """Lends the sampler PyMC's parallel chains and traces. Chains start from the normal."""
+
+    name = "split_hmc"
+    default_tune_steps = 50
+    stats_dtypes_shapes: ClassVar[dict[str, Any]] = {
+        "acceptance_rate": (np.float64, []),
+        "diverging": (bool, []),
+        "energy_error": (np.float64, []),
+        "lp": (np.float64, []),
+        "n_steps": (np.int64, []),
+    }
+
+    def __init__(self, *, sampler: SplitHMC, flat: FlatDensity, model: Any) -> None:
+        self.vars, self._sampler, self._flat = model.value_vars, sampler, flat
+
+    def setup_chain(self, rng: np.random.Generator, tune: int, draws: int) -> None:
+        super().setup_chain(rng, tune, draws)
+        self._state: State = self._sampler.first_state(self.rng)
+
+    def step(self, point: dict[str, np.ndarray]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        self._state, error = self._sampler.move(self._state, self.rng)
+        stats = {
+            "acceptance_rate": acceptance(error),
+            "diverging": error > _DIVERGENCE,
+            "energy_error": error,
+            "lp": self._state.value,
+            "n_steps": self._sampler.steps,
+        }
+        return point | self._flat.unravel(self._sampler.normal.at(self._state.z)), [stats]
+
+    @staticmethod
+    def _make_progressbar_update_functions() -> tuple[Any]:
+        return (lambda stats: {"failing": stats["diverging"]},)
