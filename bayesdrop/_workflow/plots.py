@@ -1,6 +1,7 @@
 """Plots that compare fits. Labels are drawn as typed, never as mathematics."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import arviz as az
@@ -43,9 +44,11 @@ def plot_posteriors(
     shared = [name for name in first.data_vars if all(name in other for other in others)]
     hidden = dict.fromkeys(["credible_interval", "point_estimate", "point_estimate_text"], False)
     options = {"backend": "matplotlib", **kwargs, "visuals": hidden | kwargs.get("visuals", {})}
-    with plt.rc_context({"text.parse_math": False}):
+    with _text_as_typed():
         plots = az.plot_dist(dict(fits), var_names=var_names or shared, **options)
         plots.add_legend("model", title="")
+    if plots.backend == "matplotlib":
+        plots.viz["figure"].item().supylabel("posterior density", fontsize="medium")
     return plots
 
 
@@ -67,7 +70,19 @@ def draw_paths(
         ax.axhline(0, color="0.3", linewidth=0.6)
     axes[0].set(title="Dropout", xlabel="dropout rate", ylabel="coefficient × its feature's scale")
     axes[1].set(title="Ridge", xlabel="penalty on scaled features", xscale="log")
-    with plt.rc_context({"text.parse_math": False}):
+    with _text_as_typed():
         labels = [str(names[j]) for j in named]
         axes[1].legend(lines, labels, loc="center left", bbox_to_anchor=(1, 0.5))
     return axes
+
+
+@contextmanager
+def _text_as_typed() -> Iterator[None]:
+    # Not `rc_context`, which would also undo the interactive mode that a notebook's first figure
+    # turns on, and so hide every later figure.
+    before = plt.rcParams["text.parse_math"]
+    plt.rcParams["text.parse_math"] = False
+    try:
+        yield
+    finally:
+        plt.rcParams["text.parse_math"] = before
