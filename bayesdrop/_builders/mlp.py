@@ -199,7 +199,7 @@ class MLP(Builder):
                 ApproximationWarning,
             )
         scores = {"expected": self._expected(draws), "y": plain}
-        group = prediction_tree(posterior_of(idata), scores, new_rows=True)["predictions"]
+        group = prediction_tree(posterior_of(idata), scores, new_rows=True).predictions
         return leave_one_out(group["expected"], group["y"])
 
     def __repr__(self) -> str:

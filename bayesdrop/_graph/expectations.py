@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,9 +36,9 @@ def enumerated_logp(
 ) -> Variable:
     if continuous := [mask.name for mask in term.masks if not mask.law.two_point]:
         raise NotApplicable(f"{continuous[0]!r} is continuous noise")
-    n_entries = sum(np.count_nonzero(mask.rates) for mask in term.masks)
+    n_entries = sum(int(np.count_nonzero(mask.rates)) for mask in term.masks)
     size = largest_intermediate(term.logp, [mask.variable for mask in term.masks])
-    build: Callable[[], Variable] = lambda: _over_all_masks(term)  # noqa: E731
+    build: Callable[[], Variable] = partial(_over_all_masks, term)
     with suppress(NotApplicable):
         rowwise = RowwiseDensity(term, affine)
         if rowwise.most_terms() < n_entries:
@@ -50,7 +51,7 @@ def enumerated_logp(
 def _over_all_masks(term: DensityTerm) -> Variable:
     rates = np.concatenate([mask.rates.ravel() for mask in term.masks])
     table = np.ones((2 ** np.count_nonzero(rates), len(rates)), dtype=np.int8)
-    table[:, rates > 0] = all_masks(np.count_nonzero(rates))
+    table[:, rates > 0] = all_masks(int(np.count_nonzero(rates)))
     chance = pt.dscalar("chance")
     batches = _by_mask(term, table) | {chance: np.where(table, 1 - rates, rates).prod(axis=1)}
     return sum_over(chance * term.logp, batches)

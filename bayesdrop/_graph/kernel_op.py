@@ -48,8 +48,9 @@ class CurveMean(Op):
         return [shapes[-3], shapes[-3], shapes[-3], shapes[-2], ()]
 
     def perform(self, node: Apply, inputs: list[Any], storage: list[Any]) -> None:
-        weights = inputs[0] if self.differentiate else None
-        means = kernel.evaluate(self.curve, kernel.Layout(*inputs[4:]), *inputs[1:4], weights)
+        weights, mu, variance, w, *layout = inputs
+        weights = weights if self.differentiate else None
+        means = kernel.evaluate(self.curve, kernel.Layout(*layout), mu, variance, w, weights)
         for cell, value in zip(storage, means, strict=True):
             cell[0] = np.asarray(value)
 

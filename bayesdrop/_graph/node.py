@@ -168,7 +168,7 @@ def _mask_size(
     model: pm.Model, x: Variable, mask_shape: Any, dims: Dims | None, entries: np.ndarray | None
 ) -> Any:
     if mask_shape is not None:
-        size = tuple(np.atleast_1d(mask_shape)) if np.isscalar(mask_shape) else tuple(mask_shape)
+        size = tuple(mask_shape) if np.iterable(mask_shape) else (mask_shape,)
         if not all(
             isinstance(n, Variable) or (isinstance(n, int | np.integer) and n > 0) for n in size
         ):

@@ -101,7 +101,7 @@ def _find_predictor(rows: Variable, affine: AffineAnalysis) -> Variable:
     for node in reversed(list(toposort([rows]))):
         if frontier.isdisjoint(node.outputs):
             continue
-        if len(frontier) == 1 and _is_affine(*frontier, affine):
+        if len(frontier) == 1 and _is_affine(next(iter(frontier)), affine):
             break
         frontier.difference_update(node.outputs)
         if isinstance(node.op, (*UNCHANGING, Alloc)):

@@ -43,7 +43,7 @@ class _CurveMean(NamedTuple):
     value: np.ndarray
     slope: np.ndarray
     bend: np.ndarray
-    d_w: np.ndarray | float = 0.0
+    d_w: Any = 0.0
     capped: int = 0
 
 

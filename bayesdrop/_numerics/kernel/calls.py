@@ -67,7 +67,7 @@ def evaluate(
         raise ValueError(f"Terms of {len(layout.rates)} columns were given {len(w)} weights.")
     by_row = (mu, variance, row_weights if differentiate else 0.0)
     mu, variance, row_weights = (_floats(np.broadcast_to(a, n_rows)) for a in by_row)
-    outputs = (*np.empty((3, n_rows)), np.zeros(len(w)))
+    outputs = np.empty(n_rows), np.empty(n_rows), np.empty(n_rows), np.zeros(len(w))
     arrays = (*layout[:5], mu, variance, _floats(w), row_weights, *outputs)
     settings = len(w), len(layout.columns) == 0, differentiate, float(layout.series_rate)
     arguments = (*settings, *(array.ctypes.data for array in arrays))

@@ -207,20 +207,21 @@ def pointer_to(typing: Any, address: Any, dtype: Any) -> Any:
     return kind(types.uintp, dtype), generate
 
 
-# Taylor coefficients, highest order first, enough for double precision on the reduced ranges.
-_EXP = tuple(1 / math.factorial(k) for k in range(12, -1, -1))
-_SIN = tuple((-1) ** k * math.pi ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(10))[
-    ::-1
-]
-_COS = tuple((-1) ** k * math.pi ** (2 * k) / math.factorial(2 * k) for k in range(11))[::-1]
+# Twelve Taylor coefficients each, which reach 1e-14 or better on the reduced ranges.
+_EXP = tuple(1 / math.factorial(k) for k in range(12))
+_SIN = tuple((-1) ** k * math.pi ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(12))
+_COS = tuple((-1) ** k * math.pi ** (2 * k) / math.factorial(2 * k) for k in range(12))
 
 
 @inline
-def _polynomial(coefficients: tuple[float, ...], x: Lanes) -> Lanes:
-    total = splat(coefficients[0])
-    for k in range(1, len(coefficients)):
-        total = fma(total, x, coefficients[k])
-    return total
+def _polynomial(c: tuple[float, ...], x: Lanes) -> Lanes:
+    """By Estrin's scheme, since in Horner's each step would wait for the last."""
+    x2 = x * x
+    x4 = x2 * x2
+    low = fma(fma(c[3], x, c[2]), x2, fma(c[1], x, c[0]))
+    middle = fma(fma(c[7], x, c[6]), x2, fma(c[5], x, c[4]))
+    high = fma(fma(c[11], x, c[10]), x2, fma(c[9], x, c[8]))
+    return fma(fma(high, x4, middle), x4, low)
 
 
 @inline

@@ -4,7 +4,7 @@ log E exp(s Σⱼ uⱼ(mⱼ − p)) = Σₖ cₖ sᵏ Σⱼ uⱼᵏ, so one pass
 series converges for |s·u| < π at any rate, and |cₖ| is at most about 2/(k πᵏ).
 """
 
-from bayesdrop._numerics.kernel.lanes import Pointer, fma, load, splat, stage, store
+from bayesdrop._numerics.kernel.lanes import Lanes, Pointer, fma, inline, load, splat, stage, store
 from bayesdrop._numerics.kernel.tile import UNROLL, Tile
 
 ORDER = 16
@@ -29,17 +29,38 @@ def fill_coefficients(rate: float, coefficients: Pointer) -> None:
 @stage
 def add_up(tile: Tile, n_slots: int) -> None:
     """Fill ``tile.sums`` from the small terms."""
-    for k in range(2, ORDER + 1):
-        store(tile.sums, k, splat(0.0))
-    for slot in range(0, n_slots, 2):
-        a, b = load(tile.small, slot), load(tile.small, slot + 1)
-        a2, b2 = a * a, b * b
-        even_a, even_b = a2, b2
-        for k in range(2, ORDER, 2):
-            store(tile.sums, k, load(tile.sums, k) + (even_a + even_b))
-            store(tile.sums, k + 1, fma(even_a, a, fma(even_b, b, load(tile.sums, k + 1))))
-            even_a, even_b = even_a * a2, even_b * b2
-        store(tile.sums, ORDER, load(tile.sums, ORDER) + (even_a + even_b))
+    # Five orders in each pass, which is as many sums as the registers hold.
+    a = b = c = d = e = splat(0.0)
+    for slot in range(n_slots):
+        u = load(tile.small, slot)
+        u2 = u * u
+        u3 = u2 * u
+        a, b, c, d, e = a + u2, b + u3, fma(u2, u2, c), fma(u2, u3, d), fma(u3, u3, e)
+        store(tile.powers, slot, u3 * u2)
+    _keep(tile, 2, (a, b, c, d, e))
+    a = b = c = d = e = splat(0.0)
+    for slot in range(n_slots):
+        u, u5 = load(tile.small, slot), load(tile.powers, slot)
+        u6 = u5 * u
+        u7 = u6 * u
+        u8 = u7 * u
+        a, b, c, d, e = a + u7, b + u8, fma(u8, u, c), fma(u5, u5, d), fma(u5, u6, e)
+        store(tile.powers, slot, u6)
+    _keep(tile, 7, (a, b, c, d, e))
+    a = b = c = d = e = splat(0.0)
+    for slot in range(n_slots):
+        u, u6 = load(tile.small, slot), load(tile.powers, slot)
+        u7 = u6 * u
+        u8 = u7 * u
+        a, b, c = fma(u6, u6, a), fma(u6, u7, b), fma(u7, u7, c)
+        d, e = fma(u7, u8, d), fma(u8, u8, e)
+    _keep(tile, 12, (a, b, c, d, e))
+
+
+@inline
+def _keep(tile: Tile, first: int, sums: tuple[Lanes, ...]) -> None:
+    for k in range(len(sums)):
+        store(tile.sums, first + k, sums[k])
 
 
 @stage

@@ -139,8 +139,6 @@ def _start_nodes(
     store(tile.sums, 2, fma(blur, 0.5, load(tile.sums, 2)))
 
     step = 2 * math.pi / period
-    decay = math.exp(-math.pi * step / 2)
-    ratio = decay * decay
     n_nodes = int(last_node / step + 0.5)
     for node in range(n_nodes):
         t = (node + 0.5) * step
@@ -151,12 +149,23 @@ def _start_nodes(
         log_size = log_size * (-t * t)
         # The small terms' |φ| only falls from here on, and no factor can raise it.
         if not lanes_above(log_size, math.pi * t - CUTOFF):
-            return node
-        size = exp(log_size) * (2 * step * decay / (1 - decay * decay))
-        cos, sin = cos_sin(phase * (t / (2 * math.pi)))
+            n_nodes = node
+            break
+        store(tile.nodes, 2 * node, log_size)
+        store(tile.nodes, 2 * node + 1, phase * (t / (2 * math.pi)))
+
+    # Short loops, because the processor can overlap their rounds.
+    decay = math.exp(-math.pi * step / 2)
+    ratio = decay * decay
+    for node in range(n_nodes):
+        weight = 2 * step * decay / (1 - decay * decay)
+        store(tile.nodes, 2 * node, exp(load(tile.nodes, 2 * node)) * weight)
+        decay *= ratio
+    for node in range(n_nodes):
+        size = load(tile.nodes, 2 * node)
+        cos, sin = cos_sin(load(tile.nodes, 2 * node + 1))
         store(tile.nodes, 2 * node, size * cos)
         store(tile.nodes, 2 * node + 1, size * sin)
-        decay *= ratio
     return n_nodes
 
 

@@ -67,7 +67,7 @@ def compiled() -> Any:
         for row in range(first, last):
             n_slots = max(n_slots, UNROLL + _integers(starts)[row + 1] - _integers(starts)[row])
         width = WIDTH if dense else 1
-        scratch = np.empty((_FIXED_SLOTS + 5 * n_slots) * WIDTH + (2 + width) * n_columns)
+        scratch = np.empty((_FIXED_SLOTS + 6 * n_slots) * WIDTH + (2 + width) * n_columns)
         tile, coefficients, rest = _carve(np.int64(scratch.ctypes.data), n_slots)
         series.fill_coefficients(series_rate, coefficients)
         problem = Problem(
@@ -127,12 +127,13 @@ def _carve(address: int, n_slots: int) -> tuple[Tile, Pointer, int]:
         small=_floats(by_term + 2 * terms),
         large=_floats(by_term + 3 * terms),
         large_rates=_floats(by_term + 4 * terms),
+        powers=_floats(by_term + 5 * terms),
         sums=_floats(by_order),
         d_sums=_floats(by_order + orders),
         means=_floats(at + 3 * _VECTOR_BYTES),
-        nodes=_floats(by_term + 5 * terms),
+        nodes=_floats(by_term + 6 * terms),
     )
-    end = by_term + 5 * terms + 2 * softplus.MAX_NODES * _VECTOR_BYTES
+    end = by_term + 6 * terms + 2 * softplus.MAX_NODES * _VECTOR_BYTES
     return tile, _floats(by_order + 2 * orders), end
 
 

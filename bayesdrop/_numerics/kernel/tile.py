@@ -50,6 +50,7 @@ class Tile(NamedTuple):
     homes: Pointer  # and the slot that each of those came from
     values: Pointer  # of a dense matrix
     small: Pointer  # u, and later the derivative in u
+    powers: Pointer  # of u
     large: Pointer
     large_rates: Pointer
     sums: Pointer  # by order k: Σ uᵏ over the small terms
