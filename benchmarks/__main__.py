@@ -1,0 +1,8 @@
+"""Every speed benchmark in turn, each in a process of its own."""
+
+import subprocess
+import sys
+
+for name in ("kernel", "sampling", "normal_model", "glm_speed", "growth"):
+    print(f"\npython -m benchmarks.{name}", flush=True)
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

@@ -1,0 +1,64 @@
+"""What a fixed rate does to credible intervals, and to predictions when features go missing."""
+
+import numpy as np
+from sklearn.datasets import load_breast_cancer
+from sklearn.metrics import log_loss
+from sklearn.model_selection import train_test_split
+
+import bayesdrop as bd
+from bayesdrop.sklearn import BayesianDropoutClassifier
+
+RATES = (0.0, 0.1, 0.3, 0.5)
+
+
+def show(label: str, values: list, digits: int) -> None:
+    """One row of means over the first axis, with standard errors."""
+    means, errors = np.mean(values, 0), np.std(values, 0, ddof=1) / np.sqrt(len(values))
+    cells = (f"{m:.{digits}f} ± {e:.{digits}f}" for m, e in zip(means, errors, strict=True))
+    print(f"| {label} | {' | '.join(cells)} |", flush=True)
+
+
+def coverage(rng: np.random.Generator) -> np.ndarray:
+    """Percentages inside 90% intervals: of the true coefficients, and of new y under each noise."""
+    X, w = rng.normal(size=(200, 5)), rng.normal(size=5)
+    y = X @ w + rng.normal(size=200)
+    found = []
+    for rate in RATES:
+        glm = bd.GLM(X[:100], y[:100], rate=rate)
+        idata = glm.fit(500, chains=1, random_seed=rng)
+        pairs = [(idata.posterior["w"], w)] + [
+            (glm.predict(idata, X[100:], noise=noise, random_seed=rng).predictions["y"], y[100:])
+            for noise in ("posterior", "loo")
+        ]
+        bounds = [np.quantile(draws[0], [0.05, 0.95], axis=0) for draws, _ in pairs]
+        found.append(
+            [np.mean((lo < t) & (t < hi)) for (lo, hi), (_, t) in zip(bounds, pairs, strict=True)]
+        )
+    return 100 * np.transpose(found)
+
+
+def missing(split: int) -> np.ndarray:
+    """Log loss on whole test rows, and with half their values replaced by the training median."""
+    X, y = load_breast_cancer(return_X_y=True)
+    X, X_test, y, y_test = train_test_split(X, y, train_size=100, stratify=y, random_state=split)
+    lost = np.random.default_rng(split).random(X_test.shape) < 0.5
+    fits = [BayesianDropoutClassifier(rate).fit(X, y) for rate in RATES]
+    # What is left is doubled about the median, as dropout at rate ½ would have it.
+    centre = np.median(X, axis=0)
+    tests = (X_test, centre + np.where(lost, 0, 2 * (X_test - centre)))
+    return np.array([[log_loss(y_test, fit.predict_proba(t)) for fit in fits] for t in tests])
+
+
+def main() -> None:
+    print(f"| rate | {' | '.join(map(str, RATES))} |")
+    rng = np.random.default_rng(0)
+    covered = np.array([coverage(rng) for _ in range(100)])
+    for k, label in enumerate(("coefficients", 'new y, noise="posterior"', 'new y, noise="loo"')):
+        show(label, covered[:, k], 1)
+    losses = np.array([missing(split) for split in range(20)])
+    for k, label in enumerate(("whole rows", "half the values missing")):
+        show(label, losses[:, k], 3)
+
+
+if __name__ == "__main__":
+    main()
