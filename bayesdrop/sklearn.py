@@ -20,7 +20,7 @@ from bayesdrop._numerics.glm.mode import fit_mode
 from bayesdrop._numerics.glm.objective import Likelihood, LogPosterior
 from bayesdrop._numerics.glm.precision import Tall
 from bayesdrop._numerics.glm.problem import Problem, Setting, check_prior_scale
-from bayesdrop._numerics.glm.wide import LARGEST_FACTOR
+from bayesdrop._numerics.glm.rows import LARGEST_FACTOR
 
 __all__ = ["BayesianDropoutClassifier", "BayesianDropoutRegressor"]
 

@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 from scipy import sparse
+from sklearn.decomposition import PCA
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import BayesianRidge, LogisticRegressionCV, RidgeCV
 from sklearn.metrics import accuracy_score, log_loss, mean_squared_error
@@ -25,10 +26,13 @@ from benchmarks import accuracy_data as data
 def regressors(text):
     # Counts of words are left unscaled and tables are standardised, as is usual for these peers.
     prepare = FunctionTransformer(sparse.csr_array.toarray) if text else StandardScaler()
+    # A rotation onto the training rows' span changes no prediction, and spares BayesianRidge
+    # a words × words matrix.
+    rotate = PCA(svd_solver="full") if text else "passthrough"
     return {
         "dropout": BayesianDropoutRegressor(),
         "RidgeCV": make_pipeline(prepare, RidgeCV(np.logspace(-4, 5, 50))),
-        "BayesianRidge": make_pipeline(prepare, BayesianRidge()),
+        "BayesianRidge": make_pipeline(prepare, rotate, BayesianRidge()),
     }
 
 

@@ -25,7 +25,11 @@ DRAWS = 200
 
 
 def dense(rows, rng):
-    return rng.standard_normal((rows, 100))
+    return rng.standard_normal((rows, 50))
+
+
+def wide(columns, rng):
+    return rng.standard_normal((500, columns))
 
 
 def words(rows, rng, each=50):
@@ -41,8 +45,13 @@ def fuller(each, rng):
     return words(20_000, rng, each)
 
 
-# The data, and its size before it grows tenfold: rows, or for `fuller` non-zeros in each row.
-SHAPES = {"dense": (dense, 20_000), "sparse": (words, 20_000), "fuller": (fuller, 20)}
+# The data, and its size before it grows tenfold: rows, columns or non-zeros in each row.
+SHAPES = {
+    "dense": (dense, 30_000),
+    "wide": (wide, 4000),
+    "sparse": (words, 20_000),
+    "fuller": (fuller, 20),
+}
 CASES = [f"{shape}-{method}" for shape in SHAPES for method in ("conjugate", "laplace")]
 
 
@@ -56,8 +65,10 @@ def measure(make, size, method):
     """Seconds, then the bytes of X, of the extra memory and of the whole process."""
     warnings.simplefilter("ignore", ApproximationWarning)  # Pareto k, with 100,000 parameters.
     rng = np.random.default_rng(0)
-    for small in (dense(50, rng), sparse.csr_array(dense(50, rng))):
-        fit(small, rng.normal(size=50), method, 5)
+    small = dense(200, rng)[:, :3]  # Imports and kernels load here.
+    fit(
+        small if make in (dense, wide) else sparse.csr_array(small), rng.normal(size=200), method, 5
+    )
     X = make(size, rng)
     h = X @ rng.normal(size=X.shape[1])
     h = 2 * (h - h.mean()) / h.std() + rng.logistic(size=len(h))

@@ -1,5 +1,8 @@
 """Predictions, leave-one-out and the choice of rate."""
 
+import _thread
+import threading
+
 import arviz as az
 import numpy as np
 import pandas as pd
@@ -213,6 +216,20 @@ def test_a_long_search_shows_progress_and_an_interrupted_one_stops_it(monkeypatc
     with pytest.raises(KeyboardInterrupt):
         bd.GLM(*table()[:2])
     assert events == ["start", "stop"]
+
+
+def test_an_interrupted_fit_leaves_the_model_usable():
+    X, y, _ = table("bernoulli", rows=5000)
+    glm, untouched = (bd.GLM(X, y, family="bernoulli", rate=0.3) for _ in range(2))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("bayesdrop._numerics.glm.laplace.pareto_draws", lambda *sizes: 30)
+        expected = draws_of(fit(untouched))
+        patch.setattr("bayesdrop._numerics.glm.laplace.pareto_draws", lambda *sizes: 100_000)
+        threading.Timer(0.2, _thread.interrupt_main).start()
+        with pytest.raises(KeyboardInterrupt):
+            fit(glm)
+        patch.setattr("bayesdrop._numerics.glm.laplace.pareto_draws", lambda *sizes: 30)
+        np.testing.assert_array_equal(draws_of(fit(glm)), expected)
 
 
 def test_loo_is_within_a_nat_of_refits_on_pima():

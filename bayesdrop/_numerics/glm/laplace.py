@@ -17,6 +17,8 @@ from bayesdrop._numerics.pareto import PARETO_DRAWS
 MOST_FOR_EXACT_HESSIAN = 400  # Each parameter costs one more gradient.
 _DIFFERENCE_STEP = 1e-4  # in posterior sds
 _FEWEST_PARETO_DRAWS = 200
+_PILOT_DRAWS = 40
+_HOPELESS_SPREAD = 40.0  # nats, from the median log ratio to the largest
 _PARETO_WORK = 2e7  # draws × (rows + parameters)
 
 
@@ -44,9 +46,18 @@ def draw_laplace(
     else:
         points, log_q = _draw_from_rows(density, mode, max(count, scored), rng)
         hessian = "exact" if rows_suffice else "row curvature"
-    log_p = (target or density).at_many(points[:scored], gradient=False).value
-    kept = points if count == len(points) else points[:count].copy()
-    return Draws(kept, log_p - log_q[:scored], hessian)
+    log_ratios = _log_ratios(target or density, points[:scored], log_q[:scored])
+    return Draws(points if count == len(points) else points[:count].copy(), log_ratios, hessian)
+
+
+def _log_ratios(density: LogPosterior, points: NDArray, log_q: NDArray) -> NDArray:
+    """Each costs a pass over the rows, so a hopeless case stops after the first few."""
+    first, rest = np.split(points, [_PILOT_DRAWS])
+    ratios = density.at_many(first, gradient=False).value - log_q[:_PILOT_DRAWS]
+    finite = np.sort(ratios[np.isfinite(ratios)])
+    if not len(rest) or (len(finite) and finite[-1] - np.median(finite) > _HOPELESS_SPREAD):
+        return ratios
+    return np.r_[ratios, density.at_many(rest, gradient=False).value - log_q[_PILOT_DRAWS:]]
 
 
 def _exact_normal(density: LogPosterior, mode: Mode) -> Normal:

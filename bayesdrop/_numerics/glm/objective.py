@@ -51,7 +51,7 @@ class _Form:
         theta = points[..., :size].reshape(*points.shape[:-1], -1, self.outputs)
         return theta, points[..., size:]
 
-    def expected(self, point: NDArray, block: Any, *rows: Any) -> Expected:
+    def expected(self, point: NDArray, gradient: bool, block: Any, *rows: Any) -> Expected:
         (Z, terms), (y, offset, trials, weights) = block, rows
         theta, logs = self.split(point)
         if self.family == "categorical":
@@ -65,7 +65,15 @@ class _Form:
         elif len(logs):
             params[OWN_PARAMETER[self.family]] = np.exp(logs[0])
         return expected_loglik(
-            self.family, y, mu, params, terms, w, row_weights=weights, gaussian=self.gaussian
+            self.family,
+            y,
+            mu,
+            params,
+            terms,
+            w,
+            row_weights=weights,
+            gaussian=self.gaussian,
+            gradient=gradient,
         )
 
     def evaluate(self, points: NDArray, gradient: bool, block: Any, *rows: Any) -> Evaluation:
@@ -75,7 +83,7 @@ class _Form:
         gradients = np.empty(points.shape if gradient else 0)
         with np.errstate(all="ignore"):  # An optimiser backs away from what is not finite.
             for index, point in enumerate(points):
-                found = self.expected(point, block, *rows)
+                found = self.expected(point, gradient, block, *rows)
                 values[index] = weights @ found.rows
                 if gradient:
                     gradients[index] = self._gradient(point, found, Z, weights)
@@ -84,7 +92,9 @@ class _Form:
 
     def pointwise(self, points: NDArray, block: Any, *rows: Any) -> NDArray:
         with np.errstate(over="ignore", invalid="ignore"):
-            return np.stack([self.expected(point, block, *rows).rows for point in points], axis=1)
+            return np.stack(
+                [self.expected(point, False, block, *rows).rows for point in points], axis=1
+            )
 
     def _gradient(self, point: NDArray, found: Expected, Z: Matrix, weights: NDArray) -> NDArray:
         d_mu = weights[:, None] * found.d_mu.reshape(len(weights), -1)

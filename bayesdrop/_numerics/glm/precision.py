@@ -64,7 +64,7 @@ class Precision(ABC):
         n, d = self._design.shape
         draws, lengths = np.empty((count, d + 1)), np.empty(count)
         root_weights = np.sqrt(np.maximum(self._weights, 1e-300))[:, None]
-        step = int(np.clip(VALUES_AT_ONCE // max(n, d), 1, 256))
+        step = int(np.clip(VALUES_AT_ONCE // (n + d) // 8 * 8, 8, 256))
         for start in range(0, count, step):
             size = min(step, count - start)
             x = self._root @ rng.standard_normal((d + 1, size))
@@ -89,7 +89,7 @@ class Precision(ABC):
         """A sparse R with R Rᵀ = D⁻¹."""
         scales, pieces, start = self._diagonal**-0.5, [], 0
         for place, block in self._blocks:
-            pieces += [sparse.diags_array(scales[start : place.start]), inverse_root(block)]
+            pieces += [sparse.diags_array(scales[start : place.start]), inverse_root(block.copy())]
             start = place.stop
         return sparse.csr_array(sparse.block_diag([*pieces, sparse.diags_array(scales[start:])]))
 
@@ -131,8 +131,8 @@ class Tall(Precision):
 
 
 def inverse_root(matrix: NDArray) -> NDArray:
-    """An upper triangular R with R Rᵀ = matrix⁻¹."""
-    factor = linalg.cholesky(matrix, check_finite=False)
+    """An upper triangular R with R Rᵀ = matrix⁻¹, in the place of that symmetric matrix."""
+    factor = linalg.cholesky(matrix.T, overwrite_a=True, check_finite=False)
     return linalg.lapack.dtrtri(factor, overwrite_c=True)[0]
 
 

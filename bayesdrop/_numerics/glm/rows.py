@@ -11,8 +11,9 @@ from scipy import sparse
 
 Matrix = Any  # A two-dimensional ndarray or a CSR array.
 
+LARGEST_FACTOR = 4000  # The side of the largest dense matrix that is factorised.
 _BLOCK_VALUES = 2**19
-_FEWEST_BLOCK_ROWS = 256
+_FEWEST_BLOCK_ROWS = 256  # Where each block may return a d × d matrix.
 
 
 class Rows:
@@ -37,7 +38,7 @@ class Rows:
             step = int(n * max(_BLOCK_VALUES, 20 * d) / max(X.nnz, 1))
         else:
             step = _BLOCK_VALUES // max(d, 1)
-        step = max(step, _FEWEST_BLOCK_ROWS)
+        step = max(step, _FEWEST_BLOCK_ROWS if d < LARGEST_FACTOR else 8)
         blocks = [X] if step >= n else [X[start : start + step] for start in range(0, n, step)]
         return cls(blocks, [block.shape[0] for block in blocks])
 

@@ -7,10 +7,9 @@ from scipy import sparse
 from bayesdrop._numerics.glm.curvature import Curvature
 from bayesdrop._numerics.glm.design import Design
 from bayesdrop._numerics.glm.precision import JITTER, VALUES_AT_ONCE, Precision, Tall, inverse_root
-from bayesdrop._numerics.glm.rows import Matrix, dense, squared
+from bayesdrop._numerics.glm.rows import LARGEST_FACTOR, Matrix, dense, squared
 from bayesdrop.exceptions import ConvergenceWarning, _warn
 
-LARGEST_FACTOR = 4000  # The side of the largest dense matrix that is factorised.
 _CG_TOLERANCE = 1e-6
 _CG_STEPS = 5000
 _ROUGH_TOLERANCE = 0.3
@@ -63,7 +62,12 @@ class Wide(Precision):
 
     def _whitened(self, design: Design) -> tuple[Matrix, NDArray]:
         """A R, as a matrix as sparse as Z and a vector to add to each of its rows."""
-        return design.matrix() @ self._root[1:], self._root.T @ np.r_[1.0, -design.shift]
+        root, first = self._root[1:], self._root.T @ np.r_[1.0, -design.shift]
+        if sparse.issparse(design.rows.blocks[0]):
+            return design.matrix() @ root, first
+        rows = np.empty((design.shape[0], len(first)))
+        list(design.rows.map(lambda Z, part: np.copyto(part, Z @ root), rows))
+        return rows, first
 
 
 class Iterative(Precision):
@@ -86,7 +90,6 @@ class Iterative(Precision):
 
     def _iterate(self, residual: NDArray, tolerance: float, steps: int) -> tuple[NDArray, bool]:
         """SciPy's takes one column at a time; many at once share each pass over Z."""
-        design, weights = self._design, self._weights[:, None]
         scales = (self._curvature.gram_diagonal + self._diagonal)[:, None]
         x, direction = np.zeros_like(residual), residual / scales
         size = np.einsum("jk,jk->k", residual, direction)
@@ -94,13 +97,16 @@ class Iterative(Precision):
         for _ in range(steps):
             if np.all(size <= goal):
                 return x, True
-            image = design.tdot(weights * design.dot(direction)) + self._times_penalty(direction)
+            image = self._design.tdot(self._weights[:, None] * self._design.dot(direction))
+            image += self._times_penalty(direction)
             step = size / np.maximum(np.einsum("jk,jk->k", direction, image), 1e-300)
-            x += step * direction
-            residual -= step * image
-            guided = residual / scales
+            image *= step  # In place: with many columns these arrays are far past any cache.
+            residual -= image
+            x += np.multiply(step, direction, out=image)
+            guided = np.divide(residual, scales, out=image)
             size, last = np.einsum("jk,jk->k", residual, guided), size
-            direction = guided + size / np.maximum(last, 1e-300) * direction
+            direction *= size / np.maximum(last, 1e-300)
+            direction += guided
         return x, False
 
     def variance(self, new: Design) -> NDArray:
