@@ -40,21 +40,30 @@ def conjugate():
 
 def runs(name):
     """(method, a function that fits it), the peer first."""
-    case = large_logistic()[0] if name == "large" else CASES[name]()
+    case = CASES[name]()
     methods = {PEER: {"method": "nuts", "nuts_sampler": "pymc"}}
     methods |= {method: options for method, (options, *_) in METHODS.items()}
-    if name == "large":
-        methods = {method: methods[method] for method in (PEER, "step", "split HMC")}
-        methods["NUTS on equation (10)"] = {"method": "nuts", "expectation": "gaussian"}
-    elif name in ("logistic", "non-affine"):
+    if name in ("logistic", "non-affine"):
         methods = {method: methods[method] for method in methods if "VB," not in method}
         del methods["ADVI, diagonal"]
     # The references are found here, off the clock.
     _ = case.truth, "ADVI, diagonal" in methods and case.mean_field
     for method, options in methods.items():
-        yield method, partial(fit, case, options, 1000 if name == "large" else 2000)
+        yield method, partial(fit, case, options)
     if name == "linear":
         yield "conjugate (`GLM`)", conjugate
+
+
+def large():
+    """The step where equation (10), its surrogate, is far from the posterior."""
+    case, gaussian_mode = large_logistic()
+    options = {"tune": 300, "chains": 1, "random_seed": 1, "progressbar": False}
+    idata = bd.sample(1200, model=case.model, method="step", **options)
+    error, ratio = Moments.of(idata).errors(case.truth)
+    bias = np.max(np.abs(gaussian_mode - case.truth.mean) / case.truth.sd)
+    print(f"20,000 rows: equation (10) is {bias:.1f} sd off; the step {error:.2f} sd, ", end="")
+    print(f"sd ratio {ratio:.2f}, {diagnostic(idata)}", end="")
+    print(f", sd of its correction {float(idata.sample_stats['correction'].std()):.2f}")
 
 
 def diagnostic(idata):
@@ -70,7 +79,7 @@ def main(names):
     warnings.filterwarnings("ignore", ".*Pareto k")  # The table shows it.
     print("| case | method | mean error | sd ratio | seconds | × PyMC's NUTS | diagnostic |")
     print("| --- " * 7 + "|")
-    for name in names:
+    for name in (name for name in names if name != "large"):
         times = {}
         for method, run in runs(name):
             start = time.perf_counter()
@@ -79,6 +88,8 @@ def main(names):
             error, ratio = Moments.of(idata).errors(truth)
             figures = f"{error:.2f} | {ratio:.2f} | {seconds:.1f} | {seconds / times[PEER]:.2f}"
             print(f"| {name} | {method} | {figures} | {diagnostic(idata)} |", flush=True)
+    if "large" in names:
+        large()
 
 
 if __name__ == "__main__":

@@ -43,7 +43,8 @@ class SplitHMC:
         """The next state, and the error in the energy: infinite if the density was undefined."""
         momentum = rng.standard_normal(len(start.z))
         energy = momentum @ momentum / 2 - start.value
-        angle = rng.uniform(0.8, 1.2) * np.pi / 2 / self.steps
+        # A little past a quarter turn, to offset the correlation that rejections bring.
+        angle = rng.uniform(1.0, 1.25) * np.pi / 2 / self.steps
         cos, sin, state = np.cos(angle), np.sin(angle), start
         # This kick is exact for a constant force, as when the normal is merely off centre.
         kick = np.tan(angle / 2)

@@ -74,7 +74,7 @@ def test_without_the_variance_term_it_misses_its_limit(frozen, monkeypatch):
 
 def test_the_tilt_keeps_acceptance_high_where_the_gaussian_approximation_is_far_off():
     case, gaussian_mode = large_logistic()
-    idata = bd.sample(1500, tune=200, model=case.model, method="step", **QUIET | {"chains": 1})
+    idata = bd.sample(1200, tune=300, model=case.model, method="step", **QUIET | {"chains": 1})
     error, ratio = Moments.of(idata).errors(case.truth)
     assert error < 0.1
     assert abs(ratio - 1) < 0.1
