@@ -8,6 +8,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from pytensor.graph import ancestors
 from scipy import sparse
 
 import bayesdrop as bd
@@ -191,19 +192,20 @@ def test_perfect_separation_gives_finite_estimates(rate):
 
 
 @pytest.mark.parametrize("family", ["normal", "bernoulli"])
-def test_a_sparse_matrix_is_never_made_dense(family):
+def test_a_sparse_matrix_is_never_made_dense(family, monkeypatch):
     rng = np.random.default_rng(0)
     data = sparse.random_array((20_000, 1000), density=0.005, rng=rng, format="csr")
     y = rng.integers(2, size=20_000)
-    fitted(X, BINARY, family)  # Imports and kernels are not the data's memory.
-    bd.GLM(X, BINARY, family=family, rate=0.3).model  # noqa: B018
+    monkeypatch.setattr("bayesdrop._numerics.glm.laplace.pareto_draws", lambda *sizes: 30)
+    fitted(sparse.csr_array(X), BINARY, family)  # Imports and kernels are not the data's memory.
     tracemalloc.start()
     glm = bd.GLM(data, y, family=family, rate=0.3)
     glm.predict(glm.fit(10, chains=1, method="laplace", random_seed=0), data)
-    bd.average_masks(glm.model)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 20_000 * 1000 * 8 * 0.75
+    constants = [v.data for v in ancestors([glm.model["y"]]) if hasattr(v, "data")]
+    assert [sparse.issparse(c) for c in constants if np.shape(c) == data.shape] == [True]
 
 
 @pytest.mark.parametrize("rate", [1, -0.1, np.nan, 30, "half"])

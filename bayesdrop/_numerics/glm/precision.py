@@ -137,6 +137,6 @@ def inverse_root(matrix: NDArray) -> NDArray:
 
 
 def _squared_lengths(root: NDArray, first: NDArray, X: Matrix) -> NDArray:
-    step = max(VALUES_AT_ONCE // len(first), 1)
+    step = max(VALUES_AT_ONCE // 8 // len(first), 1)
     pieces = (X[start : start + step] @ root + first for start in range(0, X.shape[0], step))
     return np.concatenate([np.einsum("ij,ij->i", piece, piece) for piece in pieces])
