@@ -206,7 +206,7 @@ def _source_axis(var: Variable, axis: int) -> int:
         if op.idx_list[:1] == (slice(None),) and len(indices) == 1:
             return 0
         # A categorical likelihood picks p[i, yᵢ].
-        first = constant_value(indices[0]) if isinstance(op.idx_list[0], int) else None
+        first: Any = constant_value(indices[0]) if isinstance(op.idx_list[0], int) else None
         in_order = np.arange(shape_of(source)[0]).reshape(-1, *[1] * (var.ndim - 1))
         if len(op.idx_list) == source.ndim == len(indices) and np.array_equal(first, in_order):
             return 0

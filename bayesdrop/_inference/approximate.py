@@ -95,7 +95,9 @@ def _fit(
     if method == "laplace":
         return laplace(log_density, start, diagonal=diagonal)
     first = _first_normal(log_density, start, diagonal)
-    limits = {name: options[name] for name in ("tolerance", "max_iterations") if name in options}
+    limits: dict[str, Any] = {
+        name: options[name] for name in ("tolerance", "max_iterations") if name in options
+    }
     if method == "advi":
         return advi(log_density, first, rng, **limits)
     if flat.sampled:

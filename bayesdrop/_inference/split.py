@@ -35,7 +35,7 @@ def is_worth_trying(density: MaskedDensity, expectations: dict[str, str]) -> boo
     masks = {mask.name for mask in density.affine.masks.values()}
     size = sum(prod(shape_of(rv)) for rv in density.model.free_RVs if rv.name not in masks)
     is_tall = size <= min(_MOST_PARAMETERS, sum(rows) / _ROWS_PER_PARAMETER)
-    return is_tall and bool(np.dot(rows, entries) >= _FEWEST_TERMS)
+    return is_tall and bool(np.array(rows) @ np.array(entries) >= _FEWEST_TERMS)
 
 
 def run_split_hmc(

@@ -97,7 +97,7 @@ class DropoutStep(BlockedStep):
         cls, density: MaskedDensity, expectations: dict[str, str], settings: Settings
     ) -> tuple["DropoutStep", pm.Model]:
         """The step for a model with neither masks nor thinned variables, and that model."""
-        step = cls.__new__(cls, model=density.model)
+        step = BlockedStep.__new__(cls, model=density.model)
         step._prepare(density, expectations, settings)
         step.vars, step._masks, step._data = step._target.model.value_vars, [], {}
         return step, step._target.model

@@ -54,8 +54,8 @@ class SplitHMC:
                 z, momentum = cos * state.z + sin * momentum, cos * momentum - sin * state.z
                 state = self.state_at(z)
                 momentum = momentum + kick * state.force
-            error = momentum @ momentum / 2 - state.value - energy
-        error = float(error) if np.isfinite(error) else np.inf
+            error = float(momentum @ momentum / 2 - state.value - energy)
+        error = error if np.isfinite(error) else np.inf
         return (state if rng.exponential() > error else start), error
 
 
