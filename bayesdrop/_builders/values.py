@@ -19,8 +19,8 @@ def is_dask(values: Any) -> bool:
 
 def as_array(values: Any) -> NDArray:
     """As ``np.asarray``, but numbers beside text stay numbers and masked values are missing."""
-    if np.ma.isMaskedArray(values):
-        return values.astype(float if values.dtype.kind in "biuf" else object).filled(np.nan)
+    if isinstance(values, np.ma.MaskedArray):
+        return np.ma.filled(values.astype(float if values.dtype.kind in "biuf" else object), np.nan)
     array = np.asarray(values)
     if array.dtype.kind == "U" and not isinstance(values, np.ndarray):
         return np.asarray(values, dtype=object)
