@@ -1,0 +1,67 @@
+import re
+
+import nbformat
+import pytest
+
+from notebooks.execute import FOLDER, NOTEBOOKS, execute, main
+
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+DEBRIS = re.compile(
+    r"Warning\b|\x1b\[|\r|[━█]|Output\(\)"  # warnings and progress bars
+    r"|(?<![\w/.<])/(home|Users|root|work|tmp|opt|usr)/|[A-Z]:\\\\?Users|site-packages"  # paths
+    r"| at 0x[0-9a-f]+>"  # an object shown by mistake
+)
+
+
+def outputs(notebook):
+    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
+
+
+def figures(notebook):
+    return sum("image/png" in output.get("data", {}) for output in outputs(notebook))
+
+
+def faults(notebook):
+    for output in outputs(notebook):
+        data = output.get("data", {})
+        if output.output_type == "error" or output.get("name") == "stderr":
+            yield output
+        texts = [] if any(kind.startswith("image/") for kind in data) else data.values()
+        yield from filter(DEBRIS.search, [output.get("text", ""), *texts])
+
+
+def test_index_links_all_nine():
+    links = re.findall(r"\]\((\w+\.ipynb)\)", (FOLDER / "README.md").read_text(encoding="utf-8"))
+    assert links == [path.name for path in NOTEBOOKS]
+    assert len(links) == 9
+
+
+@pytest.mark.parametrize(
+    "text", ["UserWarning: no", "Sampling ━━━━ 10%", "in /home/me/x.py", "<Legend at 0x7f00>"]
+)
+def test_debris_is_recognised(text):
+    cell = nbformat.v4.new_code_cell(outputs=[nbformat.v4.new_output("stream", text=text)])
+    assert list(faults(nbformat.v4.new_notebook(cells=[cell]))) == [text]
+
+
+@each_notebook
+def test_committed_outputs_are_complete_and_clean(path):
+    notebook = nbformat.read(path, as_version=4)
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in code] == list(range(1, len(code) + 1))
+    assert not any(cell.metadata for cell in notebook.cells)
+    assert list(faults(notebook)) == []
+    assert figures(notebook) >= 2
+    assert path.stat().st_size < 500_000
+
+
+@each_notebook
+def test_runs_at_a_small_size(path, monkeypatch):
+    monkeypatch.setenv("BAYESDROP_QUICK", "1")
+    monkeypatch.delenv("MPLBACKEND", raising=False)  # The kernel's own backend shows the figures.
+    assert figures(execute(path)) == figures(nbformat.read(path, as_version=4))
+
+
+def test_an_unknown_name_is_refused():
+    with pytest.raises(SystemExit, match="No notebook starts with 'radon'"):
+        main(["radon"])
