@@ -150,6 +150,8 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
     coef_ : ndarray of shape (1, n_features), or (n_classes, n_features) for more than two
         The posterior mode.
     intercept_ : ndarray of shape (1,) or (n_classes,)
+    expectation_ : str
+        ``"exact"``, or ``"gaussian"`` where more than two classes need that approximation.
     rate_ : float
     rate_selection_ : RateSelection or None
         With ``rate="cv"``, the score of every rate.
@@ -180,6 +182,7 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
         theta, _ = density.likelihood.split(mode.point)
         self.coef_ = theta[1:].T.copy()
         self.intercept_ = theta[0] - self.coef_ @ problem.design.mean
+        self.expectation_ = "gaussian" if count > 2 and setting.rate else "exact"
         self._variance = None
         if count == 2 and X.shape[1] <= min(weights.sum(), LARGEST_FACTOR - 1):
             curvature = Curvature(problem.design, np.maximum(mode.at.curvature[:, 0], 0.0))

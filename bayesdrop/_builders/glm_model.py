@@ -45,7 +45,7 @@ def build_model(
         )
         entries = design.entries if design.shared or by_class else None
         w_tilde = Dropout("w_tilde", w, setting.rate, mask_entries=entries)
-        h = pt.dot(design.center, w) + _product(design.matrix(), w_tilde)
+        h = pt.dot(design.center, w) + design_times(design.matrix(), w_tilde)
         at_mean_row = pt.dot(design.mean, w)
         if groups is not None:
             effect = _group_effect(problem, np.bincount(groups))
@@ -115,7 +115,7 @@ def _noise_scale(problem: Problem) -> Any:
     )
 
 
-def _product(Z: Any, w: Any) -> Any:
+def design_times(Z: Any, w: Any) -> Any:
     if sparse.issparse(Z):
         return pytensor.sparse.dot(pytensor.sparse.as_sparse_variable(sparse.csr_matrix(Z)), w)
     return pt.dot(Z, w)

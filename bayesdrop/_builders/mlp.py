@@ -117,7 +117,7 @@ class MLP(Builder):
         -------
         xarray.DataTree
         """
-        from bayesdrop._inference.mcmc import _warn_if_unconverged
+        from bayesdrop._inference.mcmc import warn_if_unconverged
         from bayesdrop._inference.sample import sample
 
         if method == "auto" and self._is_sampled and kwargs.get("expectation", "auto") == "auto":
@@ -134,7 +134,7 @@ class MLP(Builder):
             tree = xr.DataTree.from_dict(
                 {"posterior": group, "sample_stats": idata["sample_stats"]}
             )
-            _warn_if_unconverged(tree, list(fitted))
+            warn_if_unconverged(tree, list(fitted))
         return idata
 
     def predict(

@@ -43,7 +43,7 @@ class Network:
     def model(self, inputs: Any, y: NDArray, features: list[Any]) -> "pm.Model":
         import pymc as pm
 
-        from bayesdrop._builders.glm_model import _product
+        from bayesdrop._builders.glm_model import design_times
         from bayesdrop._graph.node import Dropout
 
         dims, width = self.dims(), inputs.shape[1]
@@ -52,7 +52,7 @@ class Network:
             for k, next_width in enumerate(self.hidden, 1):
                 w = pm.Normal(f"w_{k}", 0, self.prior_scale / np.sqrt(width), dims=dims[f"w_{k}"])
                 bias = pm.Normal(f"b_{k}", 0, _BIAS_SD, dims=dims[f"b_{k}"])
-                active = pm.math.tanh(bias + _product(units, w))
+                active = pm.math.tanh(bias + design_times(units, w))
                 units = Dropout(f"h_{k}_tilde", active, self.rate, mask_dims=f"unit_{k}")
                 width = next_width
             w = pm.Normal("w", 0, _OUTPUT_GAIN * self.prior_scale / np.sqrt(width), dims=dims["w"])

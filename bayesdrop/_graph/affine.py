@@ -68,7 +68,7 @@ class AffineAnalysis:
         by_law: dict[MaskLaw, list[Block]] = {}
         for block in blocks:
             if (block := block.pruned()).entries.size:
-                by_law.setdefault(self._mask_of(block.entries[0]).law, []).append(block)
+                by_law.setdefault(self.mask_of(block.entries[0]).law, []).append(block)
         found = [self._merged(joined(blocks), law) for law, blocks in by_law.items()]
         return [part for part in found if part.terms.matrix.shape[1]]
 
@@ -92,7 +92,7 @@ class AffineAnalysis:
                     needed.update(node.inputs[k] for k in masked)
         return steps[::-1]
 
-    def _mask_of(self, entry: int) -> Mask:
+    def mask_of(self, entry: int) -> Mask:
         return max((m for m in self.masks.values() if m.offset <= entry), key=lambda m: m.offset)
 
     def _merged(self, block: Block, law: MaskLaw) -> WeightedTerms:

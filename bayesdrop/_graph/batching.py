@@ -38,7 +38,7 @@ def sum_over(graph: Variable, batches: dict[Variable, Any]) -> Variable:
     def vectorised(*chunks: Variable) -> Variable:
         return vectorize_graph(graph, replacing(chunks)).sum(0)
 
-    if _passes_through_sparse(graph, batches):
+    if passes_through_sparse(graph, batches):
         # PyTensor's sparse products take no batch.
         return _scanned(lambda *ones: substitute(graph, replacing(ones)), values)
     most = max(1, _BATCH_ELEMENTS // largest_intermediate(graph, batches))
@@ -52,7 +52,7 @@ def _scanned(step: Any, sequences: list[Variable]) -> Variable:
     return pytensor.scan(step, sequences=sequences, return_updates=False).sum(0)
 
 
-def _passes_through_sparse(graph: Variable, inputs: Iterable[Variable]) -> bool:
+def passes_through_sparse(graph: Variable, inputs: Iterable[Variable]) -> bool:
     moved = downstream(inputs, [graph])
     nodes = (node for node in toposort([graph]) if node.outputs[0] in moved)
     return any(isinstance(v.type, SparseTensorType) for node in nodes for v in node.inputs)

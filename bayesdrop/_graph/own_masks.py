@@ -23,7 +23,7 @@ from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 from scipy import sparse
 
 from bayesdrop._graph.affine import AffineAnalysis, Mask
-from bayesdrop._graph.batching import _passes_through_sparse, largest_intermediate
+from bayesdrop._graph.batching import largest_intermediate, passes_through_sparse
 from bayesdrop._graph.evaluation import (
     NotApplicable,
     constant_value,
@@ -151,7 +151,7 @@ class OwnMasks:
         """`var` once for each row's masks, along a new first axis."""
         masks = {v: m for v, m in self._affine.masks.items() if var in downstream([v], [var])}
         too_large = n_rows * largest_intermediate(var, masks) > _MOST_ELEMENTS
-        if too_large or _passes_through_sparse(var, masks):
+        if too_large or passes_through_sparse(var, masks):
             raise NotApplicable
         batches = {
             v: self._slot(m, np.arange(n_rows * m.rates.size).reshape(-1, *m.rates.shape))
@@ -167,7 +167,7 @@ class OwnMasks:
             cells = sparse.coo_array(block.matrix)
             if not cells.nnz:
                 continue
-            mask = self._affine._mask_of(block.entries[0])
+            mask = self._affine.mask_of(block.entries[0])
             entry = block.entries[cells.col] - mask.offset
             row = np.unravel_index(cells.row, shape)[axis].astype(np.int64)
             kept = self._slot(mask, row * mask.rates.size + entry)

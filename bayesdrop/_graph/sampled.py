@@ -11,7 +11,7 @@ from pytensor.graph import Variable, vectorize_graph
 from pytensor.graph.traversal import ancestors
 
 from bayesdrop._graph.affine import AffineAnalysis, Mask
-from bayesdrop._graph.batching import _passes_through_sparse, largest_intermediate
+from bayesdrop._graph.batching import largest_intermediate, passes_through_sparse
 from bayesdrop._graph.density import DensityTerm
 from bayesdrop._graph.evaluation import NotApplicable, substitute
 from bayesdrop._graph.own_masks import OwnMasks
@@ -81,7 +81,7 @@ class SampledTerms:
             return total
         self.work += largest_intermediate(total, slots)
         batches = dict(pair for mask in term.masks for pair in self._feed(mask, slots))
-        if not _passes_through_sparse(total, slots):
+        if not passes_through_sparse(total, slots):
             return vectorize_graph(total, batches)
         return pytensor.scan(
             lambda *draw: substitute(total, dict(zip(batches, draw, strict=True))),

@@ -66,7 +66,7 @@ def run_chains(model: AveragedModel, method: str, options: dict[str, Any]) -> Da
         chosen = points[:: max(1, len(points) // _ERROR_POINTS)]
         attrs["expectation_error"] = report_mask_error(model._replicates(chosen))
     if options.get("compute_convergence_checks", True):
-        _warn_if_unconverged(idata, free)
+        warn_if_unconverged(idata, free)
 
     if wanted is not None:
         posterior = posterior[wanted]
@@ -88,7 +88,7 @@ def _value_points(model: pm.Model, draws: Mapping[str, np.ndarray]) -> list[dict
     return [dict(zip(names, forward(*draw), strict=True)) for draw in zip(*stacked, strict=True)]
 
 
-def _warn_if_unconverged(idata: DataTree, names: list[str]) -> None:
+def warn_if_unconverged(idata: DataTree, names: list[str]) -> None:
     """Warn of gross failures, which PyMC only logs, and under nutpie does not look for."""
     faults = []
     if (

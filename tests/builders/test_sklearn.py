@@ -90,3 +90,9 @@ def test_the_estimators_work_without_pymc():
         "assert not {'pymc', 'pytensor'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(("rows", "used"), [(100, "exact"), (150, "gaussian")])
+def test_the_classifier_says_which_expectation_it_used(rows, used):
+    X, y = load_iris(return_X_y=True)
+    assert BayesianDropoutClassifier(0.2).fit(X[:rows], y[:rows]).expectation_ == used
