@@ -36,7 +36,7 @@ $(READY): pyproject.toml constraints.txt
 	.bootstrap/bin/pip install --quiet uv
 	.bootstrap/bin/uv venv --quiet --allow-existing --python '>=3.12' .venv
 	.bootstrap/bin/uv pip install --quiet --python $(BIN)/python --constraints constraints.txt \
-		--editable '.[all]' --group dev
+		--compile-bytecode --editable '.[all]' --group dev
 	touch $@
 
 clean:

@@ -318,7 +318,7 @@ class GLM(GLMState):
 
 
 def _refuse_options(method: str, options: dict[str, Any]) -> None:
-    for name in (name for name, value in options.items() if value is not None):
+    for name in (name for name, value in options.items() if value is not None and name != "quiet"):
         if name not in ("tune", "cores"):
             raise TypeError(
                 f"A GLM's method={method!r} takes no option {name!r}. For the general methods "

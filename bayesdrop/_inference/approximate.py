@@ -39,7 +39,8 @@ def approximate(
     diagonal = _is_diagonal(method, options.get("covariance"), flat.size)
     count = options.get("n_masks") or _default_count(flat)
     columns = SpinnerColumn(), TextColumn(f"Fitting by {method}"), TimeElapsedColumn()
-    with Progress(*columns, transient=True, disable=not options["progressbar"]) as progress:
+    hidden = options.get("quiet") or not options["progressbar"]
+    with Progress(*columns, transient=True, disable=hidden) as progress:
         progress.add_task(method)
         normal = _fit(method, flat, count, diagonal, options)
         points, _ = normal.draw(chains * options["draws"], rng)

@@ -11,11 +11,11 @@ from bayesdrop._graph.mask import SUFFIX, is_mask
 from bayesdrop._inference.results import check_choice, check_count
 from bayesdrop.exceptions import _warn
 
-_EVERY = {"initvals", "var_names", "n_masks"}
+_EVERY = {"initvals", "var_names", "n_masks", "quiet"}
 _MCMC = _EVERY | {
     *("tune", "cores", "blas_cores", "mp_ctx", "target_accept", "max_treedepth", "nuts_sampler"),
     *("callback", "compute_convergence_checks", "discard_tuned_samples", "keep_warning_stat"),
-    *("progressbar_theme", "quiet"),
+    "progressbar_theme",
 }
 _ITERATIVE = _EVERY | {"covariance", "tolerance", "max_iterations"}
 OPTIONS = {

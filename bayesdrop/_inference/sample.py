@@ -65,8 +65,9 @@ def sample(
     progressbar : bool
         Whether to show progress.
     **kwargs
-        Every method takes ``initvals``, ``var_names`` and ``n_masks``. NUTS and the step take
-        ``cores``, ``target_accept``, ``max_treedepth`` and most other options of `pm.sample`.
+        Every method takes ``var_names`` and ``quiet``, and all but split HMC take ``initvals``
+        and ``n_masks``. NUTS and the step take ``cores``, ``target_accept``, ``max_treedepth``
+        and most other options of `pm.sample`.
         Regression VB and ADVI take ``tolerance`` and ``max_iterations``. An option that the
         method does not take is an error that lists those it does.
 

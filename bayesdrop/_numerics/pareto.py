@@ -25,8 +25,8 @@ def pareto_k(log_ratios: NDArray) -> float:
         return np.inf
     if np.ptp(possible) < _NEGLIGIBLE_SPREAD:
         return 0.0
-    if np.mean(possible == possible.max()) > 0.02:  # The ratios pile up at a bound: no tail.
-        return 0.0
+    if np.sum(possible == possible.max()) > 1 + 0.02 * len(possible):
+        return 0.0  # The ratios pile up at a bound, so they have no tail.
     with np.errstate(all="ignore"):
         _, k = array_stats.psislw(-possible)  # psislw negates its argument.
     # The fit fails when a few ratios are so large that the others underflow.

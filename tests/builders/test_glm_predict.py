@@ -264,11 +264,12 @@ def test_what_a_method_cannot_do_is_said():
     with pytest.raises(TypeError, match="takes no option 'target_accept'"):
         bd.GLM(X, y).fit(target_accept=0.9)
     with pytest.warns(DropoutWarning, match="`tune` has no effect"):
-        bd.GLM(X, y).fit(tune=10)
+        bd.GLM(X, y).fit(tune=10, quiet=True)
 
 
-def test_a_poor_laplace_fit_warns():
-    X, _, _ = table(rows=20, columns=30)
+@pytest.mark.parametrize(("rows", "columns"), [(20, 30), (100, 230)])
+def test_a_poor_laplace_fit_warns(rows, columns):
+    X, _, _ = table(rows=rows, columns=columns)
     with pytest.warns(ApproximationWarning, match="Pareto k"):
         bd.GLM(X, X[:, 0] > 0, family="bernoulli", rate=0).fit(method="laplace", random_seed=0)
 

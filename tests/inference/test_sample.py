@@ -29,7 +29,7 @@ Y = RNG.normal(X @ [1.0, -1.0, 0.0], 0.5)
 def run(model, method="auto", draws=200, random_seed=1, **options):
     if method in ("auto", *METHODS[:3]):
         options = {"tune": 200, "cores": 1} | options
-    options |= {"chains": 2, "random_seed": random_seed, "progressbar": False}
+    options |= {"chains": 2, "random_seed": random_seed, "quiet": True}
     return bd.sample(draws, model=model, method=method, **options)
 
 

@@ -22,9 +22,10 @@ def test_an_exact_approximation_has_no_tail_and_no_warning():
     [
         1.5 * np.random.default_rng(0).exponential(size=2000),
         1e5 * np.random.default_rng(0).normal(size=2000),
+        30 * np.random.default_rng(0).normal(size=40),
         np.where(np.arange(2000) < 1500, np.nan, 0.0),
     ],
-    ids=["heavy", "one draw holds all the weight", "mostly impossible"],
+    ids=["heavy", "one draw holds all the weight", "only a pilot", "mostly impossible"],
 )
 def test_a_poor_approximation_warns(log_ratios):
     with pytest.warns(ApproximationWarning, match="'advi'.*Pareto k"):
