@@ -95,6 +95,7 @@ class BayesianDropoutRegressor(RegressorMixin, _Estimator):
 
     Examples
     --------
+    >>> from bayesdrop.sklearn import BayesianDropoutRegressor
     >>> from sklearn.datasets import load_diabetes
     >>> X, y = load_diabetes(return_X_y=True)
     >>> mean, sd = BayesianDropoutRegressor().fit(X, y).predict(X[:3], return_std=True)
@@ -158,6 +159,7 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
 
     Examples
     --------
+    >>> from bayesdrop.sklearn import BayesianDropoutClassifier
     >>> from sklearn.datasets import load_breast_cancer
     >>> X, y = load_breast_cancer(return_X_y=True)
     >>> BayesianDropoutClassifier(rate=0.1).fit(X, y).predict_proba(X[:3]).shape

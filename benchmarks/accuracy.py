@@ -37,9 +37,9 @@ def regressors(text):
 
 
 def classifiers(text):
-    # Half the step of its default grid, over the range that these data sets need.
+    # alpha is 1/C. This is half the step of its default grid.
     peer = LogisticRegressionCV(
-        alphas=np.logspace(1, -6, 17), scoring="neg_log_loss", max_iter=2000
+        alphas=np.logspace(4, -4, 17), scoring="neg_log_loss", max_iter=2000
     )
     return {
         "dropout": BayesianDropoutClassifier(),

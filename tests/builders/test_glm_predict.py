@@ -1,6 +1,7 @@
 """Predictions, leave-one-out and the choice of rate."""
 
 import _thread
+import signal
 import threading
 
 import arviz as az
@@ -218,6 +219,15 @@ def test_a_long_search_shows_progress_and_an_interrupted_one_stops_it(monkeypatc
     assert events == ["start", "stop"]
 
 
+@pytest.fixture
+def _ctrl_c():
+    """A process started in the background inherits an ignored SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("_ctrl_c")
 def test_an_interrupted_fit_leaves_the_model_usable():
     X, y, _ = table("bernoulli", rows=5000)
     glm, untouched = (bd.GLM(X, y, family="bernoulli", rate=0.3) for _ in range(2))

@@ -32,7 +32,7 @@ def test_rate_zero_is_ridge():
 def test_rate_zero_is_penalised_logistic_regression(family):
     X, y, _ = table(family, rows=200)
     ours = BayesianDropoutClassifier(0, prior_scale=0.5).fit(X, y)
-    peer = LogisticRegression(alpha=4 / len(y), tol=1e-8).fit(X, y)
+    peer = LogisticRegression(alpha=4, tol=1e-8).fit(X, y)
     np.testing.assert_allclose(ours.coef_, peer.coef_, atol=1e-4)
     np.testing.assert_allclose(ours.intercept_, peer.intercept_, atol=1e-4)
 
