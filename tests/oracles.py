@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytensor
+from pymc.pytensorf import rewrite_pregrad
 from scipy import special, stats
 
 INTERPRETED = pytensor.compile.Mode("py", "minimum_compile")
@@ -87,7 +88,9 @@ def interpreted(model, outputs):
 def rows_and_gradient(model, point, wrt="w", name="y"):
     """The log density of each row of one variable, and the gradient of their sum."""
     [rows] = model.logp(vars=[model[name]], sum=False)
-    gradient = pytensor.grad(rows.sum(), model.rvs_to_values[model[wrt]])
+    # PyMC's own densities, which serve at rate 0, rely on these rewrites in their tails.
+    total = rows.sum() if getattr(model, "expectations", None) else rewrite_pregrad(rows.sum())
+    gradient = pytensor.grad(total, model.rvs_to_values[model[wrt]])
     return interpreted(model, [rows, gradient])(point)
 
 

@@ -72,9 +72,11 @@ def test_without_the_variance_term_it_misses_its_limit(frozen, monkeypatch):
     assert frozen("sampled", 5000)[0] > 0.15
 
 
-def test_the_tilt_keeps_acceptance_high_where_the_gaussian_approximation_is_far_off():
+def test_the_tilt_keeps_acceptance_high_where_the_gaussian_approximation_is_far_off(monkeypatch):
+    monkeypatch.setattr(Chain, "_adjust", lambda *_: False)  # Or ℓ itself may replace (10).
     case, gaussian_mode = large_logistic()
-    idata = bd.sample(1200, tune=300, model=case.model, method="step", **QUIET | {"chains": 1})
+    # Some 1,600 effective draws put the limit on means at four Monte Carlo errors.
+    idata = bd.sample(2500, tune=300, model=case.model, method="step", **QUIET | {"chains": 1})
     error, ratio = Moments.of(idata).errors(case.truth)
     assert error < 0.1
     assert abs(ratio - 1) < 0.1
