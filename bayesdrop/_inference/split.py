@@ -1,4 +1,4 @@
-"""Exact draws at one or two gradients each, where the posterior is close to normal."""
+"""Exact draws at a few gradients each, where the posterior is close to normal."""
 
 import time
 from math import prod

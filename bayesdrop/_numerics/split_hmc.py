@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from bayesdrop._numerics.laplace import LogDensity
 from bayesdrop._numerics.normal import Normal
 
-_CENTRING_PAIRS, _PILOT_MOVES = 16, 40
-GOOD_ACCEPTANCE = 0.7
+_CENTRING_PAIRS, _PILOT_MOVES = 16, 50
+# High, because rejections gather in the tails: at 0.8 a chain can rest there for 30 draws.
+GOOD_ACCEPTANCE = 0.93
 
 
 class State(NamedTuple):

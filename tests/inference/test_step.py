@@ -137,7 +137,9 @@ def test_spawned_workers_tune_and_draw_as_one_process_does(strong_and_junk):
     assert error < 0.2
     assert abs(ratio - 1) < 0.15
     stats = spawned.sample_stats.mean("draw")
-    assert (stats["n_masks"] > 64).all()
+    # Untuned, the step size is under a quarter of the tuned one.
+    tuned = alone.sample_stats.mean()
+    assert (abs(np.log2(stats["step_size"] / tuned["step_size"])) < 1.3).all()
     assert (stats["correction_variance"] < 1).all()
     assert (stats["acceptance_rate"] > 0.6).all()
     assert not stats["diverging"].any()

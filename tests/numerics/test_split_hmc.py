@@ -36,4 +36,11 @@ def test_calibration_takes_more_steps_for_a_worse_normal():
     good, bad = (calibrate(density, Normal(np.zeros(20), np.full(20, s)), rng, 32) for s in (1, 3))
     assert (good[0].steps, good[1]) == (1, pytest.approx(1))
     assert bad[0].steps >= 4
-    assert bad[1] >= 0.7
+    assert bad[1] >= 0.93
+
+
+def test_a_calibrated_chain_does_not_rest_in_a_long_tail():
+    rng, mode = np.random.default_rng(0), Normal(np.log(SHAPES), SHAPES**-0.5)
+    sampler, _ = calibrate(log_gammas, mode, rng, 32)
+    tail = sampler.state_at(np.array([-4.0, 0.0]))
+    assert np.mean([sampler.move(tail, rng)[0] is not tail for _ in range(200)]) > 0.5
