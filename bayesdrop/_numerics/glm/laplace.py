@@ -85,8 +85,7 @@ def _draw_from_rows(
     size = len(mode.point) - own
     for k, curvature in enumerate(_curvatures(density, mode)):
         precision = form_for(density.design)(curvature, density.odds, density.prior_sd)
-        points[:, k:size:outputs], more = precision.draw(count, rng)
-        lengths += more
+        lengths += precision.draw_into(points[:, k:size:outputs], rng)
     if own:
         sd = density.own_curvature**-0.5
         axes = np.vstack([np.zeros((size, own)), np.diag(sd)])

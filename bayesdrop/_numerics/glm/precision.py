@@ -57,12 +57,14 @@ class Precision(ABC):
         return self.variance(self._design)
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[NDArray, NDArray]:
-        """Draws of N(0, Λ⁻¹), one in each row, and xᵀΛx for each.
+        """Draws of N(0, Λ⁻¹), one in each row, and xᵀΛx for each."""
+        draws = np.empty((count, self._design.shape[1] + 1))
+        return draws, self.draw_into(draws, rng)
 
-        Each is a draw of N(0, D⁻¹), updated by a regression on simulated noise.
-        """
-        n, d = self._design.shape
-        draws, lengths = np.empty((count, d + 1)), np.empty(count)
+    def draw_into(self, draws: NDArray, rng: np.random.Generator) -> NDArray:
+        """As `draw`, in place. Each is a draw of N(0, D⁻¹), updated by a regression on noise."""
+        (n, d), count = self._design.shape, len(draws)
+        lengths = np.empty(count)
         root_weights = np.sqrt(np.maximum(self._weights, 1e-300))[:, None]
         step = int(np.clip(VALUES_AT_ONCE // (n + d) // 8 * 8, 8, 256))
         for start in range(0, count, step):
@@ -72,7 +74,7 @@ class Precision(ABC):
             draws[start : start + size] = x.T
             lengths[start : start + size] = self._weights @ self._design.dot(x) ** 2
             lengths[start : start + size] += self.penalty(x)
-        return draws, lengths
+        return lengths
 
     def penalty(self, x: NDArray) -> NDArray:
         """xᵀDx for each column."""
@@ -125,9 +127,10 @@ class Tall(Precision):
     def mean_leverage(self) -> float:
         return float((len(self.root) - self.penalty(self.root).sum()) / self._weights.sum())
 
-    def draw(self, count: int, rng: np.random.Generator) -> tuple[NDArray, NDArray]:
-        noise = rng.standard_normal((count, len(self.root)))
-        return noise @ self.root.T, np.einsum("kj,kj->k", noise, noise)
+    def draw_into(self, draws: NDArray, rng: np.random.Generator) -> NDArray:
+        noise = rng.standard_normal(draws.shape)
+        np.matmul(noise, self.root.T, out=draws)
+        return np.einsum("kj,kj->k", noise, noise)
 
 
 def inverse_root(matrix: NDArray) -> NDArray:
