@@ -10,7 +10,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from scipy.special import expit
-from sklearn.linear_model import RidgeCV
+from sklearn.linear_model import LogisticRegressionCV, RidgeCV
 
 import bayesdrop as bd
 from models import logistic, sparse_text
@@ -19,7 +19,7 @@ PLOT = Path("output", "demo.png")
 
 
 def fit_tumours(draws, n_junk):
-    """The weights and held-out log loss of each row, without dropout and with it."""
+    """The weights without dropout and with it; each row's log loss under those, and under L2."""
     X, y = logistic.load(n_junk=n_junk)
     X_test, y_test = logistic.load(n_junk=n_junk, held_out=True)
     print(f"\n1. Breast cancer: {len(y)} training rows, {X.shape[1]} features, {n_junk} junk")
@@ -37,7 +37,10 @@ def fit_tumours(draws, n_junk):
         p = expit(posterior["intercept"].values + X_test.to_numpy() @ posterior["w"].values)
         losses[label] = -np.log(np.where(y_test, p.mean(axis=1), (1 - p).mean(axis=1)))
         weights[label] = posterior["w"].mean("sample").values
-    return weights, pd.DataFrame(losses)
+    # Averaging over a wide posterior predicts poorly, so rate 0 alone would flatter dropout.
+    point = LogisticRegressionCV(alphas=np.logspace(4, -4, 17), scoring="neg_log_loss").fit(X, y)
+    p = point.predict_proba(X_test)[:, 1]
+    return weights, pd.DataFrame({"tuned L2": -np.log(np.where(y_test, p, 1 - p))} | losses)
 
 
 def fit_reviews(draws, n_words):
@@ -60,9 +63,9 @@ def fit_reviews(draws, n_words):
     return pd.DataFrame(predictions).sub(y_test, axis=0) ** 2
 
 
-def verdict(title, losses):
-    """Compare the two columns of `losses`, the peer and then dropout, row by row."""
-    peer, dropout = losses.columns
+def verdict(title, losses, peer):
+    """Compare dropout, the last column of `losses`, with a peer's column, row by row."""
+    dropout = losses.columns[-1]
     gap = losses[dropout] - losses[peer]
     if abs(gap.mean()) <= 2 * gap.sem():
         outcome = "no clear difference"
@@ -76,14 +79,15 @@ def verdict(title, losses):
 
 
 def plot(weights, n_junk, losses):
-    figure, axes = plt.subplots(1, 3, figsize=(12, 4), width_ratios=[3, 1, 1], layout="constrained")
+    figure, axes = plt.subplots(1, 3, figsize=(12, 4), width_ratios=[5, 3, 2], layout="constrained")
     for label, w in weights.items():
         axes[0].plot(w, ".", label=label)
     axes[0].axvspan(len(w) - n_junk - 0.5, len(w), color="0.93", zorder=0, label="junk features")
     axes[0].set(title="Breast cancer weights", xlabel="feature", ylabel="posterior mean")
     axes[0].legend()
     for ax, (title, loss) in zip(axes[1:], losses.items(), strict=True):
-        ax.bar(loss.columns, loss.mean(), yerr=loss.sem(), color=["C0", "C1"])
+        colors = [*["0.6", "C0"][: loss.shape[1] - 1], "C1"]
+        ax.bar(loss.columns, loss.mean(), yerr=loss.sem(), color=colors)
         ax.set(title=title, ylabel="held-out mean ± standard error")
     PLOT.parent.mkdir(exist_ok=True)
     figure.savefig(PLOT, dpi=120)
@@ -96,7 +100,8 @@ def main(draws=500, n_junk=200, n_words=1000):
     plot(weights, n_junk, losses)
     print("\nResults (lower is better)")
     for title, loss in losses.items():
-        print(verdict(title, loss))
+        for peer in loss.columns[:-1]:
+            print(verdict(title, loss, peer))
     print(f"Plot: {PLOT}")
 
 

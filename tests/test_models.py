@@ -53,7 +53,7 @@ def test_held_out_rows_are_apart_from_the_training_rows():
 )
 def test_demo_says_who_won(gap, outcome):
     losses = pd.DataFrame({"ridge": 2.0, "rate 0.1": 2 + gap + np.linspace(-1, 1, 50)})
-    assert demo.verdict("Error", losses).endswith(outcome)
+    assert demo.verdict("Error", losses, "ridge").endswith(outcome)
 
 
 @pytest.mark.usefixtures("_short_chains")
@@ -61,7 +61,8 @@ def test_demo_beats_guessing_and_writes_its_plot(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     demo.main(n_junk=5, n_words=200)
     scores = re.findall(r"held-out rows: .* (0\.\d{4}), .* (0\.\d{4})", capsys.readouterr().out)
-    tumours, reviews = np.array(scores, float)
-    assert (tumours < np.log(2) / 2).all()
+    *tumours, reviews = np.array(scores, float)
+    assert np.shape(tumours) == (2, 2)
+    assert np.max(tumours) < np.log(2) / 2
     assert (reviews < sparse_text.load(held_out=True)[1].var()).all()
     assert (tmp_path / demo.PLOT).read_bytes().startswith(b"\x89PNG")
