@@ -2,6 +2,7 @@
 
 import numpy as np
 import pymc as pm
+from threadpoolctl import threadpool_limits
 
 import bayesdrop as bd
 from benchmarks.sampling import OPTIONS, effective_rate
@@ -36,4 +37,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with threadpool_limits(1):  # For the peer too: each chain has one core.
+        main()

@@ -9,6 +9,7 @@ import sys
 import arviz as az
 import numpy as np
 import pymc as pm
+from threadpoolctl import threadpool_limits
 
 import bayesdrop as bd
 from benchmarks.kernel import logistic_data, logistic_model, value_and_gradient
@@ -71,4 +72,5 @@ def wait():
 
 if __name__ == "__main__":
     for part in sys.argv[1:] or ["rate", "wait"]:
-        {"rate": rate, "wait": wait}[part]()
+        with threadpool_limits(1):  # For the peer too: each chain has one core.
+            {"rate": rate, "wait": wait}[part]()

@@ -30,7 +30,7 @@ from bayesdrop.exceptions import UnsupportedModelError, _warn
 if TYPE_CHECKING:
     import pymc as pm
 
-_METHODS = ("auto", "conjugate", "laplace", "nuts", "step", "regression_vb", "advi")
+_METHODS = ("auto", "conjugate", "laplace", "nuts", "step", "split_hmc", "regression_vb", "advi")
 _EXPECTATIONS = ("auto", "exact", "gaussian", "enumerate", "monte_carlo")
 
 

@@ -1,12 +1,14 @@
 """NUTS on the averaged model, and the step, with the checks that their draws need."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import arviz as az
 import joblib
 import numpy as np
 import pymc as pm
+from threadpoolctl import ThreadpoolController
 from xarray import DataTree
 
 from bayesdrop._graph.average import N_MASKS, build_average
@@ -14,6 +16,7 @@ from bayesdrop._graph.averaged_model import AveragedModel
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import substitute
 from bayesdrop._inference.checks import report_mask_error, telling_draws, warn_if_capped
+from bayesdrop._inference.interrupt import sample_interruptibly
 from bayesdrop._inference.options import warn_of_unused_masks
 from bayesdrop._inference.step import DropoutStep, check_step_options
 from bayesdrop.exceptions import ConvergenceWarning, _warn
@@ -53,8 +56,9 @@ def run_chains(model: AveragedModel, method: str, options: dict[str, Any]) -> Da
     wanted = options.pop("var_names", None)
     if wanted is not None:  # The checks below need every free variable.
         options["var_names"] = list(dict.fromkeys(free + wanted))
-    options.setdefault("cores", min(options["chains"], joblib.cpu_count()))
-    idata = pm.sample(model=model, **options)
+    options["cores"] = min(options["chains"], options.get("cores") or joblib.cpu_count())
+    with _sharing_blas_threads(options):
+        idata = sample_interruptibly(model, options)
 
     posterior = idata.posterior.to_dataset()
     attrs: dict[str, Any] = {"method": method, "expectation": model._describe()}
@@ -73,6 +77,17 @@ def run_chains(model: AveragedModel, method: str, options: dict[str, Any]) -> Da
     idata["posterior"] = DataTree(posterior.assign_attrs(attrs))
     # Samplers differ in the empty groups that they leave.
     return idata.drop_nodes([name for name, group in idata.children.items() if not group.data_vars])
+
+
+def _sharing_blas_threads(options: dict[str, Any]) -> Any:
+    """PyMC leaves each forked chain, and each of nutpie's, all of BLAS's threads."""
+    if "blas_cores" in options:
+        return nullcontext()
+    # PyMC avoids setting threads before a fork, so this keeps to the BLAS that is tested here.
+    openblas = ThreadpoolController().select(internal_api="openblas")
+    share = joblib.cpu_count() // options["cores"]
+    allowed = (library["num_threads"] for library in openblas.info())
+    return openblas.limit(limits=max(1, min([share, *allowed])))
 
 
 def _value_points(model: pm.Model, draws: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:

@@ -11,6 +11,7 @@ from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.model_graph import resolve_model
 from bayesdrop._inference.approximate import approximate
 from bayesdrop._inference.flat import refuse_minibatches, term_expectations
+from bayesdrop._inference.interrupt import plain_interrupts
 from bayesdrop._inference.mcmc import run_nuts, run_step
 from bayesdrop._inference.options import OPTIONS, check_options
 from bayesdrop._inference.results import Seed, as_generator, chain_count, check_choice, check_count
@@ -109,17 +110,18 @@ def sample(
     # Whoever names the step or regression VB has asked for fresh masks, which carry no bias.
     if is_sampled and expectation == "auto" and method not in ("step", "regression_vb"):
         _warn(f"{fallback_reasons(density)} {_FALLBACKS[chosen == 'step']}", ApproximationWarning)
-    if chosen not in ("nuts", "step", "split_hmc"):
-        return approximate(chosen, density, expectations, options | common)
-    # PyMC copies a generator, and so would repeat itself when handed the same one twice.
-    options |= common | {"random_seed": int(rng.integers(2**62))}
-    if chosen == "step":
-        return run_step(density, expectations, options)
-    if chosen == "split_hmc":
-        idata = run_split_hmc(density, expectations, options, insist=method == chosen)
-        if idata is not None:
-            return idata
-    return run_nuts(density, expectations, options)
+    with plain_interrupts():
+        if chosen not in ("nuts", "step", "split_hmc"):
+            return approximate(chosen, density, expectations, options | common)
+        # PyMC copies a generator, and so would repeat itself when handed the same one twice.
+        options |= common | {"random_seed": int(rng.integers(2**62))}
+        if chosen == "step":
+            return run_step(density, expectations, options)
+        if chosen == "split_hmc":
+            idata = run_split_hmc(density, expectations, options, insist=method == chosen)
+            if idata is not None:
+                return idata
+        return run_nuts(density, expectations, options)
 
 
 def _fastest(density: MaskedDensity, expectations: dict[str, str], options: dict[str, Any]) -> str:

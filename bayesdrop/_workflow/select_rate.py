@@ -89,9 +89,16 @@ def _score(
         model = build(rate)
         if isinstance(model, pm.Model):
             name = scored_variable(model, var_name)
-            score = loo(sample(model=model, **options), model=model, var_name=name)
+            score = loo(_whole(sample(model=model, **options)), model=model, var_name=name)
         elif hasattr(model, "fit") and hasattr(model, "loo"):
-            score = model.loo(model.fit(**options))
+            score = model.loo(_whole(model.fit(**options)))
         else:
             raise TypeError(f"`build` must return a pm.Model or a builder; got {model!r}.")
     return score, [(str(warning.message), warning.category) for warning in caught]
+
+
+def _whole(idata: Any) -> Any:
+    """Ctrl-C ends one fit early with its draws so far, and should end the whole search."""
+    if idata.posterior.attrs.get("interrupted"):
+        raise KeyboardInterrupt
+    return idata

@@ -10,8 +10,10 @@ import pytensor
 import pytest
 import xarray as xr
 from scipy import special
+from threadpoolctl import ThreadpoolController
 
 import bayesdrop as bd
+from bayesdrop._inference import sample as inference
 from bayesdrop.exceptions import (
     ApproximationWarning,
     ConvergenceWarning,
@@ -233,3 +235,28 @@ def test_minibatches_are_sent_to_pm_fit():
         pm.Normal("y", x @ w, observed=y, total_size=40)
     with pytest.raises(UnsupportedModelError, match=r"pm\.fit"):
         bd.sample(model=batched)
+
+
+def test_a_glm_takes_every_method(monkeypatch):
+    monkeypatch.setattr(inference, "sample", lambda *_, method, **options: method)
+    glm = bd.GLM(X, Y, rate=0.3, groups=np.arange(40) % 4)
+    assert tuple(glm.fit(method=method) for method in inference.METHODS) == inference.METHODS
+
+
+def test_parallel_chains_share_the_threads_of_blas(monkeypatch):
+    def threads():
+        return {each["num_threads"] for each in openblas.info()}
+
+    def sample(**options):
+        raise RuntimeError(f"{threads()} threads")
+
+    openblas = ThreadpoolController().select(internal_api="openblas")
+    if not openblas.info():
+        pytest.skip("only OpenBLAS is limited")
+    monkeypatch.setattr("joblib.cpu_count", lambda: 2)
+    monkeypatch.setattr(pm, "sample", sample)
+    with openblas.limit(limits=2):
+        for cores, expected in [(1, 2), (2, 1)]:
+            with pytest.raises(RuntimeError, match=f"{expected}. threads"):
+                run(model(), "nuts", cores=cores)
+            assert threads() == {2}
