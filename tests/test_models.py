@@ -8,6 +8,7 @@ import pymc as pm
 import pytest
 
 import models
+from bayesdrop._inference import mcmc
 from models import demo, logistic, sparse_text
 
 FOLDER = Path(models.__file__).parent
@@ -17,9 +18,11 @@ CLAIMS = dict(re.findall(r"^\| \[(\w+)\]\(.* \| (\w+) \|$", INDEX, re.MULTILINE)
 
 @pytest.fixture
 def _short_chains(monkeypatch):
-    sample = pm.sample
+    sample, run_chains = pm.sample, mcmc.run_chains
     short = {"draws": 50, "tune": 150, "chains": 1, "cores": 1, "progressbar": False}
     monkeypatch.setattr(pm, "sample", lambda **options: sample(**options | short))
+    # bd.sample must know too, or it takes the short chains for an interrupt.
+    monkeypatch.setattr(mcmc, "run_chains", lambda *given: run_chains(*given[:2], given[2] | short))
 
 
 def test_index_lists_every_model_with_its_graph():
