@@ -14,6 +14,8 @@ from bayesdrop._builders.glm_state import GLMState
 from bayesdrop._builders.limits import check_classes, check_size
 from bayesdrop._builders.response import read_groups, read_offset, read_trials
 from bayesdrop._builders.values import Label
+from bayesdrop._graph.choices import EXPECTATIONS
+from bayesdrop._inference.methods import METHODS
 from bayesdrop._inference.results import (
     Seed,
     as_generator,
@@ -30,8 +32,8 @@ from bayesdrop.exceptions import UnsupportedModelError, _warn
 if TYPE_CHECKING:
     import pymc as pm
 
-_METHODS = ("auto", "conjugate", "laplace", "nuts", "step", "split_hmc", "regression_vb", "advi")
-_EXPECTATIONS = ("auto", "exact", "gaussian", "enumerate", "monte_carlo")
+# Its own fits first, then the rest of `bd.sample`'s.
+_METHODS = tuple(dict.fromkeys(("auto", "conjugate", "laplace", *METHODS)))
 
 
 class GLM(GLMState):
@@ -183,7 +185,7 @@ class GLM(GLMState):
         xarray.DataTree
         """
         check_choice("method", method, _METHODS)
-        check_choice("expectation", expectation, _EXPECTATIONS)
+        check_choice("expectation", expectation, EXPECTATIONS)
         count = check_count("draws", draws) * chain_count(chains)
         check_size(
             f"{count:,} draws of {self._design.shape[1]:,} features",

@@ -11,6 +11,7 @@ from pymc.model.fgraph import model_potential
 from pytensor.graph import FunctionGraph, Variable
 
 from bayesdrop._graph.averaged_model import AveragedModel, AveragedRV
+from bayesdrop._graph.choices import EXPECTATIONS
 from bayesdrop._graph.density import DensityTerm, MaskedDensity
 from bayesdrop._graph.evaluation import NotApplicable, substitute
 from bayesdrop._graph.exact import exact_logp
@@ -25,7 +26,6 @@ from bayesdrop._graph.model_graph import named_outputs, remove_nodes, resolve_mo
 from bayesdrop._graph.summed import summed_logp
 from bayesdrop.exceptions import ApproximationWarning, UnsupportedModelError, _warn
 
-EXPECTATIONS = ("auto", "exact", "gaussian", "enumerate", "monte_carlo")
 N_MASKS = 1024
 
 

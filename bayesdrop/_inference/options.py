@@ -1,4 +1,4 @@
-"""Which options each method takes, checked before anything is compiled."""
+"""A method's options, checked before anything is compiled."""
 
 from collections.abc import Mapping
 from numbers import Real
@@ -8,24 +8,10 @@ import pymc as pm
 from pymc.util import get_untransformed_name, is_transformed_name
 
 from bayesdrop._graph.mask import SUFFIX, is_mask
+from bayesdrop._inference.methods import OPTIONS
 from bayesdrop._inference.results import check_choice, check_count
 from bayesdrop.exceptions import _warn
 
-_EVERY = {"initvals", "var_names", "n_masks", "quiet"}
-_MCMC = _EVERY | {
-    *("tune", "cores", "blas_cores", "mp_ctx", "target_accept", "max_treedepth", "nuts_sampler"),
-    *("callback", "compute_convergence_checks", "discard_tuned_samples", "keep_warning_stat"),
-    "progressbar_theme",
-}
-_ITERATIVE = _EVERY | {"covariance", "tolerance", "max_iterations"}
-OPTIONS = {
-    "nuts": _MCMC | {"nuts", "init", "n_init", "jitter_max_retries", "backend", "compile_kwargs"},
-    "step": _MCMC,
-    "split_hmc": _MCMC - {"initvals", "n_masks", "target_accept", "max_treedepth", "nuts_sampler"},
-    "laplace": _EVERY | {"covariance"},
-    "regression_vb": _ITERATIVE,
-    "advi": _ITERATIVE,
-}
 # Leaving these behind when switching methods cannot change a result, so it only warns.
 _HARMLESS = ("tune", "cores")
 

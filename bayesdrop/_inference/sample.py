@@ -5,21 +5,22 @@ from typing import Any
 import pymc as pm
 from xarray import DataTree
 
-from bayesdrop._graph.average import EXPECTATIONS, expected_logp, fallback_reasons
+from bayesdrop._graph.average import expected_logp, fallback_reasons
 from bayesdrop._graph.batching import largest_intermediate
+from bayesdrop._graph.choices import EXPECTATIONS
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.model_graph import resolve_model
 from bayesdrop._inference.approximate import approximate
 from bayesdrop._inference.flat import refuse_minibatches, term_expectations
 from bayesdrop._inference.interrupt import plain_interrupts
 from bayesdrop._inference.mcmc import run_nuts, run_step
-from bayesdrop._inference.options import OPTIONS, check_options
+from bayesdrop._inference.methods import METHODS, OPTIONS
+from bayesdrop._inference.options import check_options
 from bayesdrop._inference.results import Seed, as_generator, chain_count, check_choice, check_count
 from bayesdrop._inference.split import is_worth_trying, run_split_hmc
 from bayesdrop._inference.step import check_step_options
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
-METHODS = ("auto", *OPTIONS)
 _MOST_WORK_FOR_NUTS = 2**18
 _FALLBACKS = {
     True: "Using the slower step, on fresh masks; method='step' chooses it without this warning.",

@@ -10,7 +10,7 @@ from pymc.step_methods.compound import BlockedStep
 from rich.progress import TextColumn
 from rich.table import Column
 
-from bayesdrop._graph.average import EXPECTATIONS
+from bayesdrop._graph.choices import EXPECTATIONS
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import current_value
 from bayesdrop._graph.model_graph import resolve_model
