@@ -18,11 +18,13 @@ CLAIMS = dict(re.findall(r"^\| \[(\w+)\]\(.* \| (\w+) \|$", INDEX, re.MULTILINE)
 
 @pytest.fixture
 def _short_chains(monkeypatch):
-    sample, run_chains = pm.sample, mcmc.run_chains
+    sample, interruptibly = pm.sample, mcmc.sample_interruptibly
     short = {"draws": 50, "tune": 150, "chains": 1, "cores": 1, "progressbar": False}
     monkeypatch.setattr(pm, "sample", lambda **options: sample(**options | short))
     # bd.sample must know too, or it takes the short chains for an interrupt.
-    monkeypatch.setattr(mcmc, "run_chains", lambda *given: run_chains(*given[:2], given[2] | short))
+    monkeypatch.setattr(
+        mcmc, "sample_interruptibly", lambda model, options: interruptibly(model, options | short)
+    )
 
 
 def test_index_lists_every_model_with_its_graph():
