@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from bayesdrop._builders import storage
-from bayesdrop._builders.features import Features, Table
-from bayesdrop._builders.response import read_response
-from bayesdrop._builders.values import Label, is_dask
+from bayesdrop._builders.features import Features
+from bayesdrop._builders.reading import Inputs, Training
+from bayesdrop._builders.values import Label
 from bayesdrop._numerics.glm.design import Design
 from bayesdrop._numerics.glm.rows import Rows
 
@@ -26,42 +26,18 @@ State = tuple[dict[str, Any], dict[str, NDArray]]
 class Builder:
     """A model built from a table and a response.
 
-    A subclass calls `_read` from its constructor. To be saved, it gives what it holds besides
-    the data from `_state`, and takes that back in `_restore`.
+    A subclass sets `_family` and `_data` in its constructor. To be saved, it gives what it holds
+    besides the data from `_state`, and takes that back in `_restore`.
     """
 
     _kind: str
     _family: str
-    _features: Features
-    _design: Design  # Z = X − center, with each feature's mean, scale and mask entry
-    _y: NDArray
-    _classes: list[Label] | None
+    _data: Training
 
-    def _read(self, X: Any, y: Any, family: str, center: Any = "median") -> None:
-        self._family = family
-        if is_dask(X):
-            from bayesdrop._builders.partitions import design_over, open_partitions
-
-            self._features, rows = open_partitions(X)
-            self._y, self._classes = read_response(y, family, rows.count)
-            self._design = design_over(rows, center, self._features.entries)
-            return
-        table = Table(X)
-        self._features = Features.learn(table)
-        self._y, self._classes = read_response(y, family, table.rows)
-        matrix = self._features.encode(table)
-        del table  # A frame's columns may be copies, and the design is about to make another.
-        self._design = Design.build(matrix, center, self._features.entries)
-
-    def _design_at(self, X: Any) -> Design:
-        """The design for new rows, or the model's own for None."""
-        if X is None:
-            return self._design
-        if is_dask(X):
-            from bayesdrop._builders.partitions import open_partitions
-
-            return self._design.at(open_partitions(X, self._features)[1])
-        return self._design.at(Rows.split(self._features.encode(Table(X))))
+    _features = property(lambda self: self._data.features)
+    _design = property(lambda self: self._data.inputs.design)
+    _y = property(lambda self: self._data.y)
+    _classes = property(lambda self: self._data.classes)
 
     def _state(self) -> State:
         """Settings that JSON can hold, and numeric arrays."""
@@ -111,15 +87,18 @@ class Builder:
     @classmethod
     def _from_state(cls, settings: dict[str, Any], arrays: dict[str, NDArray]) -> Self:
         self = cls.__new__(cls)
-        self._family, self._classes = settings["family"], settings["classes"]
-        self._features, self._y = Features(**settings["features"]), arrays["y"]
+        self._family = settings["family"]
+        features, y = Features(**settings["features"]), arrays["y"]
         Z: Any = arrays.get("Z")
         if Z is None:
             parts = (arrays["Z_data"], arrays["Z_indices"], arrays["Z_indptr"])
-            Z = sparse.csr_array(parts, shape=(len(self._y), len(arrays["center"])))
+            Z = sparse.csr_array(parts, shape=(len(y), len(arrays["center"])))
             Z.check_format()
         summaries = (arrays["center"], arrays["mean"], arrays["scale"])
-        self._design = Design(Rows.split(Z), *summaries, self._features.entries)
+        design = Design(Rows.split(Z), *summaries, features.entries)
+        inputs = Inputs(design, arrays.get("trials"), arrays.get("offset"), arrays.get("groups"))
+        labels = settings.get("group_labels", [])
+        self._data = Training(features, inputs, y, settings["classes"], labels)
         self._restore(settings, arrays)
         return self
 
@@ -183,6 +162,7 @@ def prediction_tree(
     *,
     new_rows: bool,
     classes: Sequence[Label] | None = None,
+    index: Any = None,
 ) -> xr.DataTree:
     """Arrange arrays of (draws, rows) or (draws, rows, classes) with the posterior's chains."""
     samples = (posterior.sizes["chain"], posterior.sizes["draw"])
@@ -195,6 +175,8 @@ def prediction_tree(
     )
     coords = {dim: posterior[dim].to_numpy() for dim in ("chain", "draw")}
     coords["obs"] = np.arange(group.sizes["obs"])
+    if index is not None:
+        group = group.assign_coords(index=("obs", index.to_numpy()))
     if "class" in group.dims:
         coords["class"] = np.array(classes)
     name = "predictions" if new_rows else "posterior_predictive"

@@ -4,7 +4,6 @@ from functools import cached_property
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import xarray as xr
 
 from bayesdrop._builders import glm_draws, glm_predict
@@ -12,7 +11,7 @@ from bayesdrop._builders.base import posterior_of, prediction_tree
 from bayesdrop._builders.cross_validation import choose_setting, read_rate, read_rate_or_cv
 from bayesdrop._builders.glm_state import GLMState
 from bayesdrop._builders.limits import check_classes, check_size
-from bayesdrop._builders.response import read_groups, read_offset, read_trials
+from bayesdrop._builders.reading import read_inputs, read_training
 from bayesdrop._builders.values import Label
 from bayesdrop._graph.choices import EXPECTATIONS
 from bayesdrop._inference.methods import METHODS
@@ -110,14 +109,9 @@ class GLM(GLMState):
                 "family='categorical' takes no offset or groups: what is added to every class's "
                 "predictor cancels. Put the groups in X as a categorical column."
             )
-        self._read(X, y, family, center)
-        rows = len(self._y)
-        self._trials = read_trials(trials, family, rows)
-        if self._trials is not None and (excess := np.sum(self._y > self._trials)):
-            raise ValueError(f"y counts successes, but exceeds trials in {excess} of the rows.")
-        self._offset = None if offset is None else read_offset(offset, rows)
-        self._groups, self._group_labels = (
-            (None, []) if groups is None else read_groups(groups, rows)
+        self._family = family
+        self._data = read_training(
+            X, y, family, center, trials=trials, offset=offset, groups=groups
         )
         self._selection = None
         check_classes(self._problem)
@@ -249,7 +243,9 @@ class GLM(GLMState):
             probabilities are ``mu`` for the categorical family and ``p`` for the ordinal.
         """
         check_choice("noise", noise, ("loo", "posterior"))
-        posterior, rng, design = posterior_of(idata), as_generator(random_seed), self._design_at(X)
+        posterior, rng = posterior_of(idata), as_generator(random_seed)
+        inputs = read_inputs(self._data, X, groups=groups, trials=trials, offset=offset)
+        design, groups, trials, offset = inputs.design, inputs.groups, inputs.trials, inputs.offset
         variables = glm_draws.read_variables(posterior, self._family, self._coords)
         rows, draws = design.shape[0], len(variables["w"])
         check_size(
@@ -257,7 +253,6 @@ class GLM(GLMState):
             2 * draws * rows * max(self._problem.classes, 1),
             "Predict fewer rows at a time, or thin the draws: idata.isel(draw=slice(100)).",
         )
-        groups, trials, offset = self._row_arguments(X is not None, rows, groups, trials, offset)
         h = glm_predict.feature_predictor(design, variables, self.rate * dropout, rng)
         h += 0.0 if offset is None else offset
         unseen: Any = 0.0
@@ -270,7 +265,9 @@ class GLM(GLMState):
             values = glm_predict.normal_response(h, unseen, variables["sigma"], factor, rng)
         else:
             values = glm_predict.other_response(self._family, h + unseen, variables, trials, rng)
-        return prediction_tree(posterior, values, new_rows=X is not None, classes=self._classes)
+        return prediction_tree(
+            posterior, values, new_rows=X is not None, classes=self._classes, index=inputs.index
+        )
 
     def loo(self, idata: xr.DataTree) -> Any:
         """Leave-one-out cross-validation of the test-stage model, as `bayesdrop.loo`.

@@ -7,8 +7,6 @@ from numpy.typing import NDArray
 from scipy.special import expit, softmax
 
 from bayesdrop._builders.glm_draws import Variables
-from bayesdrop._builders.response import read_groups
-from bayesdrop._builders.values import Label, positions
 from bayesdrop._numerics.glm.design import Design
 
 
@@ -25,19 +23,6 @@ def feature_predictor(
     h = design.rows.join(lambda Z: Z @ flat).reshape(design.shape[0], *w.shape[1:])
     h += level
     return np.ascontiguousarray(np.moveaxis(h, 0, 1))
-
-
-def place_groups(groups: Any, rows: int, known: list[Label]) -> NDArray:
-    """Each row's index among the `known` labels; new labels are numbered on from those."""
-    codes, labels = read_groups(groups, rows)
-    if labels and isinstance(labels[0], str) != isinstance(known[0], str):
-        raise ValueError(
-            f"groups holds labels such as {labels[0]!r}, but the model was built on labels such "
-            f"as {known[0]!r}. Convert them, or every group would count as new."
-        )
-    places = positions(labels, known)
-    places[places < 0] = len(known) + np.arange(np.sum(places < 0))
-    return places[codes]
 
 
 def group_predictors(

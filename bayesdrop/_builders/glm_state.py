@@ -1,7 +1,7 @@
 """What a `GLM` holds, and what it derives from that."""
 
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -10,10 +10,8 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
-from bayesdrop._builders import glm_draws, glm_predict
+from bayesdrop._builders import glm_draws
 from bayesdrop._builders.base import Builder, State
-from bayesdrop._builders.response import read_offset, read_trials
-from bayesdrop._builders.values import Label
 from bayesdrop._inference.results import (
     Seed,
     as_generator,
@@ -27,14 +25,15 @@ from bayesdrop.exceptions import ApproximationWarning, UnsupportedModelError, _w
 
 class GLMState(Builder):
     _kind = "GLM"
-    _trials: NDArray | None
-    _offset: NDArray | None
-    _groups: NDArray | None  # each row's place among the labels
-    _group_labels: list[Label]
     _group_rate: float
     _prior_scale: float | None
     _setting: Setting
     _selection: RateSelection | None
+
+    _trials = property(lambda self: self._data.inputs.trials)
+    _offset = property(lambda self: self._data.inputs.offset)
+    _groups = property(lambda self: self._data.inputs.groups)
+    _group_labels = property(lambda self: self._data.group_labels)
 
     @cached_property
     def _problem(self) -> Problem:
@@ -118,28 +117,6 @@ class GLMState(Builder):
             attrs=attrs,
         )
 
-    def _row_arguments(
-        self, new: bool, rows: int, groups: Any, trials: Any, offset: Any
-    ) -> tuple[Any, ...]:
-        """Group indices, trials and offset: those given, or for the training rows their own."""
-        result = []
-        for name, given, own, read in (
-            (
-                "groups",
-                groups,
-                self._groups,
-                partial(glm_predict.place_groups, known=self._group_labels),
-            ),
-            ("trials", trials, self._trials, partial(read_trials, family="binomial")),
-            ("offset", offset, self._offset, read_offset),
-        ):
-            if own is None and given is not None:
-                raise ValueError(f"The model was built without {name}, so predict takes none.")
-            if own is not None and given is None and new:
-                raise ValueError(f"The model was built with {name}; pass {name}= for the new rows.")
-            result.append(own if given is None else read(given, rows=rows))
-        return tuple(result)
-
     def _noise_factor(self, variables: glm_draws.Variables) -> float:
         sigma = variables["sigma"]
         if self._groups is None:
@@ -165,6 +142,5 @@ class GLMState(Builder):
     def _restore(self, settings: dict[str, Any], arrays: dict[str, NDArray]) -> None:
         self._setting = Setting(settings["rate"], settings["scale"])
         self._prior_scale, self._group_rate = settings["prior_scale"], settings["group_rate"]
-        self._group_labels, table = settings["group_labels"], settings["rate_selection"]
-        self._trials, self._offset, self._groups = map(arrays.get, ("trials", "offset", "groups"))
+        table = settings["rate_selection"]
         self._selection = table and RateSelection(pd.DataFrame(table).set_index("rate"))

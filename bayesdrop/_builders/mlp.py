@@ -14,6 +14,7 @@ from bayesdrop._builders.base import Builder, State, flat_draws, posterior_of, p
 from bayesdrop._builders.cross_validation import read_rate
 from bayesdrop._builders.limits import check_size
 from bayesdrop._builders.network import Draw, Network
+from bayesdrop._builders.reading import read_inputs, read_training
 from bayesdrop._builders.values import Label, is_dask
 from bayesdrop._inference.results import Seed, as_generator, check_choice, check_count
 from bayesdrop._numerics.glm.problem import check_prior_scale
@@ -79,7 +80,7 @@ class MLP(Builder):
             raise ValueError("MLP needs a width in `hidden`, such as (50,), and a `prior_scale`.")
         if is_dask(X):
             raise TypeError("MLP needs X in memory; pass X.compute().")
-        self._read(X, y, family)
+        self._family, self._data = family, read_training(X, y, family)
         units = (self._y.mean(), self._y.std() or 1.0) if family == "normal" else (0, 1)
         self._network = Network(widths, family, rate, scale, float(units[0]), float(units[1]))
 
@@ -214,7 +215,11 @@ class MLP(Builder):
         return len(self._network.hidden) > 1 and self.rate > 0
 
     def _inputs(self, X: Any) -> Any:
-        return self._design_at(X).matrix() @ sparse.diags_array(1 / self._design.scale)
+        if is_dask(X):
+            raise TypeError("MLP needs X in memory; pass X.compute().")
+        return read_inputs(self._data, X).design.matrix() @ sparse.diags_array(
+            1 / self._design.scale
+        )
 
     def _draws(self, idata: xr.DataTree) -> list[Draw]:
         posterior, coords = posterior_of(idata), self._network.coords(self._features.names)

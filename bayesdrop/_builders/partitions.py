@@ -1,4 +1,9 @@
-"""A design over a Dask array or data frame, which is never gathered."""
+"""A design over a Dask array or data frame, which is never gathered.
+
+Dask may order a partition's rows anew in each computation. So X and its per-row arguments are first
+read in one graph, which also hashes each row of X; later passes put the rows back in that order.
+Rows with equal hashes are equal, so it does not matter which of them takes which place.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -7,16 +12,26 @@ from typing import Any
 
 import dask
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
 from bayesdrop._builders.features import Features, Table
+from bayesdrop._builders.values import is_dask
 from bayesdrop._numerics.glm.columns import medians
 from bayesdrop._numerics.glm.design import Design, check_center
 from bayesdrop._numerics.glm.rows import Matrix, Rows, stack
+from bayesdrop.exceptions import _warn
 
 _MOST_SAMPLED_ROWS = 100_000
 _MOST_SAMPLED_VALUES = 10_000_000
+# Tasks whose rows arrive in any order, and the task that marks a shuffle as part of a sort.
+_UNORDERED = ("diskshuffle-", "shuffle-transfer-", "hash-join-transfer-")
+_SORTED = ("set_partitions_pre",)
+_CURE = (
+    "Take X and every per-row argument as columns of one Dask frame, or call "
+    "frame = frame.persist() before taking them from it."
+)
 
 
 class Partitions(Rows):
@@ -37,18 +52,40 @@ class Partitions(Rows):
         return super()._calls(dask.delayed(function), row_arrays)
 
 
-def open_partitions(X: Any, features: Features | None = None) -> tuple[Features, Rows]:
-    """The features, learned from every partition unless given, and the encoded rows."""
-    if hasattr(X, "chunks"):
-        X = X.rechunk(dict.fromkeys(range(1, X.ndim), -1))
-    blocks = list(np.ravel(X.to_delayed()) if hasattr(X, "chunks") else X.to_delayed())
-    described = dask.compute(*map(dask.delayed(_describe), blocks))
+def open_partitions(
+    X: Any, given: dict[str, Any], features: Features | None
+) -> tuple[Features, Rows, dict[str, Any], pd.Index | None]:
+    """The features, learned unless given; the encoded rows; `given` in memory; and the index."""
+    blocks = _blocks(X)
+    lazy = {name: _blocks(values) for name, values in given.items() if is_dask(values)}
+    per_row = [name for name, values in given.items() if name in lazy or np.ndim(values)]
+    _check_pairing(blocks, {name: lazy.get(name, []) for name in per_row})
+    tasks = _tasks(blocks)
+    apart = [name for name in per_row if tasks.isdisjoint(_tasks(lazy.get(name, [])))]
+    describe = dask.delayed(partial(_describe, features is None))
+    described, parts = dask.compute(list(map(describe, blocks)), lazy, optimize_graph=False)
     filled = [(block, *found) for block, found in zip(blocks, described, strict=True) if found]
     if not filled:
         raise ValueError("X needs at least one row.")
-    kept, sizes, learned = zip(*filled, strict=True)
+    kept, hashes, indexes, learned = zip(*filled, strict=True)
+    index = None if indexes[0] is None else indexes[0].append(list(indexes[1:]))
+    if features and _named(tasks, _UNORDERED) and (index is None or not index.is_unique):
+        _warn(
+            "Dask may order the rows of X anew in each computation, and X has no unique index "
+            "to tell which prediction is whose. Call X.persist() first, or set a unique index."
+        )
     features = features or _merge(learned)
-    return features, Partitions(kept, sizes).apply(partial(_encode, features))
+    rows = Partitions(kept, list(map(len, hashes)))
+    rows = rows.apply(partial(_encode, features, apart), np.concatenate(hashes))
+    return features, rows, given | {name: _join(part) for name, part in parts.items()}, index
+
+
+def gather(given: dict[str, Any], blocks: Sequence[Any]) -> dict[str, Any]:
+    """`given` in memory, for rows that are in memory or were read earlier from `blocks`."""
+    for name, values in given.items():
+        if is_dask(values) or np.ndim(values):
+            _check_pairing([*blocks, *(_blocks(values) if is_dask(values) else [])], {name: []})
+    return {name: v.compute() if is_dask(v) else v for name, v in given.items()}
 
 
 def design_over(X: Rows, center: Any, entries: NDArray) -> Design:
@@ -61,9 +98,66 @@ def design_over(X: Rows, center: Any, entries: NDArray) -> Design:
     return Design.from_rows(X, center, medians(sample, np.ones(size)), entries, np.ones(X.count))
 
 
-def _describe(block: Any) -> tuple[int, Features] | None:
+def _blocks(collection: Any) -> list[Any]:
+    """Not optimised, as that would give X and y each a shuffle of its own."""
+    if hasattr(collection, "chunks"):
+        whole_rows = collection.rechunk(dict.fromkeys(range(1, collection.ndim), -1))
+        return list(np.ravel(whole_rows.to_delayed(optimize_graph=False)))
+    blocks = collection.to_delayed(optimize_graph=False)
+    if _named(_tasks(blocks), ("shuffle", *_UNORDERED)):
+        return blocks
+    return collection.simplify().to_delayed(optimize_graph=False)  # It reads only its columns.
+
+
+def _tasks(blocks: Sequence[Any]) -> set[str]:
+    """The names of all that the blocks are computed from."""
+    graphs = {id(block.dask): block.dask for block in blocks}
+    return {str(k[0] if isinstance(k, tuple) else k) for graph in graphs.values() for k in graph}
+
+
+def _named(tasks: set[str], words: Sequence[str]) -> set[str]:
+    return {name for name in tasks if any(word in name for word in words)}
+
+
+def _check_pairing(blocks: Sequence[Any], arguments: dict[str, Sequence[Any]]) -> None:
+    """Positions mean nothing unless both sides come out of the very same shuffles."""
+    own = _tasks(blocks)
+    for name, other in zip(arguments, map(_tasks, arguments.values()), strict=True):
+        if _named(own, _UNORDERED) != _named(other, _UNORDERED):
+            cause = f"X and {name} do not come from the same Dask shuffle, so their rows"
+            if not _named(own | other, _SORTED):
+                raise ValueError(f"{cause} cannot be paired. {_CURE}")
+            _warn(f"{cause} pair rightly only if the key that sorts them has no ties. {_CURE}")
+
+
+def _join(parts: Sequence[Any]) -> Any:
+    if isinstance(parts[0], pd.Series | pd.DataFrame):
+        from dask.dataframe.dispatch import concat
+
+        return concat(list(parts))  # Unlike pandas', it unites the partitions' categories.
+    if np.ndim(parts[0]) == 0:
+        return parts[0]
+    return (np.ma if any(map(np.ma.isMaskedArray, parts)) else np).concatenate(parts)
+
+
+def _describe(learn: bool, block: Any) -> tuple[NDArray, Any, Features | None] | None:
     table = Table(block)
-    return (table.rows, Features.learn(table)) if table.rows else None
+    if not table.rows:
+        return None
+    return _hashes(table), getattr(block, "index", None), Features.learn(table) if learn else None
+
+
+def _hashes(table: Table) -> NDArray:
+    """64 bits for each row, from its values alone."""
+    factors = np.random.default_rng(0).integers(2**64, size=len(table.names), dtype=np.uint64) | 1
+    X = table.matrix
+    if X is None:
+        return np.column_stack([pd.util.hash_array(column) for column in table.columns]) @ factors
+    bits = np.asarray(X.data if sparse.issparse(X) else X, float).view(np.uint64)
+    bits = bits ^ (bits >> 32)  # Round numbers differ only in their high bits.
+    if sparse.issparse(X):
+        bits = sparse.csr_array((bits, X.indices, X.indptr), X.shape)
+    return bits @ factors
 
 
 def _merge(parts: Sequence[Features]) -> Features:
@@ -74,5 +168,23 @@ def _merge(parts: Sequence[Features]) -> Features:
     return replace(parts[0], levels=levels)
 
 
-def _encode(features: Features, block: Any) -> Matrix:
-    return features.encode(Table(block))
+def _encode(features: Features, apart: list[str], block: Any, first: NDArray) -> Matrix:
+    """In the order of the hashes `first`; the arguments `apart` were not read in X's graph."""
+    table = Table(block)
+    hashes = _hashes(table)
+    if np.array_equal(hashes, first):
+        return features.encode(table)
+    if not np.array_equal(np.sort(hashes), np.sort(first)):
+        raise ValueError(
+            "A partition of X holds other rows or values than when it was first read. Call "
+            "frame = frame.persist(), or write it to Parquet and read it back, before taking X "
+            "and the per-row arguments from it."
+        )
+    if apart:
+        raise ValueError(
+            f"The rows of X change order between computations, so {apart[0]} cannot be paired "
+            f"with them. {_CURE}"
+        )
+    order = np.empty(len(first), int)
+    order[np.argsort(first)] = np.argsort(hashes)
+    return features.encode(table)[order]

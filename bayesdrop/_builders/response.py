@@ -12,7 +12,6 @@ from bayesdrop._builders.values import (
     as_vector,
     declared_order,
     factorise,
-    is_dask,
     is_numeric,
     positions,
 )
@@ -22,7 +21,6 @@ MOST_CLASSES = 100
 
 def read_response(y: Any, family: str, rows: int) -> tuple[NDArray, list[Label] | None]:
     """`y` as float64, and the label of each code if the family has classes."""
-    y = y.compute() if is_dask(y) else y
     values = as_vector(y, "y", rows)
     if family in ("bernoulli", "ordinal", "categorical"):
         return _read_classes(values, declared_order(y), family)
@@ -84,6 +82,19 @@ def read_offset(offset: Any, rows: int) -> NDArray:
 
 def read_groups(groups: Any, rows: int) -> tuple[NDArray, list[Label]]:
     return factorise(as_vector(groups, "groups", rows), "groups")
+
+
+def place_groups(groups: Any, rows: int, known: list[Label]) -> NDArray:
+    """Each row's index among the `known` labels; new labels are numbered on from those."""
+    codes, labels = read_groups(groups, rows)
+    if labels and isinstance(labels[0], str) != isinstance(known[0], str):
+        raise ValueError(
+            f"groups holds labels such as {labels[0]!r}, but the model was built on labels such "
+            f"as {known[0]!r}. Convert them, or every group would count as new."
+        )
+    places = positions(labels, known)
+    places[places < 0] = len(known) + np.arange(np.sum(places < 0))
+    return places[codes]
 
 
 def _per_row(values: Any, name: str, rows: int) -> NDArray:

@@ -100,6 +100,18 @@ def test_laplace_and_folds_run_on_a_cluster(client):
     pd.testing.assert_frame_equal(spread.rate_selection.table, local.rate_selection.table)
 
 
+@pytest.mark.parametrize("merged", [False, True])
+def test_rows_stay_paired_after_a_shuffle_between_workers(client, merged):
+    X, y, _ = table()
+    data = pd.DataFrame(X).rename(columns=str).assign(y=y, key=np.arange(len(y)) % 7)
+    lazy, keys = dd.from_pandas(data, 3), dd.from_pandas(pd.DataFrame({"key": range(7)}), 3)
+    lazy = lazy.merge(keys, on="key", broadcast=False) if merged else lazy.shuffle("key")
+    found = fitted(lazy[["0", "1", "2"]], lazy["y"])[1]
+    np.testing.assert_allclose(draws_of(found), draws_of(fitted(X, y)[1]), atol=1e-8)
+    with pytest.raises(ValueError, match="cannot be paired"):
+        bd.GLM(lazy[["0", "1", "2"]], y)
+
+
 def test_a_fit_larger_than_the_workers_survives_losing_one(client, monkeypatch):
     monkeypatch.setattr(partitions, "_MOST_SAMPLED_ROWS", 10_000)
     X = da.random.default_rng(0).random((1_800_000, 100), chunks=(20_000, 100))

@@ -1,0 +1,90 @@
+"""Every per-row argument stays with its row, however Dask orders the rows."""
+
+import dask
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+
+import bayesdrop as bd
+from tests.builders.data import draws_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:method='laplace' approximates")
+
+FEATURES = ["a", "b", "kind"]
+
+
+@pytest.fixture
+def data():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.normal(size=(120, 3)).round(), columns=["a", "b", "offset"])
+    data["y"] = 2 * data.a - data.b + data.offset + rng.normal(size=120)
+    data["kind"], data["key"] = rng.choice(["u", "v"], 120), rng.integers(12, size=120)
+    with dask.config.set({"dataframe.shuffle.method": "disk"}):
+        yield data
+
+
+def scramble(part):
+    return part.sample(frac=1, random_state=np.random.default_rng())
+
+
+REORDERINGS = {
+    "shuffle": lambda frame: frame.shuffle("key"),
+    "merge": lambda frame: frame.merge(
+        dd.from_pandas(pd.DataFrame({"key": range(12)}), 3), on="key", broadcast=False
+    ),
+    "set_index": lambda frame: frame.set_index("key"),
+    "sort_values": lambda frame: frame.sort_values("key"),
+    "every time": lambda frame: frame.map_partitions(scramble),
+}
+
+
+def build(data, **options):
+    return bd.GLM(data[FEATURES], data["y"], offset=data["offset"], **{"rate": 0.2} | options)
+
+
+@pytest.mark.parametrize("how", REORDERINGS)
+def test_a_reordered_frame_gives_the_in_memory_fit(data, how):
+    glm, lazy = build(data), build(REORDERINGS[how](dd.from_pandas(data, 3)))
+    expected, found = (model.fit(20, chains=1, random_seed=0) for model in (glm, lazy))
+    np.testing.assert_allclose(draws_of(found), draws_of(expected), atol=1e-8)
+
+
+@pytest.mark.filterwarnings("ignore:.*Pareto")
+@pytest.mark.parametrize("how", ["shuffle", "every time"])
+def test_predictions_carry_the_index_and_scores_stay_with_their_rows(data, how):
+    frame = REORDERINGS[how](dd.from_pandas(data, 3))
+    glm, lazy = build(data, rate="cv"), build(frame, rate="cv")
+    pd.testing.assert_frame_equal(lazy.rate_selection.table, glm.rate_selection.table)
+    idata, lazy_idata = (model.fit(200, chains=1, random_seed=0) for model in (glm, lazy))
+    expected = glm.predict(idata).posterior_predictive["mu"]
+    new = lazy.predict(lazy_idata, frame[FEATURES], offset=frame["offset"]).predictions
+    for found in (new, lazy.predict(lazy_idata).posterior_predictive):
+        np.testing.assert_allclose(found["mu"].sortby("index"), expected, atol=1e-8)
+    assert lazy.loo(lazy_idata).elpd == pytest.approx(glm.loo(idata).elpd)
+
+
+def test_rows_that_cannot_be_paired_are_refused(data):
+    frame = dd.from_pandas(data, 3)
+    shuffled, scrambled = frame.shuffle("key"), frame.map_partitions(scramble)
+    for X, y in [
+        (shuffled[FEATURES], data["y"]),
+        (shuffled[FEATURES], frame["y"]),
+        (data[FEATURES], shuffled["y"]),
+        (shuffled[["a", "b"]].to_dask_array(), shuffled["y"].to_dask_array()),
+        (scrambled[FEATURES], data["y"]),
+    ]:
+        with pytest.raises(ValueError, match=r"cannot be paired.*persist"):
+            bd.GLM(X, y, rate=0)
+    with pytest.raises(ValueError, match=r"other rows.*persist"):
+        build(scrambled.clear_divisions().repartition(npartitions=6))
+    kept = shuffled.persist()
+    bd.GLM(kept[FEATURES], kept["y"].compute(), rate=0)
+
+
+def test_orders_that_may_be_ambiguous_are_warned_of(data):
+    frame = dd.from_pandas(data, 3)
+    with pytest.warns(bd.exceptions.DropoutWarning, match="no ties"):
+        glm = bd.GLM(frame.sort_values("y")[FEATURES], np.sort(data["y"]), rate=0)
+    with pytest.warns(bd.exceptions.DropoutWarning, match="unique index"):
+        glm.predict(glm.fit(5), frame.set_index("key")[FEATURES])
