@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +38,28 @@ def write(
     attrs = {"format_version": FORMAT_VERSION, "kind": kind, "settings": json.dumps(settings)}
     tree[_GROUP] = xr.Dataset(variables, attrs=attrs)
     target = Path(path).expanduser().resolve()
+    if target.exists() and not target.is_file():
+        kind_of_error = IsADirectoryError if target.is_dir() else OSError
+        raise kind_of_error(f"Cannot save to {target}, which is not an ordinary file.")
+    try:
+        _replace(target, tree)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, os.strerror(error.errno), str(target)) from error
+
+
+def _replace(target: Path, tree: xr.DataTree) -> None:
+    # Only its owner can enter the folder, so the draft is never more public than the target.
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".bayesdrop") as folder:
         draft = Path(folder) / "draft.nc"
         tree.to_netcdf(draft, engine="h5netcdf")
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
+        if target.exists():
+            with suppress(PermissionError, AttributeError):  # Not our group, or Windows.
+                os.chown(draft, -1, target.stat().st_gid)
+            shutil.copymode(target, draft)
         draft.replace(target)
 
 
