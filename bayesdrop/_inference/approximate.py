@@ -14,6 +14,7 @@ from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._inference.advi import advi
 from bayesdrop._inference.checks import report_mask_error, telling_draws, warn_if_capped
 from bayesdrop._inference.flat import FlatDensity
+from bayesdrop._inference.memory import check_memory
 from bayesdrop._inference.options import warn_of_unused_masks
 from bayesdrop._inference.results import make_result
 from bayesdrop._numerics.laplace import LogDensity, laplace, search_mode
@@ -34,6 +35,7 @@ def approximate(
     rng, chains = options["random_seed"], options["chains"]
     if not isinstance(options.get("initvals", {}), dict):
         raise TypeError(f"method={method!r} starts from one point: `initvals` must be a dict.")
+    check_memory(density.model, options, mcmc=False)
     flat = FlatDensity(density, expectations)
     warn_of_unused_masks(options.get("n_masks"), expectations)
     diagonal = _is_diagonal(method, options.get("covariance"), flat.size)

@@ -8,6 +8,8 @@ from typing import Any
 import pymc as pm
 from xarray import DataTree
 
+from bayesdrop._graph.turns import own_turn
+from bayesdrop._inference.memory import forget_ops
 from bayesdrop.exceptions import ConvergenceWarning, _warn
 
 
@@ -15,7 +17,8 @@ from bayesdrop.exceptions import ConvergenceWarning, _warn
 def plain_interrupts() -> Iterator[None]:
     """An interrupt that arrives inside a numba function comes out as a SystemError's cause."""
     try:
-        yield
+        with own_turn():
+            yield
     except SystemError as error:
         cause = error.__cause__
         while isinstance(cause, SystemError):
@@ -23,6 +26,8 @@ def plain_interrupts() -> Iterator[None]:
         if isinstance(cause, KeyboardInterrupt):
             raise cause from None
         raise
+    finally:
+        forget_ops()
 
 
 def sample_interruptibly(model: pm.Model, options: dict[str, Any]) -> DataTree:

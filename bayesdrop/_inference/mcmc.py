@@ -17,6 +17,7 @@ from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import substitute
 from bayesdrop._inference.checks import report_mask_error, telling_draws, warn_if_capped
 from bayesdrop._inference.interrupt import sample_interruptibly
+from bayesdrop._inference.memory import check_memory
 from bayesdrop._inference.options import warn_of_unused_masks
 from bayesdrop._inference.step import DropoutStep, check_step_options
 from bayesdrop.exceptions import ConvergenceWarning, _warn
@@ -27,6 +28,7 @@ _ERROR_POINTS = 16
 def run_nuts(
     density: MaskedDensity, expectations: dict[str, str], options: dict[str, Any]
 ) -> DataTree:
+    check_memory(density.model, options, mcmc=True)
     n_masks = options.pop("n_masks", None)
     warn_of_unused_masks(n_masks, expectations)
     model = build_average(density, expectations, n_masks or N_MASKS, summed=True)
@@ -40,6 +42,7 @@ def run_nuts(
 def run_step(
     density: MaskedDensity, expectations: dict[str, str], options: dict[str, Any]
 ) -> DataTree:
+    check_memory(density.model, options, mcmc=True)
     own = _take(options, "target_accept", "max_treedepth", "n_masks")
     step, model = DropoutStep._at_test_stage(
         density, expectations, check_step_options("auto", **own)

@@ -13,6 +13,7 @@ from bayesdrop._graph.evaluation import shape_of
 from bayesdrop._graph.exact import recognise
 from bayesdrop._inference.flat import FlatDensity
 from bayesdrop._inference.mcmc import run_chains
+from bayesdrop._inference.memory import check_memory
 from bayesdrop._numerics.laplace import LogDensity, climb, search_mode
 from bayesdrop._numerics.normal import Normal
 from bayesdrop._numerics.split_hmc import GOOD_ACCEPTANCE, SplitHMC, State, acceptance, calibrate
@@ -42,6 +43,7 @@ def run_split_hmc(
     density: MaskedDensity, expectations: dict[str, str], options: dict[str, Any], *, insist: bool
 ) -> DataTree | None:
     """The draws, or None if the posterior does not suit the method and we need not `insist`."""
+    check_memory(density.model, options, mcmc=True)
     flat = FlatDensity(density, expectations)
     if flat.sampled or flat.size > _MOST_PARAMETERS:
         raise UnsupportedModelError(

@@ -1,0 +1,42 @@
+"""What a fit needs of memory beforehand, and what it gives back afterwards."""
+
+import gc
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import psutil
+import pymc as pm
+from pytensor.graph.rewriting.basic import OpToRewriterTracker
+
+from bayesdrop._graph.evaluation import shapes_of
+from bayesdrop._graph.mask import SUFFIX, is_mask
+
+_SAMPLER_STATISTICS = 16  # About as many as a chain records beside each draw.
+
+
+def check_memory(model: pm.Model, options: Mapping[str, Any], *, mcmc: bool) -> None:
+    """Count the free variables and the Deterministics that are kept, in tuning too."""
+    masks = {rv.name for rv in model.free_RVs if is_mask(rv)}
+    hidden = masks | {name.removesuffix(SUFFIX) for name in masks}
+    wanted = options.get("var_names", model.named_vars)
+    kept = [*model.free_RVs, *(var for var in model.deterministics if var.name in wanted)]
+    kept = [var for var in kept if var.name not in hidden]
+    sizes = {var.name: prod(shape) for var, shape in zip(kept, shapes_of(kept), strict=True)}
+    count = options["chains"] * (options["draws"] + int(options.get("tune", 0)))
+    needed = 8 * count * (sum(sizes.values()) + mcmc * _SAMPLER_STATISTICS)
+    if needed > (memory := psutil.virtual_memory().total):
+        largest = max(sizes, key=sizes.__getitem__)
+        raise ValueError(
+            f"{count:,} draws would take {needed / 1e9:,.1f} GB, and this machine has "
+            f"{memory / 1e9:,.1f} GB. The largest variable is {largest!r}, of size "
+            f"{sizes[largest]:,}. Ask for fewer draws, or leave Deterministics out of `var_names`."
+        )
+
+
+def forget_ops() -> None:
+    """PyTensor's rewriters remember every Op for good, and ours hold a copy of the data."""
+    # They have no registry, but each refers to its class.
+    for referrer in gc.get_referrers(OpToRewriterTracker):
+        if type(referrer) is OpToRewriterTracker:
+            referrer.get_trackers.cache_clear()
