@@ -1,17 +1,20 @@
 """Dropout for Bambi's formula models. Needs the extra ``bayesdrop[bambi]``."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from typing import Any
 
 import bambi as bmb
+import pymc as pm
 import xarray as xr
 from bambi.backend import PyMCModel
 from bambi.families.univariate import Gamma
 from bambi.utils import get_aliased_name
 
 from bayesdrop._builders.cross_validation import read_rate
-from bayesdrop._graph.transforms import add_dropout
+from bayesdrop._graph.evaluation import substitute
+from bayesdrop._graph.mask import is_mask, mask_mean
+from bayesdrop._graph.transforms import add_dropout, without_dropout
 from bayesdrop._inference.sample import sample
 
 __all__ = ["fit"]
@@ -28,7 +31,7 @@ def fit(
 
     A common term is dropped whole, with all its levels or spline columns. Bambi centres the
     predictors of a model with an intercept, so there a dropped term takes its mean, and
-    otherwise zero. The intercept is never dropped.
+    otherwise zero. The intercept is never dropped. Potentials are priors, so they see no mask.
 
     Parameters
     ----------
@@ -58,17 +61,23 @@ def fit(
     if not isinstance(bambi_model, bmb.Model):
         raise TypeError(f"`bambi_model` must be a bambi.Model; got {type(bambi_model).__name__}.")
     nodes = _nodes(bambi_model, rate, read_rate(group_rate, "group_rate"))
-    backend = _build(bambi_model)
-    model = backend.model
-    # Bambi leaves out the likelihood's parameters, which have a value for every row.
-    by_row = [
-        var
-        for var in model.deterministics
-        if "__obs__" in model.named_vars_to_dims.get(var.name, ())
+    backend = _build(bambi_model, nodes)
+    model, wanted = backend.model, sample_kwargs.pop("var_names", None)
+    wanted = [wanted] if isinstance(wanted, str) else None if wanted is None else list(wanted)
+    # Bambi leaves out the likelihood's parameters, which have a value for every row, and needs
+    # all the rest to work out the intercept.
+    names = [
+        var.name
+        for var in without_dropout(model).unobserved_RVs
+        if var.name in (v.name for v in model.free_RVs)
+        or "__obs__" not in model.named_vars_to_dims.get(var.name, ())
     ]
-    sample_kwargs.setdefault("var_names", [v.name for v in model.unobserved_RVs if v not in by_row])
-    idata = sample(model=add_dropout(model, nodes), **sample_kwargs)
-    return backend._clean_results(idata, omit_offsets=True, include_response_params=False)
+    names = list(dict.fromkeys(names + (wanted or [])))
+    idata = sample(model=model, var_names=names, **sample_kwargs)
+    idata = backend._clean_results(idata, wanted is None, include_response_params=False)
+    if wanted is not None:
+        idata["posterior"] = idata["posterior"].to_dataset()[wanted]
+    return idata
 
 
 def _nodes(spec: bmb.Model, rate: Any, group_rate: float) -> dict[str, dict[str, Any]]:
@@ -89,15 +98,26 @@ def _nodes(spec: bmb.Model, rate: Any, group_rate: float) -> dict[str, dict[str,
     return {name: {"rate": f, "center": 0, **options[name]} for name, f in rates.items() if f}
 
 
-def _build(spec: bmb.Model) -> PyMCModel:
-    spec = copy(spec)
+def _build(spec: bmb.Model, nodes: Mapping[str, Any]) -> PyMCModel:
+    """Bambi's backend, whose model has the dropout nodes."""
+    potentials, spec = spec.potentials or (), copy(spec)
+    spec.potentials = None
     if isinstance(spec.family, Gamma):
         # Bambi passes the mean and the sd, which hides that the shape is free of the masks.
         spec.family = copy(spec.family)
         spec.family.transform_backend_kwargs = _gamma_by_shape
     backend = PyMCModel()
     backend.build(spec)
+    backend.model = model = add_dropout(backend.model, nodes)
+    spec.potentials = [(names, _at_test_stage(model, function)) for names, function in potentials]
+    with model:
+        backend.build_potentials(spec)
     return backend
+
+
+def _at_test_stage(model: pm.Model, function: Callable[..., Any]) -> Callable[..., Any]:
+    means = {rv: mask_mean(rv) for rv in model.free_RVs if is_mask(rv)}
+    return lambda *variables: function(*(substitute(var, means) for var in variables))
 
 
 def _gamma_by_shape(kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from scipy import stats
 
 import bayesdrop as bd
 import bayesdrop.bambi
-from bayesdrop._graph.transforms import add_dropout
 from tests.oracles import expectation, interpreted
 
 rng = np.random.default_rng(0)
@@ -30,7 +29,7 @@ FRAME = pd.DataFrame(
 
 def averaged(spec, rate, group_rate=0.0):
     nodes = bd.bambi._nodes(spec, rate, group_rate)
-    return bd.average_masks(add_dropout(bd.bambi._build(spec).model, nodes), expectation="exact")
+    return bd.average_masks(bd.bambi._build(spec, nodes).model, expectation="exact")
 
 
 @pytest.mark.parametrize(
@@ -103,6 +102,18 @@ def test_sleepstudy_at_rate_zero_agrees_with_bambi():
     a, b = (az.summary(fit, round_to="none").sort_index() for fit in (ours, theirs))
     assert (abs(a["mean"] - b["mean"]) < 4 * np.hypot(a["mcse_mean"], b["mcse_mean"])).all()
     assert "Reaction" in spec.predict(ours, kind="response", inplace=False).posterior_predictive
+
+
+def test_potentials_see_no_mask_and_var_names_picks_the_draws():
+    frame = FRAME.assign(y=3 * FRAME["x"] + FRAME["y"])
+    pins = [("x", lambda x: -1e6 * (x - 1) ** 2), ("mu", lambda mu: -1e6 * (mu[0] - 150) ** 2)]
+    spec = bmb.Model("y ~ x", frame, priors={"sigma": 1.0}, potentials=pins)
+    options = {"method": "laplace", "chains": 1, "random_seed": 0, "progressbar": False}
+    fit = bd.bambi.fit(spec, 0.3, var_names=["x", "Intercept"], **options)
+    assert list(fit.posterior.data_vars) == ["x", "Intercept"]
+    assert fit.posterior["x"].mean() == pytest.approx(1, abs=0.002)
+    assert fit.posterior["Intercept"].mean() == pytest.approx(150 - frame["x"][0], abs=0.1)
+    assert spec.potentials is pins
 
 
 def test_bad_arguments_are_named():

@@ -1,5 +1,6 @@
 """The model whose log density is averaged over the masks, and what it can tell of itself."""
 
+import traceback
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
@@ -16,6 +17,7 @@ from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import substitute
 from bayesdrop._graph.expectations import monte_carlo_logp, sobol_masks
 from bayesdrop._graph.kernel_op import CurveMean
+from bayesdrop.exceptions import _warn
 
 type Point = Mapping[str, np.ndarray]
 
@@ -51,6 +53,13 @@ class AveragedRV(SymbolicRandomVariable):
 
 @_logprob.register(AveragedRV)
 def _expected_logp(op: AveragedRV, values: Any, rv: Variable, *parents: Any, **kwargs: Any) -> Any:
+    # PyMC asks a plain copy of the model, as a sampler might, so only the caller tells them apart.
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    if "compute_log_likelihood" in callers:
+        _warn(
+            "This log-likelihood is averaged over the dropout masks, so `az.loo` and `az.compare` "
+            "would not score the model that predicts. Use `bd.loo(idata, model=model)`."
+        )
     bound = zip(op.stand_ins, (*values, *parents), strict=True)
     return substitute(op.logp, {own: given.astype(own.dtype) for own, given in bound})
 

@@ -16,6 +16,7 @@ from pytensor.tensor.random.op import RandomVariable
 
 from bayesdrop._graph.affine import AffineAnalysis, Mask
 from bayesdrop._graph.evaluation import constant_value, downstream, shape_of, shapes_of, substitute
+from bayesdrop._graph.indices import check_indices
 from bayesdrop._graph.mask import SUFFIX
 from bayesdrop._graph.model_graph import mask_outputs, named_outputs, to_graph
 from bayesdrop._numerics.noise import check_rate
@@ -61,6 +62,7 @@ class MaskedDensity:
 
     def __init__(self, model: pm.Model) -> None:
         self.model = model
+        check_indices(model)
         for rv in model.observed_RVs:
             _check_shape(rv, model.rvs_to_values[rv])
         self.graph = to_graph(model, frozen=True)
@@ -133,9 +135,15 @@ class MaskedDensity:
 
 def _check_shape(rv: Variable, data: Variable) -> None:
     op = rv.owner.op
-    if not isinstance(op, RandomVariable) or any(op.ndims_params):
+    if isinstance(op, RandomVariable) and not any(op.ndims_params):
+        own, *others = shapes_of([data, *op.dist_params(rv.owner)])
+    elif 1 in (own := shape_of(data)):
+        # Any other distribution shows by its density whether a column was broadcast.
+        others = [shape_of(pm.logp(rv, data, warn_rvs=False))]
+        if np.prod(others[0]) <= np.prod(own):
+            return
+    else:
         return
-    own, *others = shapes_of([data, *op.dist_params(rv.owner)])
     try:
         fits = np.prod(np.broadcast_shapes(own, *others)) == np.prod(own)
     except ValueError:

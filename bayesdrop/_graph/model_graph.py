@@ -3,9 +3,16 @@
 from typing import Any
 
 import pymc as pm
-from pymc.model.fgraph import ModelFreeRV, ModelVar, fgraph_from_model, model_from_fgraph
+from pymc.model.fgraph import (
+    ModelDeterministic,
+    ModelFreeRV,
+    ModelVar,
+    fgraph_from_model,
+    model_from_fgraph,
+)
 from pymc.model.transform.optimization import freeze_dims_and_data
 from pymc.pytensorf import toposort_replace
+from pytensor.compile import view_op
 from pytensor.graph import FunctionGraph, Variable
 
 from bayesdrop._graph.evaluation import current_value
@@ -19,16 +26,20 @@ def resolve_model(model: pm.Model | None) -> pm.Model:
     return pm.modelcontext(model)
 
 
-def to_graph(model: pm.Model, *, frozen: bool = False) -> FunctionGraph:
-    """A copy of `model` as a graph, with data and dims as constants if `frozen`."""
+def to_graph(model: pm.Model, *, frozen: bool = False, inlined: bool = False) -> FunctionGraph:
+    """A copy of `model` as a graph, with data and dims as constants if `frozen`.
+
+    A Deterministic's marker is a side branch, unless `inlined` puts it before its users.
+    """
     # PyMC rejects initial values, and a shallow twin hides them without touching the original.
     bare = object.__new__(pm.Model)
     bare.__dict__.update(vars(model), rvs_to_initial_values=dict.fromkeys(model.free_RVs))
-    return fgraph_from_model(freeze_dims_and_data(bare) if frozen else bare)[0]
+    return fgraph_from_model(freeze_dims_and_data(bare) if frozen else bare, inlined)[0]
 
 
 def to_model(graph: FunctionGraph, original: pm.Model) -> pm.Model:
     """Turn `graph`, which this consumes, into a model with the settings of `original`."""
+    _separate_namesakes(graph)
     model = model_from_fgraph(graph, mutate_fgraph=True)
     model.check_bounds = original.check_bounds
     # The graph lists variables in an order of its own, which differs from one copy to the next.
@@ -40,6 +51,18 @@ def to_model(graph: FunctionGraph, original: pm.Model) -> pm.Model:
             value: Any = current_value(initval) if isinstance(initval, Variable) else initval
             model.set_initval(model[rv.name], value)
     return model
+
+
+def _separate_namesakes(graph: FunctionGraph) -> None:
+    """PyMC would give one variable two names, where a Deterministic only renames another."""
+    markers = [node for node in graph.toposort() if isinstance(node.op, ModelVar)]
+    named = {node.inputs[0] for node in markers if not isinstance(node.op, ModelDeterministic)}
+    for node in markers:
+        if isinstance(node.op, ModelDeterministic):
+            inner = node.inputs[0]
+            if inner in named or (inner.owner and isinstance(inner.owner.op, ModelVar)):
+                graph.change_node_input(node, 0, view_op(inner))
+            named.add(inner)
 
 
 def named_outputs(graph: FunctionGraph) -> dict[str, Variable]:

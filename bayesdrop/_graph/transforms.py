@@ -1,16 +1,18 @@
 """Model in, new model out: adding dropout nodes, removing them, and letting data teach them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.model.fgraph import ModelDeterministic, model_free_rv
+from pymc.model.fgraph import ModelDeterministic, ModelVar, model_free_rv
 from pytensor.graph import FunctionGraph, Variable
 from pytensor.graph.fg import Output
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.basic import tensor_copy
 
 from bayesdrop._graph.evaluation import current_value, shape_of
+from bayesdrop._graph.mark import nodes_of
 from bayesdrop._graph.mask import is_mask, mask_mean
 from bayesdrop._graph.model_graph import (
     mask_outputs,
@@ -21,6 +23,7 @@ from bayesdrop._graph.model_graph import (
     to_model,
 )
 from bayesdrop._graph.node import Dropout
+from bayesdrop.exceptions import _warn
 
 
 def without_dropout(model: pm.Model | None = None) -> pm.Model:
@@ -47,7 +50,9 @@ def without_dropout(model: pm.Model | None = None) -> pm.Model:
     model = resolve_model(model)
     graph = to_graph(model)
     remove_nodes(graph)
-    return to_model(graph, model)
+    test_stage = to_model(graph, model)
+    test_stage._removed_nodes = getattr(model, "_removed_nodes", {}) | nodes_of(model)
+    return test_stage
 
 
 def learn_masks(model: pm.Model | None = None) -> pm.Model:
@@ -121,7 +126,7 @@ def add_dropout(model: pm.Model | None, rates: Mapping[str, Any]) -> pm.Model:
     model = resolve_model(model)
     if not isinstance(rates, Mapping):
         raise TypeError(f"`rates` must map names to rates, as in {{'w': 0.3}}; got {rates!r}.")
-    extended = to_model(to_graph(model), model)
+    extended = _with_distinct_aliases(model, rates)
     for name, spec in rates.items():
         _append_node(extended, name, dict(spec) if isinstance(spec, Mapping) else {"rate": spec})
 
@@ -130,6 +135,25 @@ def add_dropout(model: pm.Model | None, rates: Mapping[str, Any]) -> pm.Model:
     original = set(ancestors([outputs[name] for name in model.named_vars]))
     for name in rates:
         _reroute(graph, name, outputs[name], outputs[f"{name}_tilde"].owner.inputs[0], original)
+    return to_model(graph, model)
+
+
+def _with_distinct_aliases(model: pm.Model, names: Collection[str]) -> pm.Model:
+    """A copy in which a Deterministic's users stay apart from the users of what it names."""
+    graph = to_graph(model, inlined=True)
+    for name, marked in named_outputs(graph).items():
+        if not isinstance(marked.owner.op, ModelDeterministic):
+            continue
+        inner = marked.owner.inputs[0]
+        is_alias = bool(inner.owner) and isinstance(inner.owner.op, ModelVar)
+        is_used = any(not isinstance(node.op, Output) for node, _ in graph.clients[marked])
+        if is_used and (is_alias or len(graph.clients[inner]) > 1):
+            graph.change_node_input(marked.owner, 0, tensor_copy(inner))
+        elif is_alias and not is_used and name in names:
+            _warn(
+                f"Nothing uses {name!r} itself, so the users of {inner.owner.op.name!r} are "
+                "thinned in its place. Name that variable in `rates` if this is meant."
+            )
     return to_model(graph, model)
 
 

@@ -1,14 +1,16 @@
 """`bd.sample`: one call for every method."""
 
+import json
 from typing import Any
 
 import pymc as pm
 from xarray import DataTree
 
-from bayesdrop._graph.average import expected_logp, fallback_reasons
+from bayesdrop._graph.average import N_MASKS, expected_logp, fallback_reasons
 from bayesdrop._graph.batching import largest_intermediate
 from bayesdrop._graph.choices import EXPECTATIONS
 from bayesdrop._graph.density import MaskedDensity
+from bayesdrop._graph.mark import mark_of
 from bayesdrop._graph.model_graph import resolve_model
 from bayesdrop._inference.approximate import approximate
 from bayesdrop._inference.flat import refuse_minibatches, term_expectations
@@ -78,7 +80,8 @@ def sample(
     xarray.DataTree
         ``posterior`` holds the free variables and the Deterministics at the test stage. Its
         ``attrs`` name the ``method`` and ``expectation`` used, and give an approximation's
-        ``pareto_k``. There is no ``log_likelihood``: use `loo`.
+        ``pareto_k``. By their ``model_mark``, `loo` and `predict` know the model that was
+        fitted. There is no ``log_likelihood``: use `loo`.
 
     Examples
     --------
@@ -111,18 +114,33 @@ def sample(
     # Whoever names the step or regression VB has asked for fresh masks, which carry no bias.
     if is_sampled and expectation == "auto" and method not in ("step", "regression_vb"):
         _warn(f"{fallback_reasons(density)} {_FALLBACKS[chosen == 'step']}", ApproximationWarning)
+    mark = mark_of(model) | {"n_masks": int(options.get("n_masks", N_MASKS))}
     with plain_interrupts():
-        if chosen not in ("nuts", "step", "split_hmc"):
-            return approximate(chosen, density, expectations, options | common)
-        # PyMC copies a generator, and so would repeat itself when handed the same one twice.
-        options |= common | {"random_seed": int(rng.integers(2**62))}
-        if chosen == "step":
-            return run_step(density, expectations, options)
-        if chosen == "split_hmc":
-            idata = run_split_hmc(density, expectations, options, insist=method == chosen)
-            if idata is not None:
-                return idata
-        return run_nuts(density, expectations, options)
+        idata = _run(chosen, density, expectations, options | common, insist=method == chosen)
+    idata.posterior.attrs["model_mark"] = json.dumps(mark)
+    if hasattr(model, "_builder_mark"):
+        idata.posterior.attrs["builder_mark"] = model._builder_mark
+    return idata
+
+
+def _run(
+    method: str,
+    density: MaskedDensity,
+    expectations: dict[str, str],
+    options: dict[str, Any],
+    insist: bool,
+) -> DataTree:
+    if method not in ("nuts", "step", "split_hmc"):
+        return approximate(method, density, expectations, options)
+    # PyMC copies a generator, and so would repeat itself when handed the same one twice.
+    options["random_seed"] = int(options["random_seed"].integers(2**62))
+    if method == "step":
+        return run_step(density, expectations, options)
+    if method == "split_hmc":
+        idata = run_split_hmc(density, expectations, options, insist=insist)
+        if idata is not None:
+            return idata
+    return run_nuts(density, expectations, options)
 
 
 def _fastest(density: MaskedDensity, expectations: dict[str, str], options: dict[str, Any]) -> str:

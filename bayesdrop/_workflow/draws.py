@@ -4,6 +4,7 @@ from typing import Any
 
 import pymc as pm
 import xarray as xr
+from pytensor.graph.traversal import ancestors
 
 from bayesdrop._graph.averaged_model import AveragedModel
 from bayesdrop._graph.evaluation import shapes_of
@@ -17,12 +18,21 @@ def generative_model(model: pm.Model | None) -> pm.Model:
     return model._density.model if isinstance(model, AveragedModel) else model
 
 
-def parameter_draws(idata: Any, model: pm.Model) -> xr.Dataset:
-    """The draws of the free variables alone, so that all else is computed afresh from them."""
+def posterior_of(idata: Any) -> xr.Dataset:
     if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
         raise TypeError("`idata` must be a DataTree with a posterior group, as from `bd.sample`.")
-    posterior = idata["posterior"].to_dataset().transpose("chain", "draw", ...)
-    free = [rv for rv in model.free_RVs if not is_mask(rv)]
+    return idata["posterior"].to_dataset().transpose("chain", "draw", ...)
+
+
+def parameter_draws(posterior: xr.Dataset, model: pm.Model) -> xr.Dataset:
+    """The draws of the free variables alone, so that all else is computed afresh from them.
+
+    A variable that no observation depends on may have been added since the fit, and is left out.
+    """
+    fitted = set(ancestors(model.observed_RVs + model.potentials))
+    free = [v for v in model.free_RVs if not is_mask(v) and (v in fitted or v.name in posterior)]
+    if not free:
+        raise ValueError("`idata` has no draws of this model's variables. Pass its own result.")
     for rv, shape in zip(free, shapes_of(free), strict=True):
         if rv.name not in posterior:
             raise ValueError(f"`idata` has no draws of {rv.name!r}. Pass this model's own result.")

@@ -2,14 +2,21 @@
 
 from typing import Any
 
+import numpy as np
 import pymc as pm
 import xarray as xr
+from pymc.stats.log_density import compute_log_density
 
-from bayesdrop._graph.average import build_average, fallback_reasons
+from bayesdrop._graph.average import N_MASKS, build_average, fallback_reasons
+from bayesdrop._graph.averaged_model import AveragedModel
+from bayesdrop._graph.choices import EXPECTATIONS
 from bayesdrop._graph.density import MaskedDensity
+from bayesdrop._graph.evaluation import shapes_of
+from bayesdrop._graph.model_graph import resolve_model
 from bayesdrop._graph.transforms import without_dropout
-from bayesdrop._workflow.draws import generative_model, parameter_draws
+from bayesdrop._workflow.draws import generative_model, parameter_draws, posterior_of
 from bayesdrop._workflow.elpd import leave_one_out
+from bayesdrop._workflow.fit_check import check_scoring, stored_mark
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
 
@@ -24,7 +31,8 @@ def loo(idata: xr.DataTree, *, model: pm.Model | None = None, var_name: str | No
     idata : xarray.DataTree
         The result of `sample`.
     model : pm.Model, optional
-        The generative model; the enclosing one by default.
+        The model that was sampled, with its data as they were; the enclosing one by default.
+        Any other is an error.
     var_name : str, optional
         The observed variable to score, needed if there are several.
 
@@ -43,23 +51,39 @@ def loo(idata: xr.DataTree, *, model: pm.Model | None = None, var_name: str | No
     >>> score.elpd_i.shape
     (4,)
     """
-    model = generative_model(model)
+    given, posterior = resolve_model(model), posterior_of(idata)
+    model = generative_model(given)
     name = scored_variable(model, var_name)
-    draws = xr.DataTree.from_dict({"posterior": parameter_draws(idata, model)})
+    check_scoring(idata, model, name)
+    draws = parameter_draws(posterior, model)
     density = MaskedDensity(model)
     test_stage = _pointwise(draws, without_dropout(model), name)
     if name not in (term.name for term in density.terms):
         return leave_one_out(test_stage, test_stage)
 
     # A row is removed by the same factor that put it in.
-    expectation = "gaussian" if idata.posterior.attrs.get("expectation") == "gaussian" else "auto"
-    averaged = build_average(density, expectation)
-    if averaged.expectations[name] == "monte_carlo":
+    how, n_masks = _sampled_expectation(idata, given, name)
+    by_term = {term.name: "auto" for term in density.terms} | {name: how}
+    averaged = build_average(density, by_term, n_masks)
+    if how == "auto" and averaged.expectations[name] == "monte_carlo":
         _warn(
             f"{fallback_reasons(density)} The leave-one-out weights use fixed Sobol masks.",
             ApproximationWarning,
         )
     return leave_one_out(_pointwise(draws, averaged, name), test_stage)
+
+
+def _sampled_expectation(idata: xr.DataTree, model: pm.Model, name: str) -> tuple[str, int]:
+    """How the fit averaged the term `name`, and on how many masks; "auto" for (9) itself."""
+    attrs = idata["posterior"].attrs
+    if "expectation" not in attrs and isinstance(model, AveragedModel):
+        return model.expectations[name], model._n_masks
+    said = attrs.get("expectation", "auto")
+    how = next((h for h in EXPECTATIONS if said == h or f", {name}: {h}" in f", {said}"), "auto")
+    # Only NUTS keeps to the masks that can be made again here; the others draw their own.
+    if how == "monte_carlo" and attrs.get("method") == "nuts" and (mark := stored_mark(idata)):
+        return how, mark["n_masks"]
+    return (how if how in ("gaussian", "enumerate") else "auto"), N_MASKS
 
 
 def scored_variable(model: pm.Model, var_name: str | None) -> str:
@@ -73,9 +97,16 @@ def scored_variable(model: pm.Model, var_name: str | None) -> str:
     return var_name
 
 
-def _pointwise(draws: xr.DataTree, copy: pm.Model, name: str) -> xr.DataArray:
+def _pointwise(draws: xr.Dataset, copy: pm.Model, name: str) -> xr.DataArray:
     # PyMC's next transform refuses initial values, and this copy has no use for them.
     copy.rvs_to_initial_values.update(dict.fromkeys(copy.free_RVs))
-    return pm.compute_log_likelihood(
-        draws, model=copy, var_names=[name], extend_inferencedata=False, progressbar=False
+    # A variable added since the fit has no draws, and no bearing on the likelihood.
+    added = [rv for rv in copy.free_RVs if rv.name not in draws]
+    sizes = [draws.sizes["chain"], draws.sizes["draw"]]
+    for rv, shape in zip(added, shapes_of(added), strict=True):
+        dims = ["chain", "draw", *(f"{rv.name}_{axis}" for axis in range(rv.ndim))]
+        draws = draws.assign({rv.name: (dims, np.broadcast_to(0, (*sizes, *shape)))})
+    tree = xr.DataTree.from_dict({"posterior": draws})
+    return compute_log_density(
+        tree, model=copy, var_names=[name], extend_inferencedata=False, progressbar=False
     )[name]

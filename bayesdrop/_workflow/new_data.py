@@ -1,20 +1,22 @@
 """Putting new data into a copy of a model."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.custom import CustomSymbolicDistRV
 from pymc.distributions.shape_utils import change_dist_size
+from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.compile import SharedVariable
 from pytensor.graph import Variable
-from pytensor.graph.traversal import ancestors, toposort
-from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.random.op import RNGConsumerOp
 
-from bayesdrop._graph.evaluation import NotApplicable, current_value, shape_of, shapes_of
+from bayesdrop._graph.evaluation import current_value, shape_of, shapes_of, substitute
+from bayesdrop._graph.indices import check_indices
 from bayesdrop._graph.model_graph import named_outputs, to_graph, to_model
 
 type Coords = Mapping[str, Sequence[Any]]
@@ -32,7 +34,8 @@ def with_data(model: pm.Model, data: Mapping[str, Any], coords: Coords) -> pm.Mo
         for dim, length in zip(model.named_vars_to_dims.get(name, ()), values.shape, strict=False):
             _resize_dim(changed, dim, length, coords)
         changed[name].set_value(values)
-    _check_indices(changed)
+    # Negative indices may be meant where the model's own data have some.
+    check_indices(changed, [name for name in data if (model[name].get_value() >= 0).all()])
 
     graph = to_graph(changed)
     outputs, sizes = named_outputs(graph), {}
@@ -40,7 +43,7 @@ def with_data(model: pm.Model, data: Mapping[str, Any], coords: Coords) -> pm.Mo
         marker = outputs[rv.name].owner
         sizes[rv.name] = size = _implied_size(rv, changed[rv.name])
         if size != shape_of(changed[rv.name])[: len(size)]:
-            resized = change_dist_size(marker.inputs[0], size)
+            resized = _resized(_distribution(marker.inputs[0]), size)
             new = marker.op(resized, pt.constant(np.zeros(shape_of(resized), resized.dtype)))
             # The size is part of the variable's type, so its marker is swapped, not edited.
             graph.remove_output(graph.outputs.index(outputs[rv.name]))
@@ -108,38 +111,68 @@ def _resize_dim(model: pm.Model, dim: str, length: int, coords: Coords) -> None:
         model.set_dim(dim, length, range(length))
 
 
+def _distribution(rv: Variable) -> Variable:
+    """`rv` without the factor of `total_size`, which scales its density and not its draws."""
+    return rv.owner.inputs[0] if isinstance(rv.owner.op, MinibatchRandomVariable) else rv
+
+
+def _resized(rv: Variable, size: tuple[int, ...]) -> Variable:
+    resized = change_dist_size(rv, size)
+    # PyMC rebuilds a CustomDist on the parameters of the model that it was first made in.
+    current = {type(node.op): node for node in toposort([rv])}
+    stale = {
+        old: new
+        for node in toposort([resized])
+        if isinstance(node.op, CustomSymbolicDistRV) and (own := current.get(type(node.op)))
+        for old, new in zip(node.op.dist_params(node), own.op.dist_params(own), strict=True)
+        if old is not new
+    }
+    return substitute(resized, stale)
+
+
 def _implied_size(old: Variable, new: Variable) -> tuple[int, ...]:
-    """The batch shape of `new`, with each axis following a parameter whose length changed."""
-    op = new.owner.op
-    size = list(shape_of(new)[: new.ndim - getattr(op, "ndim_supp", 0)])
-    if getattr(op, "ndims_params", None) is None:
-        return tuple(size)
+    """The batch shape of `new`, with each axis following the parameters whose length changed."""
+    name, old, new = old.name, _distribution(old), _distribution(new)
+    disagree = ValueError(
+        f"`data`: the sizes do not agree in the parameters of {name!r}. Everything that has a "
+        "value for each row must be a pm.Data, and be given new values."
+    )
+    parameters = [list(_parameters(rv)) for rv in (old, new)]
     try:
-        before, after = (shapes_of(op.dist_params(rv.owner)) for rv in (old, new))
+        before, after = (
+            shapes_of([rv, *(var for var, _ in each)])
+            for rv, each in zip((old, new), parameters, strict=True)
+        )
     except (AssertionError, ValueError) as error:
-        raise ValueError(
-            f"`data`: the sizes do not agree in the parameters of {old.name!r}. Give new values "
-            "for every pm.Data that has one for each row."
-        ) from error
-    for was, now, core in zip(before, after, op.ndims_params, strict=True):
-        for axis in range(1, min(len(now) - core, len(size)) + 1):
-            if was[-axis - core] != now[-axis - core]:
-                size[-axis] = now[-axis - core]
-    return tuple(size)
+        raise disagree from error
+    batch = new.ndim - (getattr(new.owner.op, "ndim_supp", 0) or 0)
+    changed: list[set[int]] = [set() for _ in range(batch)]
+    kept = set()
+    for was, now, (_, core) in zip(before[1:], after[1:], parameters[0], strict=True):
+        own = len(was) - (core or 0)
+        for axis, k in zip(reversed(range(batch)), reversed(range(own)), strict=False):
+            if was[k] != now[k]:
+                changed[axis].add(now[k])
+            elif core is not None and was[k] == before[0][axis] > 1:
+                kept.add(axis)
+        # With no signature, a matrix of rows may feed a vector of observations.
+        if core is None and own > batch > 0 and was[0] == before[0][0] != now[0]:
+            changed[0].add(now[0])
+    if any(len(lengths) + (axis in kept) > 1 for axis, lengths in enumerate(changed)):
+        raise disagree
+    return tuple(min(lengths, default=n) for lengths, n in zip(changed, after[0], strict=False))
 
 
-def _check_indices(model: pm.Model) -> None:
-    """Compiled indexing does not check bounds, so an unknown group would pass for another."""
-    for node in toposort(model.observed_RVs + model.deterministics):
-        if not isinstance(node.op, Subtensor | AdvancedSubtensor):
+def _parameters(rv: Variable, extra: int = 0) -> Iterator[tuple[Variable, int | None]]:
+    """Each parameter, through mixtures and censoring, with its number of core axes if known."""
+    op = rv.owner.op
+    cores = getattr(op, "ndims_params", None)
+    inputs = rv.owner.inputs if cores is None else op.dist_params(rv.owner)
+    for var, core in zip(inputs, cores or [None] * len(inputs), strict=True):
+        if not isinstance(var, pt.TensorVariable):
             continue
-        indexed, *indices = node.inputs
-        names = [v.name for v in ancestors(indices) if v in model.data_vars]
-        with suppress(NotApplicable):
-            inputs = [np.broadcast_to(0, shape_of(indexed)), *map(current_value, indices)]
-            try:
-                node.op.perform(node, inputs, [[None]])
-            except IndexError as error:
-                raise ValueError(
-                    f"`data`: {names} index past the end of a variable: {error}."
-                ) from None
+        if var.owner and isinstance(var.owner.op, RNGConsumerOp) and not var.name:
+            support = var.owner.op.ndim_supp or 0
+            yield from _parameters(var, extra + (0 if core is None else core - support))
+        else:
+            yield var, None if core is None else core + extra

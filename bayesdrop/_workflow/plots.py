@@ -44,11 +44,18 @@ def plot_posteriors(
     shared = [name for name in first.data_vars if all(name in other for other in others)]
     hidden = dict.fromkeys(["credible_interval", "point_estimate", "point_estimate_text"], False)
     options = {"backend": "matplotlib", **kwargs, "visuals": hidden | kwargs.get("visuals", {})}
+    # Left to itself, ArviZ shows a cumulative distribution where draws are few.
+    if all(first[name].dtype.kind == "f" for name in shared):
+        options.setdefault("kind", "kde")
     with _text_as_typed():
         plots = az.plot_dist(dict(fits), var_names=var_names or shared, **options)
         plots.add_legend("model", title="")
     if plots.backend == "matplotlib":
-        plots.viz["figure"].item().supylabel("posterior density", fontsize="medium")
+        figure = plots.viz["figure"].item()
+        label = "posterior density" if options.get("kind") == "kde" else "posterior"
+        figure.supylabel(label, fontsize="medium")
+        if figure.get_layout_engine() is None:
+            figure.set_layout_engine("constrained")
     return plots
 
 

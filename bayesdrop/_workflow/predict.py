@@ -4,12 +4,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pymc as pm
+import pytensor.tensor as pt
 import xarray as xr
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.op import RNGConsumerOp
 
+from bayesdrop._graph.mask import is_mask
 from bayesdrop._graph.transforms import without_dropout
 from bayesdrop._inference.results import Seed, as_generator
-from bayesdrop._workflow.draws import generative_model, parameter_draws
+from bayesdrop._workflow.draws import generative_model, parameter_draws, posterior_of
+from bayesdrop._workflow.fit_check import check_predicting
 from bayesdrop._workflow.new_data import with_data
+from bayesdrop.exceptions import _warn
 
 
 def predict(
@@ -31,7 +37,8 @@ def predict(
     idata : xarray.DataTree
         The result of `sample`.
     model : pm.Model, optional
-        The generative model; the enclosing one by default.
+        The model that was sampled; the enclosing one by default. It may have gained variables
+        or new data since.
     data : dict, optional
         New values for `pm.Data` variables, by name. The observed variables take the number of
         rows that these imply. A data frame's columns are matched to the variable's last dim by
@@ -41,7 +48,8 @@ def predict(
     dropout : bool
         False predicts with the single test-stage model. True draws fresh masks for each draw.
     var_names : list of str, optional
-        The observed variables and Deterministics to return; every observed variable by default.
+        The observed variables, Deterministics and variables added since the fit to return;
+        every observed variable by default.
     random_seed : int or numpy.random.Generator, optional
 
     Returns
@@ -64,13 +72,17 @@ def predict(
         raise TypeError(f"`dropout` must be True or False; got {dropout!r}.")
     if coords and data is None:
         raise ValueError("`coords` label new rows, so they need `data`.")
+    posterior = posterior_of(idata)
+    check_predicting(idata, model, dropout)
     model = model if dropout else without_dropout(model)
     model = with_data(model, {} if data is None else data, coords or {})
-    draws = parameter_draws(idata, model)
+    draws = parameter_draws(posterior, model)
+    names = _outputs(model, var_names, draws)
+    _warn_of_unfitted(model, names, draws)
     return pm.sample_posterior_predictive(
         xr.DataTree.from_dict({"posterior": draws}),
         model=model,
-        var_names=_outputs(model, var_names),
+        var_names=names,
         freeze_vars=list(draws.data_vars),
         predictions=data is not None,
         random_seed=int(rng.integers(2**30)),
@@ -78,12 +90,30 @@ def predict(
     )
 
 
-def _outputs(model: pm.Model, var_names: Sequence[str] | None) -> list[str]:
+def _outputs(model: pm.Model, var_names: Sequence[str] | None, draws: xr.Dataset) -> list[str]:
     observed = [rv.name for rv in model.observed_RVs]
-    choices = observed + [var.name for var in model.deterministics]
+    added = [rv for rv in model.free_RVs if rv.name not in draws and not is_mask(rv)]
+    choices = observed + [var.name for var in model.deterministics + added]
     names = (
         observed if var_names is None else [var_names] if isinstance(var_names, str) else var_names
     )
     if not names or not set(names) <= set(choices):
         raise ValueError(f"`var_names` must name some of {choices}; got {var_names!r}.")
     return list(names)
+
+
+def _warn_of_unfitted(model: pm.Model, names: list[str], draws: xr.Dataset) -> None:
+    fitted = [model[name] for name in draws.data_vars]
+    known = {*fitted, *model.observed_RVs, *(model[name] for name in names)}
+    unfitted = {
+        var.name
+        for var in ancestors([model[name] for name in names], blockers=fitted)
+        if var.name and var.owner and isinstance(var.owner.op, RNGConsumerOp)
+        if var not in known and not is_mask(var) and isinstance(var, pt.TensorVariable)
+    }
+    if unfitted:
+        _warn(
+            f"The predictions need {sorted(unfitted)}, which the fit lacks, so they are drawn from "
+            "the prior. Name a new variable in `var_names` if that is meant. An object such as a "
+            "GP belongs to the model that it was made in: extend that model, and predict with it."
+        )

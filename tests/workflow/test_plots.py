@@ -1,7 +1,10 @@
+from itertools import combinations
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from matplotlib.text import Text
 from scipy import stats
 
@@ -51,3 +54,21 @@ def test_posteriors_are_overlaid_with_a_legend():
     assert all(any(name in text for text in texts) for name in NAMES)
     with pytest.raises(TypeError, match="`fits`"):
         bd.plot_posteriors(list(fits.values()))
+
+
+def test_no_panel_prints_over_another_or_over_the_legend():
+    panels = 5
+    draws = xr.Dataset({"w": (("chain", "draw", "feature"), rng.normal(size=(1, 50, panels)))})
+    draws = draws.assign_coords(chain=[0], draw=range(50), feature=range(panels))
+    fit = xr.DataTree.from_dict({"posterior": draws})
+    figure = bd.plot_posteriors({"regression VB": fit, "NUTS": fit}).viz["figure"].item()
+    figure.canvas.draw()
+    boxes = [
+        part.get_tightbbox()
+        for part in figure.axes + figure.legends
+        if part.get_visible() and getattr(part, "axison", True)
+    ]
+    plt.close(figure)
+    assert np.diff(figure.axes[0].lines[0].get_ydata()).min() < 0  # A density, even of few draws.
+    assert len(boxes) == panels + 1
+    assert not any(a.overlaps(b) for a, b in combinations(boxes, 2))

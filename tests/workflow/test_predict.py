@@ -100,6 +100,7 @@ def test_a_frame_is_matched_by_name_and_rows_take_their_labels():
         ({"data": {"X": pd.DataFrame(NEW, columns=list("abc"))}}, "lacks the columns"),
         ({"data": {"group": 2}}, r"\['group'\] index past the end"),
         ({"data": {"group": 0.5}}, "do not fit"),
+        ({"data": {"group": -1}}, r"\['group'\] give 'a' the index -1"),
         ({"data": {"X": NEW}, "coords": {"obs": [1]}}, "1 labels for 18"),
         ({"coords": {"obs": [1]}}, "need `data`"),
         ({"var_names": ["w"]}, "`var_names`"),
@@ -120,3 +121,51 @@ def test_data_that_go_together_are_checked_together(data, message):
         pm.Normal("y", h, observed=[0, 0])
     with pytest.raises(ValueError, match=message):
         bd.predict(fixed_draws(), model=model, data=data)
+
+
+def shifted(mu, size):
+    return pm.Normal.dist(mu, 1e-3, size=size)
+
+
+def jittered(mu, rng=None, size=None):
+    return rng.normal(mu, 1e-3, size)
+
+
+def twins(mu):
+    return pm.Normal.dist(mu[:, None] + np.zeros(2), 1e-3)
+
+
+# Each draws close to its mean, `mu`.
+SHARP = {
+    "zero-inflated": lambda mu, **y: pm.ZeroInflatedPoisson("y", 1 - 1e-12, mu, **y),
+    "censored": lambda mu, **y: pm.Censored("y", pm.Normal.dist(mu), 0, None, **y),
+    "truncated": lambda mu, **y: pm.Truncated("y", pm.Logistic.dist(mu), lower=0, **y),
+    "hurdle": lambda mu, **y: pm.HurdleGamma("y", 1 - 1e-12, mu=mu, sigma=100, **y),
+    "custom dist": lambda mu, **y: pm.CustomDist("y", mu, dist=shifted, **y),
+    "censored custom": lambda mu, **y: pm.Censored(
+        "y", pm.CustomDist.dist(mu, dist=shifted), 0, None, **y
+    ),
+    "custom random": lambda mu, **y: pm.CustomDist("y", mu, random=jittered, **y),
+    "total_size": lambda mu, **y: pm.Normal("y", mu, total_size=99, **y),
+    "mixture": lambda mu, **y: pm.Mixture("y", [0.5, 0.5], twins(mu), **y),
+}
+
+
+@pytest.mark.parametrize("likelihood", SHARP)
+def test_every_distribution_takes_the_new_number_of_rows(likelihood):
+    with pm.Model():
+        h = pm.Data("X", X) @ bd.Dropout("w_tilde", pm.Normal("w", shape=3), 0.2)
+        SHARP[likelihood](1e6 * (20 + h), observed=np.ones(16))
+        for new in (NEW[:7], NEW[:1]):
+            drawn = bd.predict(fixed_draws(), data={"X": new}, random_seed=0).predictions["y"]
+            assert drawn.shape == (1, 2, len(new))
+            np.testing.assert_allclose(drawn[0, 0] / 1e6, 20 + new @ W, atol=0.03)
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+def test_a_parameter_left_with_the_training_rows_is_named(rows):
+    with pm.Model():
+        h = pm.Data("X", X) @ pm.Normal("w", shape=3)
+        pm.Censored("y", pm.Normal.dist(h), None, np.arange(16.0), observed=np.zeros(16))
+        with pytest.raises(ValueError, match="sizes do not agree in the parameters of 'y'"):
+            bd.predict(fixed_draws(), data={"X": NEW[:rows]})

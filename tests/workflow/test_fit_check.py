@@ -1,0 +1,200 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytest
+import xarray as xr
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import sparse, special, stats
+
+import bayesdrop as bd
+from bayesdrop._graph.mark import digest, mark_of
+from bayesdrop.exceptions import DropoutWarning
+
+rng = np.random.default_rng(0)
+X = rng.normal(size=(40, 2))
+Y = X @ [2, -1] + rng.normal(size=40)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_compiling():
+    with pytensor.config.change_flags(mode="FAST_COMPILE"):
+        yield
+
+
+def build(rate=0.2, sigma=1.0, link=lambda h: h, rows=X, **node):
+    with pm.Model() as model:
+        w = pm.Normal("w", shape=2)
+        w = w if rate is None else bd.Dropout("w_tilde", w, rate, **node)
+        pm.Normal("y", link(pm.Data("X", rows) @ w), sigma, observed=Y)
+    return model
+
+
+def fit(model, **options):
+    options |= {"chains": 1, "random_seed": 0, "progressbar": False}
+    return bd.sample(100, model=model, method="laplace", **options)
+
+
+@pytest.fixture(scope="module")
+def idata(no_compiling):
+    return fit(build())
+
+
+def with_attrs(idata, **attrs):
+    tree = idata.copy()
+    tree["posterior"].attrs = attrs
+    return tree
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"rate": 0.9}, "not the fit's: 'w_tilde' had rate 0.2 in the fit, and has rate 0.9"),
+        ({"rate": None}, "not the fit's.*has no dropout"),
+        ({"rate": [0.2, 0.3]}, "not the fit's"),
+        ({"noise": "gaussian"}, "not the fit's.*gaussian noise"),
+        ({"rescale": False}, "not the fit's.*not rescaled"),
+        ({"center": 1.0}, "not the fit's: the likelihood of 'y'"),
+        ({"mask_shape": ()}, "not the fit's: the likelihood of 'y'"),
+        ({"sigma": 2.0}, "not the fit's: the likelihood of 'y'"),
+        ({"link": lambda h: -h}, "not the fit's: the likelihood of 'y'"),
+        ({"rows": X[::-1]}, r"data \['X'\] have changed"),
+    ],
+)
+def test_loo_refuses_another_model(idata, other, message):
+    with pytest.raises(ValueError, match=message):
+        bd.loo(idata, model=build(**other))
+
+
+def test_changed_data_are_predicted_but_not_scored(idata):
+    bare = xr.DataTree.from_dict({"posterior": idata["posterior"].to_dataset()})
+    with build():
+        pm.set_data({"X": X + 1})
+        for draws in (idata, with_attrs(idata), bare):
+            with pytest.raises(ValueError, match=r"data.* have changed"):
+                bd.loo(draws)
+        drawn = bd.predict(idata, random_seed=0).posterior_predictive["y"].mean(("chain", "draw"))
+    np.testing.assert_allclose(
+        drawn, (X + 1) @ idata.posterior["w"][0].mean("draw").values, atol=0.4
+    )
+
+
+def test_the_fits_own_draws_score_however_they_travelled(idata, tmp_path):
+    idata.to_netcdf(tmp_path / "fit.nc")
+    loaded = xr.load_datatree(tmp_path / "fit.nc")
+    assert (
+        "model_mark" in loaded.isel(draw=slice(0, None, 2), missing_dims="ignore").posterior.attrs
+    )
+    with build(rows=np.asfortranarray(X)) as extended:
+        pm.Deterministic("later", extended["w"] * pm.Normal("extra"))
+    wanted = bd.loo(with_attrs(idata), model=build()).elpd
+    assert bd.loo(loaded, model=extended).elpd == wanted
+    assert bd.loo(idata, model=bd.add_dropout(build(None), {"w": 0.2})).elpd == wanted
+
+
+def test_the_mark_is_the_same_in_another_process():
+    code = (
+        "import json; from tests.workflow.test_fit_check import *; "
+        "print(json.dumps(mark_of(build())))"
+    )
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
+    assert json.loads(printed) == mark_of(build())
+
+
+@given(st.lists(st.integers(-1000, 1000), min_size=2, max_size=20, unique=True))
+def test_a_digest_sees_values_and_order_but_not_dtype_or_rounding(values):
+    array = np.array(values)
+    assert digest(array) == digest(array.astype("float32")) == digest(array / 49 * 49)
+    assert digest(array) not in (digest(array[::-1]), digest(array + 1e-6))
+    assert digest(sparse.csc_matrix(array)) == digest(sparse.csr_array(array[None]))
+
+
+def test_predict_takes_the_test_stage_and_doubts_other_models(idata):
+    models = build(), build(None), bd.without_dropout(build()), bd.average_masks(build())
+    first, *others = (
+        bd.predict(idata, model=m, random_seed=0).posterior_predictive for m in models
+    )
+    for other in others:
+        np.testing.assert_allclose(other["y"], first["y"])
+    for rate in (0.9, None):
+        with pytest.raises(ValueError, match="not the fit's"):
+            bd.predict(idata, model=build(rate), dropout=True)
+    for other in (build(rescale=False), build(link=pm.math.exp)):
+        with pytest.warns(DropoutWarning, match="not the fit's"):
+            bd.predict(idata, model=other)
+
+
+def test_the_plain_model_is_not_the_test_stage_of_an_unscaled_node(idata):
+    unscaled = with_attrs(idata, model_mark=json.dumps(mark_of(build(rescale=False))))
+    bd.predict(unscaled, model=bd.without_dropout(build(rescale=False)))
+    with pytest.warns(DropoutWarning, match="not rescaled in the fit"):
+        bd.predict(unscaled, model=build(None))
+
+
+def test_a_builders_mark_travels_with_its_draws():
+    own, other = build(), build()
+    own._builder_mark, other._builder_mark = "one", "another"
+    idata = fit(own)
+    assert idata.posterior.attrs["builder_mark"] == "one"
+    for use in (bd.loo, bd.predict):
+        use(idata, model=own)
+        with pytest.raises(ValueError, match="builder with other data"):
+            use(idata, model=other)
+
+
+@pytest.mark.parametrize("route", ["attrs", "averaged model"])
+def test_loo_weights_by_the_masks_that_were_sampled(idata, route):
+    model = build()
+    averaged = bd.average_masks(model, expectation="monte_carlo", n_masks=2)
+    with pytest.warns(DropoutWarning, match=r"bd\.loo"):
+        expected = pm.compute_log_likelihood(idata.copy(), model=averaged, progressbar=False)
+    if route == "attrs":
+        mark = json.dumps(mark_of(model) | {"n_masks": 2})
+        said = {"method": "nuts", "expectation": "xy: exact, y: monte_carlo", "model_mark": mark}
+        score = bd.loo(with_attrs(idata, **said), model=model)
+    else:
+        score = bd.loo(with_attrs(idata), model=averaged)
+    weights = special.softmax(-expected.log_likelihood["y"][0].values, axis=0)
+    test_stage = stats.norm.logpdf(Y, idata.posterior["w"][0].values @ X.T)
+    wanted = special.logsumexp(test_stage, b=weights, axis=0).sum()
+    exact = bd.loo(idata, model=model).elpd
+    assert abs(score.elpd - wanted) < abs(exact - wanted) / 3
+
+
+def test_the_averaged_models_log_prior_is_the_plain_one(idata):
+    found = pm.stats.compute_log_prior(
+        idata.copy(), model=bd.average_masks(build()), progressbar=False
+    )
+    np.testing.assert_allclose(found.log_prior["w"], stats.norm.logpdf(idata.posterior["w"]))
+
+
+def test_a_gp_predicts_from_the_model_that_it_was_made_in():
+    x = np.linspace(0, 1, 9)[:, None]
+    with pm.Model() as plain:
+        gp = pm.gp.HSGP(m=[4], c=2.0, cov_func=pm.gp.cov.ExpQuad(1, 0.3))
+        pm.Normal("y", pm.Deterministic("mu", gp.prior("f", X=x)), observed=np.zeros(9))
+    values = {"f_hsgp_coeffs": (("chain", "draw", "k"), rng.normal(size=(1, 3, 4)))}
+    draws = xr.DataTree.from_dict(
+        {"posterior": xr.Dataset(values, {"chain": [0], "draw": range(3)})}
+    )
+    with bd.add_dropout(plain, {"f_hsgp_coeffs": 0.2}):
+        gp.conditional("stray", x)
+        with pytest.warns(DropoutWarning, match=r"need \['f_hsgp_coeffs'\], which the fit lacks"):
+            bd.predict(draws, var_names=["stray"])
+    with plain:
+        gp.conditional("again", x)
+        found = bd.predict(draws, var_names=["again", "mu"]).posterior_predictive
+    np.testing.assert_allclose(found["again"], found["mu"])
+
+
+def test_a_variable_added_since_the_fit_is_drawn_given_the_fit(idata):
+    with build() as model:
+        pm.Deterministic("twice", 2 * pm.Normal("near", model["w"], 1e-6))
+        found = bd.predict(idata, var_names=["near", "twice"]).posterior_predictive
+        np.testing.assert_allclose(found["twice"], 2 * idata.posterior["w"].values, atol=1e-4)
+        with pytest.warns(DropoutWarning, match=r"need \['near'\]"):
+            bd.predict(idata, var_names=["twice"])
