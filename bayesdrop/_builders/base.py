@@ -12,8 +12,10 @@ from scipy import sparse
 
 from bayesdrop._builders import storage
 from bayesdrop._builders.features import Features
+from bayesdrop._builders.mark import ATTRIBUTE, check_mark
 from bayesdrop._builders.reading import Inputs, Training
 from bayesdrop._builders.values import Label
+from bayesdrop._graph.turns import own_turn
 from bayesdrop._numerics.glm.design import Design
 from bayesdrop._numerics.glm.rows import Rows
 
@@ -33,11 +35,26 @@ class Builder:
     _kind: str
     _family: str
     _data: Training
+    _mark: str  # by which it knows its own draws
+    model: Any
 
     _features = property(lambda self: self._data.features)
     _design = property(lambda self: self._data.inputs.design)
     _y = property(lambda self: self._data.y)
     _classes = property(lambda self: self._data.classes)
+
+    @own_turn()
+    def _sample(self, draws: int, **options: Any) -> xr.DataTree:
+        from bayesdrop._inference.sample import sample
+
+        idata = sample(draws, model=self.model, **options)
+        idata["posterior"].attrs[ATTRIBUTE] = self._mark
+        return idata
+
+    def _own_posterior(self, idata: xr.DataTree) -> xr.Dataset:
+        posterior = posterior_of(idata)
+        check_mark(idata, self._mark, self._y)
+        return posterior
 
     def _state(self) -> State:
         """Settings that JSON can hold, and numeric arrays."""
@@ -58,7 +75,7 @@ class Builder:
         idata : xarray.DataTree
             The result of `fit`.
         """
-        posterior_of(idata)
+        self._own_posterior(idata)
         design = self._design
         if not design.rows.in_memory:
             raise ValueError(
@@ -70,6 +87,7 @@ class Builder:
             "family": self._family,
             "features": asdict(self._features),
             "classes": self._classes,
+            "mark": self._mark,
         }
         arrays |= {
             "y": self._y,
@@ -100,6 +118,8 @@ class Builder:
         labels = settings.get("group_labels", [])
         self._data = Training(features, inputs, y, settings["classes"], labels)
         self._restore(settings, arrays)
+        if "mark" in settings:  # Kept, so that another release is free to digest in another way.
+            self._mark = settings["mark"]
         return self
 
 

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 import xarray as xr
 
 from bayesdrop._builders import glm_draws, glm_predict
-from bayesdrop._builders.base import posterior_of, prediction_tree
+from bayesdrop._builders.base import prediction_tree
 from bayesdrop._builders.cross_validation import choose_setting, read_rate, read_rate_or_cv
 from bayesdrop._builders.glm_state import GLMState
-from bayesdrop._builders.limits import check_classes, check_size
+from bayesdrop._builders.limits import check_classes, check_draws, check_size
 from bayesdrop._builders.reading import read_inputs, read_training
 from bayesdrop._builders.values import Label
 from bayesdrop._graph.choices import EXPECTATIONS
+from bayesdrop._graph.turns import own_turn
 from bayesdrop._inference.methods import METHODS
 from bayesdrop._inference.results import (
     Seed,
@@ -137,6 +138,7 @@ class GLM(GLMState):
         return None if self._classes is None else list(self._classes)
 
     @cached_property
+    @own_turn()
     def model(self) -> "pm.Model":
         """The generative PyMC model."""
         from bayesdrop._builders.glm_model import build_model
@@ -146,9 +148,11 @@ class GLM(GLMState):
                 "A PyMC model would gather the Dask collection X. Use method='conjugate' or "
                 "'laplace', without groups, or pass X.compute()."
             )
-        return build_model(
+        model = build_model(
             self._problem, self._setting, self._coords, self._groups, self._group_rate
         )
+        model._builder_mark = self._mark
+        return model
 
     def fit(
         self,
@@ -181,11 +185,8 @@ class GLM(GLMState):
         check_choice("method", method, _METHODS)
         check_choice("expectation", expectation, EXPECTATIONS)
         count = check_count("draws", draws) * chain_count(chains)
-        check_size(
-            f"{count:,} draws of {self._design.shape[1]:,} features",
-            count * self._design.shape[1] * self._problem.outputs,
-            "Ask for fewer draws, with chains=1.",
-        )
+        dims = glm_draws.variable_dims(self._family, grouped=self._groups is not None)
+        check_draws(count, dims, self._coords)
         direct = self._groups is None and expectation in ("auto", "exact", "gaussian")
         conjugate = direct and self._family == "normal"
         if method == "conjugate" and not conjugate:
@@ -199,10 +200,8 @@ class GLM(GLMState):
             _refuse_options(method, kwargs)
             return self._fit_directly(method, expectation, count, count // draws, random_seed)
 
-        from bayesdrop._inference.sample import sample
-
         kwargs |= {"chains": chains, "random_seed": random_seed, "progressbar": progressbar}
-        return sample(draws, model=self.model, method=method, expectation=expectation, **kwargs)
+        return self._sample(draws, method=method, expectation=expectation, **kwargs)
 
     def predict(
         self,
@@ -243,7 +242,7 @@ class GLM(GLMState):
             probabilities are ``mu`` for the categorical family and ``p`` for the ordinal.
         """
         check_choice("noise", noise, ("loo", "posterior"))
-        posterior, rng = posterior_of(idata), as_generator(random_seed)
+        posterior, rng = self._own_posterior(idata), as_generator(random_seed)
         inputs = read_inputs(self._data, X, groups=groups, trials=trials, offset=offset)
         design, groups, trials, offset = inputs.design, inputs.groups, inputs.trials, inputs.offset
         variables = glm_draws.read_variables(posterior, self._family, self._coords)
@@ -282,7 +281,7 @@ class GLM(GLMState):
         arviz.ELPDData
             Pointwise, with Pareto k; ``az.compare`` accepts it.
         """
-        posterior = posterior_of(idata)
+        posterior = self._own_posterior(idata)
         variables = glm_draws.read_variables(posterior, self._family, self._coords)
         points, rows = glm_draws.as_points(self._flat, variables), len(self._y)
         check_size(
@@ -290,9 +289,13 @@ class GLM(GLMState):
             6 * len(points) * rows,
             "Thin the draws, or read the held-out scores in .rate_selection of rate='cv'.",
         )
+        # A row is removed by the same factor that put it in.
+        gaussian = posterior.attrs.get("expectation") == "gaussian"
         expected, test_stage = (
             prediction_tree(
-                posterior, {"y": Likelihood(self._flat, rate).pointwise(points)}, new_rows=True
+                posterior,
+                {"y": Likelihood(self._flat, rate, gaussian).pointwise(points)},
+                new_rows=True,
             )["predictions"].to_dataset()["y"]
             for rate in (self.rate, None)
         )

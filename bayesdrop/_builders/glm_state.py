@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from bayesdrop._builders import glm_draws
 from bayesdrop._builders.base import Builder, State
+from bayesdrop._builders.mark import ATTRIBUTE, make_mark
 from bayesdrop._inference.results import (
     Seed,
     as_generator,
@@ -34,6 +35,16 @@ class GLMState(Builder):
     _offset = property(lambda self: self._data.inputs.offset)
     _groups = property(lambda self: self._data.inputs.groups)
     _group_labels = property(lambda self: self._data.group_labels)
+
+    @cached_property
+    def _mark(self) -> str:  # type: ignore[override]
+        settings = (
+            self._family,
+            *map(float, (*self._setting, self._group_rate)),
+            self._prior_scale,
+        )
+        by_row = (self._y, self._trials, self._offset, self._groups)
+        return make_mark((self._kind, self._coords, *settings), self._design, by_row)
 
     @cached_property
     def _problem(self) -> Problem:
@@ -114,7 +125,7 @@ class GLMState(Builder):
             observed_data={"y": problem.observed},
             dims=glm_draws.variable_dims(self._family, grouped=False) | {"y": ["obs"]},
             coords=self._coords,
-            attrs=attrs,
+            attrs=attrs | {ATTRIBUTE: self._mark},
         )
 
     def _noise_factor(self, variables: glm_draws.Variables) -> float:

@@ -1,5 +1,8 @@
 """Refusing at once a result that cannot fit in memory."""
 
+from collections.abc import Mapping, Sequence, Sized
+from math import prod
+
 from bayesdrop._numerics.glm.problem import Problem
 
 MOST_VALUES = 500_000_000  # 4 GB of float64
@@ -11,6 +14,16 @@ def check_size(what: str, values: int, cure: str) -> None:
             f"{what} would take {values * 8 / 1e9:,.1f} GB; the limit is "
             f"{MOST_VALUES * 8 / 1e9:g} GB. {cure}"
         )
+
+
+def check_draws(count: int, dims: Mapping[str, Sequence[str]], coords: Mapping[str, Sized]) -> None:
+    """`dims` has those of every variable."""
+    size = sum(prod(len(coords[dim]) for dim in own) for own in dims.values())
+    check_size(
+        f"{count:,} draws of {size:,} parameters",
+        count * size,
+        "Ask for fewer draws, with chains=1.",
+    )
 
 
 def check_classes(problem: Problem) -> None:

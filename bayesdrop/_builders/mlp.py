@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 from functools import cached_property
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,11 +13,13 @@ from scipy import sparse, special
 from bayesdrop._builders import glm_predict
 from bayesdrop._builders.base import Builder, State, flat_draws, posterior_of, prediction_tree
 from bayesdrop._builders.cross_validation import read_rate
-from bayesdrop._builders.limits import check_size
+from bayesdrop._builders.limits import check_draws, check_size
+from bayesdrop._builders.mark import make_mark
 from bayesdrop._builders.network import Draw, Network
 from bayesdrop._builders.reading import read_inputs, read_training
 from bayesdrop._builders.values import Label, is_dask
-from bayesdrop._inference.results import Seed, as_generator, check_choice, check_count
+from bayesdrop._graph.turns import own_turn
+from bayesdrop._inference.results import Seed, as_generator, chain_count, check_choice, check_count
 from bayesdrop._numerics.glm.problem import check_prior_scale
 from bayesdrop._numerics.likelihood import expected_loglik
 from bayesdrop._numerics.terms import Terms
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
 _MAX_TREEDEPTH = 8
 _EARLY_LAYER_MASKS = 16
 _ROWS_CHECKED = 20
+_WORKING_COPIES = 50  # of the weights, which a sampler holds however few its draws
 
 
 class MLP(Builder):
@@ -81,6 +85,13 @@ class MLP(Builder):
         if is_dask(X):
             raise TypeError("MLP needs X in memory; pass X.compute().")
         self._family, self._data = family, read_training(X, y, family)
+        rows, features = self._design.shape
+        weights = sum(a * b for a, b in pairwise((features, *widths, 1)))
+        check_size(
+            f"Fitting a network of {weights:,} weights to {rows:,} rows",
+            _WORKING_COPIES * weights + rows * sum(widths),
+            "Use narrower layers in `hidden`.",
+        )
         units = (self._y.mean(), self._y.std() or 1.0) if family == "normal" else (0, 1)
         self._network = Network(widths, family, rate, scale, float(units[0]), float(units[1]))
 
@@ -95,9 +106,12 @@ class MLP(Builder):
         return None if self._classes is None else list(self._classes)
 
     @cached_property
+    @own_turn()
     def model(self) -> "pm.Model":
         """The generative PyMC model."""
-        return self._network.model(self._inputs(None), self._y, self._features.names)
+        model = self._network.model(self._inputs(None), self._y, self._features.names)
+        model._builder_mark = self._mark
+        return model
 
     def fit(self, draws: int = 1000, *, method: str = "auto", **kwargs: Any) -> xr.DataTree:
         """Draw from the dropout posterior, as `bayesdrop.sample` does.
@@ -119,15 +133,17 @@ class MLP(Builder):
         xarray.DataTree
         """
         from bayesdrop._inference.mcmc import warn_if_unconverged
-        from bayesdrop._inference.sample import sample
 
+        count = check_count("draws", draws) * chain_count(kwargs.get("chains"))
+        coords = self._network.coords(self._features.names)
+        check_draws(count, self._network.dims(), coords)
         if method == "auto" and self._is_sampled and kwargs.get("expectation", "auto") == "auto":
             method = "step"
         if method not in ("auto", "nuts", "step"):
-            return sample(draws, model=self.model, method=method, **kwargs)
+            return self._sample(draws, method=method, **kwargs)
         check = kwargs.pop("compute_convergence_checks", True)
         options = {"max_treedepth": _MAX_TREEDEPTH, "compute_convergence_checks": False, **kwargs}
-        idata = sample(draws, model=self.model, method=method, **options)
+        idata = self._sample(draws, method=method, **options)
         if check:
             inputs = self._inputs(None)[:: max(1, len(self._y) // _ROWS_CHECKED)]
             fitted = {"predictions": self._predictor(inputs, self._draws(idata))}
@@ -199,7 +215,9 @@ class MLP(Builder):
                 f"its earlier layers over {_EARLY_LAYER_MASKS} fixed masks.",
                 ApproximationWarning,
             )
-        scores = {"expected": self._expected(draws), "y": plain}
+        # A row is removed by the same factor that put it in.
+        gaussian = idata["posterior"].attrs.get("expectation") == "gaussian"
+        scores = {"expected": self._expected(draws, gaussian), "y": plain}
         group = prediction_tree(posterior_of(idata), scores, new_rows=True).predictions
         return leave_one_out(group["expected"], group["y"])
 
@@ -209,6 +227,11 @@ class MLP(Builder):
             f"MLP(family={self._family!r}, rows={rows}, features={features}, "
             f"hidden={self._network.hidden}, rate={self.rate:g})"
         )
+
+    @cached_property
+    def _mark(self) -> str:  # type: ignore[override]
+        settings = (self._family, self._network.hidden, self.rate, self._network.prior_scale)
+        return make_mark((self._kind, self._features.names, *settings), self._design, [self._y])
 
     @property
     def _is_sampled(self) -> bool:
@@ -222,7 +245,7 @@ class MLP(Builder):
         )
 
     def _draws(self, idata: xr.DataTree) -> list[Draw]:
-        posterior, coords = posterior_of(idata), self._network.coords(self._features.names)
+        posterior, coords = self._own_posterior(idata), self._network.coords(self._features.names)
         stacked = {
             name: flat_draws(posterior, name, {dim: coords[dim] for dim in dims})
             for name, dims in self._network.dims().items()
@@ -232,17 +255,19 @@ class MLP(Builder):
     def _predictor(self, inputs: Any, draws: list[Draw], rng: Any = None) -> NDArray:
         check_size(
             f"{len(draws):,} predictions for each of {inputs.shape[0]:,} rows",
-            4 * len(draws) * inputs.shape[0],
+            (4 * len(draws) + max(self._network.hidden)) * inputs.shape[0],
             "Use fewer rows at a time, or thin the draws: idata.isel(draw=slice(100)).",
         )
         return np.array([self._network.predictor(inputs, draw, rng) for draw in draws])
 
-    def _loglik(self, h: NDArray, draw: Draw, terms: Terms | None = None) -> NDArray:
+    def _loglik(
+        self, h: NDArray, draw: Draw, terms: Terms | None = None, gaussian: bool = False
+    ) -> NDArray:
         params = {"sigma": draw["sigma"]} if self._family == "normal" else {}
         w = self._network.y_scale * draw["w"]
-        return expected_loglik(self._family, self._y, h, params, terms, w).rows
+        return expected_loglik(self._family, self._y, h, params, terms, w, gaussian=gaussian).rows
 
-    def _expected(self, draws: list[Draw]) -> NDArray:
+    def _expected(self, draws: list[Draw], gaussian: bool = False) -> NDArray:
         """Each row's expected log-likelihood, exact in the last layer's mask."""
         network, inputs = self._network, self._inputs(None)
         seeds = range(_EARLY_LAYER_MASKS if self._is_sampled else 1)
@@ -251,7 +276,7 @@ class MLP(Builder):
             for seed in seeds:
                 units = network.last_layer(inputs, draw, np.random.default_rng(seed))
                 rows += self._loglik(
-                    network.output(units, draw), draw, Terms.build(units, self.rate)
+                    network.output(units, draw), draw, Terms.build(units, self.rate), gaussian
                 )
         return total / len(seeds)
 

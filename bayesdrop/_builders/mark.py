@@ -1,0 +1,58 @@
+"""A short digest of what defines a builder's posterior, by which it knows its own draws.
+
+It ignores what leaves the posterior as it is: the order of the rows, the container of X, and
+rounding in sums. So X enters through a few rounded projections, rather than by its bytes.
+"""
+
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import NDArray
+
+from bayesdrop._numerics.glm.design import Design
+
+ATTRIBUTE = "builder_mark"
+
+
+def make_mark(settings: Sequence[Any], design: Design, by_row: Sequence[NDArray | None]) -> str:
+    """A second part ties each row of X to its `by_row` values, unless that costs a Dask pass."""
+    columns = {k: values + 0.0 for k, values in enumerate(by_row) if values is not None}
+    hashes = pd.util.hash_pandas_object(pd.DataFrame(columns), index=False).to_numpy()
+    weights = 1.5 + np.sin(np.arange(design.shape[1]))
+    summaries = (np.log(design.scale), design.center / design.scale, design.shift / design.scale)
+    mark = _digest(
+        [f"{value:.9g}" if isinstance(value, float) else value for value in settings],
+        (design.shape, list(columns), int(hashes.sum()), design.entries.tolist()),
+        [_rounded(weights @ np.arcsinh(summary)) for summary in summaries],
+    )
+    if not design.rows.in_memory:
+        return mark
+    projected = design.rows.join(lambda Z: Z @ (weights / design.scale))
+    return f"{mark}-{_digest(_rounded((1 + hashes / 2.0**64) @ np.arcsinh(projected)))}"
+
+
+def check_mark(idata: xr.DataTree, mark: str, y: NDArray) -> None:
+    """Draws without a mark, as from the first release, are known by their observations alone."""
+    theirs = idata["posterior"].attrs.get(ATTRIBUTE)
+    if theirs is not None:
+        is_own = all(a == b for a, b in zip(theirs.split("-"), mark.split("-"), strict=False))
+    else:
+        observed = idata.get("observed_data", {}).get("y", y)
+        is_own = np.array_equal(*(np.sort(np.ravel(v)).astype("float32") for v in (observed, y)))
+    if not is_own:
+        raise ValueError(
+            "idata was drawn for another model: its data, family, rate, priors or centre differ "
+            "from this one's. Pass the result of this model's fit()."
+        )
+
+
+def _rounded(value: float) -> str:
+    return f"{value:z.5f}"
+
+
+def _digest(*parts: Any) -> str:
+    return sha256(repr(parts).encode()).hexdigest()[:12]
