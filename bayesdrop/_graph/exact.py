@@ -53,31 +53,41 @@ def exact_logp(term: DensityTerm, affine: AffineAnalysis, *, as_normal: bool = F
     parts = affine.split(predictor, shape)
     mu = as_float(affine.at_test_stage(predictor))
     expansion = family.expand(xp, y, **params)
-    # A zero exposure makes μ infinite where its slope is 0.
-    logp = expansion.constant + expansion.slope * pt.where(pt.eq(expansion.slope, 0), 0, mu)
+    by_gaps = expansion.constant is None or isinstance(scaling, Variable)
+    if by_gaps:
+        logp = family.log_density(xp, y, mu, **params)
+    else:
+        logp = expansion.constant + expansion.slope * mu
     for curve in expansion.curves:
-        centre = pt.broadcast_to(curve.sign * mu + curve.shift, shape).ravel()
-        mean = _mean(curve, centre, int(np.prod(shape)), parts, as_normal)
+        by_row = (curve.sign * mu + curve.shift, as_float(curve.weight * scaling))
+        centre, sizes = (pt.broadcast_to(values, shape).ravel() for values in by_row)
+        mean = _mean(curve, centre, sizes, int(np.prod(shape)), parts, as_normal, by_gaps)
         logp += curve.weight * mean.reshape(shape)
     return pt.where(family.valid(xp, y, **params), logp, -np.inf) * scaling
 
 
 def _mean(
-    curve: Curve, centre: Variable, n_rows: int, parts: list[WeightedTerms], as_normal: bool
+    curve: Curve,
+    centre: Variable,
+    sizes: Variable,
+    n_rows: int,
+    parts: list[WeightedTerms],
+    as_normal: bool,
+    as_gap: bool,
 ) -> Variable:
     only_variance = as_normal or curve.shape == "square"
     exact = next((part for part in parts if part.law.two_point and not only_variance), None)
     variance = total_variance((part for part in parts if part is not exact), n_rows)
     if curve.shape == "square":
-        return centre**2 + variance
+        return variance
+    name = f"{curve.shape}_gap" if as_gap else curve.shape
     if exact is not None:
-        return curve_mean(
-            curve.shape, centre, variance, curve.sign * exact.weights, exact.terms.layout
-        )
+        weights = curve.sign * exact.weights
+        return curve_mean(name, centre, variance, weights, sizes, exact.terms.layout)
     if curve.shape == "exp":
-        return pt.exp(centre + variance / 2)
+        return -pt.exp(centre + variance / 2) * pt.expm1(-variance / 2)
     no_terms = Layout.of(np.empty((n_rows, 0)), np.empty(0))
-    return curve_mean(curve.shape, centre, variance, np.empty(0), no_terms)
+    return curve_mean(name, centre, variance, np.empty(0), sizes, no_terms)
 
 
 def _check_data(term: DensityTerm, likelihood: Likelihood, xp: Symbolic) -> None:

@@ -19,13 +19,13 @@ _NO_WEIGHTS = pt.constant(np.empty(0))
 
 
 def curve_mean(
-    curve: str, mu: Variable, variance: Variable, w: Any, layout: kernel.Layout
+    curve: str, mu: Variable, variance: Variable, w: Any, sizes: Variable, layout: kernel.Layout
 ) -> Variable:
-    return CurveMean(curve, differentiate=False)(_NO_WEIGHTS, mu, variance, w, *layout)[0]
+    return CurveMean(curve, differentiate=False)(_NO_WEIGHTS, mu, variance, w, sizes, *layout)[0]
 
 
 class CurveMean(Op):
-    """(row weights, mu, variance, w, *layout) -> the fields of `kernel.Means`."""
+    """(row weights, mu, variance, w, sizes, *layout) -> the fields of `kernel.Means`."""
 
     __props__ = ("curve", "differentiate")
 
@@ -48,9 +48,9 @@ class CurveMean(Op):
         return [shapes[-3], shapes[-3], shapes[-3], shapes[-2], ()]
 
     def perform(self, node: Apply, inputs: list[Any], storage: list[Any]) -> None:
-        weights, mu, variance, w, *layout = inputs
+        weights, mu, variance, w, sizes, *layout = inputs
         weights = weights if self.differentiate else None
-        means = kernel.evaluate(self.curve, kernel.Layout(*layout), mu, variance, w, weights)
+        means = kernel.evaluate(self.curve, kernel.Layout(*layout), mu, variance, w, weights, sizes)
         for cell, value in zip(storage, means, strict=True):
             cell[0] = np.asarray(value)
 
@@ -102,6 +102,7 @@ def _numba_curve_mean(op: CurveMean, node: Apply, **kwargs: Any) -> Any:
         mu: Any,
         variance: Any,
         w: Any,
+        sizes: Any,
         values: Any,
         columns: Any,
         starts: Any,
@@ -115,7 +116,8 @@ def _numba_curve_mean(op: CurveMean, node: Apply, **kwargs: Any) -> Any:
             *(curve, 0, len(mu), len(w), len(columns) == 0, differentiate, series_rate.item()),
             *(solid(values).ctypes, solid(columns).ctypes, solid(starts).ctypes),
             *(solid(order).ctypes, solid(rates).ctypes),
-            *(solid(mu).ctypes, solid(variance).ctypes, solid(w).ctypes, solid(weights).ctypes),
+            *(solid(mu).ctypes, solid(variance).ctypes, solid(w).ctypes),
+            *(solid(sizes).ctypes, solid(weights).ctypes),
             *(value.ctypes, d_mu.ctypes, d_variance.ctypes, d_w.ctypes),
         )
         return value, d_mu, d_variance, d_w, np.array(capped)

@@ -25,8 +25,11 @@ class Symbolic:
     """`log`, `logit` and `cumulative_logit` undo the link that a mask passed through."""
 
     clip = staticmethod(pt.clip)
+    exp = staticmethod(pt.exp)
     expm1 = staticmethod(pt.expm1)
     gammaln = staticmethod(pt.gammaln)
+    log1p = staticmethod(pt.log1p)
+    softplus = staticmethod(pt.softplus)
     where = staticmethod(pt.where)
 
     def __init__(self, affine: AffineAnalysis) -> None:
@@ -41,7 +44,9 @@ class Symbolic:
 
     def log(self, var: Variable) -> Variable:
         if not self._is_masked(var):
-            return pt.log(as_float(var))
+            # Where an exposure is 0, the log's own gradient would be 0/0.
+            is_zero = pt.eq(var, 0)
+            return pt.where(is_zero, -np.inf, pt.log(pt.where(is_zero, 1, as_float(var))))
         inputs = var.owner.inputs if var.owner else []
         if is_elemwise(var, ps.Exp):
             return inputs[0]

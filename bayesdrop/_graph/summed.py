@@ -37,14 +37,14 @@ def summed_logp(term: DensityTerm, affine: AffineAnalysis) -> Variable:
     if family.name != "normal" or term.data is None or np.prod(shape_of(params["sigma"])) != 1:
         raise NotApplicable("it is not a Normal with one σ and constant observations")
     xp, y, sigma = Symbolic(affine), as_float(term.data), params["sigma"].ravel()[0]
-    constant, _, [curve] = family.expand(xp, y, sigma)
+    [curve] = family.expand(xp, y, sigma).curves
     residuals = as_float(affine.at_test_stage(predictor)) + curve.shift
     with suppress(NotApplicable):
         residuals = _compressed(residuals)
     squares = (residuals**2).sum()
     for terms, weights, _ in affine.split(predictor, term.data.shape):
         squares += pt.dot(terms.odds * (terms.matrix**2).sum(axis=0), weights**2)
-    total = term.data.size * constant + curve.weight * squares
+    total = term.data.size * family.log_density(xp, 0.0, 0.0, sigma) + curve.weight * squares
     return pt.where(family.valid(xp, y, sigma), total, -np.inf) * scaling
 
 

@@ -36,7 +36,7 @@ def test_check_values(a, b, rate, value):
 
 @settings(max_examples=400)
 @given(
-    curve=st.sampled_from(["softplus", "exp"]),
+    curve=st.sampled_from(["softplus", "softplus_gap", "exp_gap"]),
     n_rows=st.integers(1, 20),
     n_terms=st.integers(1, 12),
     scale=st.sampled_from([0.01, 0.1, 0.3, 1, 5, 50]),
@@ -49,14 +49,13 @@ def test_equals_enumeration(curve, n_rows, n_terms, scale, rate, mixed_rates, fo
     rng = np.random.default_rng(seed)
     X = rng.normal(size=(n_rows, n_terms)) * (rng.random((n_rows, n_terms)) < 0.8)
     rates = np.where(mixed_rates & (rng.random(n_terms) < 0.5), 0.95 * rng.random(n_terms), rate)
-    w = rng.normal(size=n_terms) * (scale if curve == "softplus" else min(scale, 1 - rate))
+    w = rng.normal(size=n_terms) * (scale if curve != "exp_gap" else min(scale, 1 - rate))
     mu = X @ w + 3 * rng.normal(size=n_rows)
     masks, chances = all_masks(rates)
     noise = masks / (1 - rates) - 1
     h = mu[:, None] + (X * w) @ noise.T
-    value, slope = (
-        (np.logaddexp(0, h), special.expit(h)) if curve == "softplus" else [np.exp(h)] * 2
-    )
+    shapes = [np.exp] * 2 if curve == "exp_gap" else [lambda x: np.logaddexp(0, x), special.expit]
+    value, slope = (f(h) - curve.endswith("gap") * f(mu[:, None]) for f in shapes)
 
     layout = kernel.Layout.of(form(X), rates)
     means = kernel.evaluate(curve, layout, mu, 0, w)
@@ -64,7 +63,7 @@ def test_equals_enumeration(curve, n_rows, n_terms, scale, rate, mixed_rates, fo
         assert (abs(means.value - value @ chances) <= abs(h).max(1) / 2048 * np.log(2) + 1e-6).all()
         return
     d_w = X * ((slope * chances) @ noise)
-    tolerance = {"atol": 1e-6, "rtol": 0 if curve == "softplus" else 1e-10}
+    tolerance = {"atol": 1e-6, "rtol": 1e-10 if curve == "exp_gap" else 0}
     np.testing.assert_allclose(means.value, value @ chances, **tolerance)
     np.testing.assert_allclose(means.d_mu, slope @ chances, **tolerance)
     partials = [kernel.evaluate(curve, layout, mu, 0, w, row).d_w for row in np.eye(n_rows)]

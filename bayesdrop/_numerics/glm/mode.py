@@ -15,7 +15,7 @@ from bayesdrop._numerics.glm.curvature import Curvature
 from bayesdrop._numerics.glm.objective import Evaluation, LogPosterior
 from bayesdrop._numerics.glm.precision import Tall
 from bayesdrop._numerics.glm.wide import Iterative
-from bayesdrop.exceptions import ConvergenceWarning, _warn
+from bayesdrop.exceptions import ApproximationWarning, ConvergenceWarning, _warn
 
 _MOST_STEPS = 2000
 _MEMORY = 10
@@ -40,6 +40,13 @@ def fit_mode(density: LogPosterior) -> Mode:
             "The search for the posterior's mode stopped short of it. A higher rate or a smaller "
             "prior_scale makes the problem better conditioned.",
             ConvergenceWarning,
+        )
+    if mode.at.capped:
+        _warn(
+            f"At the mode, the predictor of {mode.at.capped} row(s) is so large that the exact "
+            "kernel reached its cost cap, where it only approximates the expectation. Look for "
+            "wild values in X, or lower prior_scale.",
+            ApproximationWarning,
         )
     return mode
 

@@ -35,6 +35,7 @@ class Evaluation(NamedTuple):
     value: Any
     gradient: NDArray
     curvature: NDArray  # weighted, for each row and output
+    capped: int  # how many rows were past the kernel's cost cap
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class _Form:
                 if gradient:
                     gradients[index] = self._gradient(point, found, Z, weights)
             curvature = weights[:, None] * found.curvature.reshape(len(weights), -1)
-        return Evaluation(values, gradients, curvature)
+        return Evaluation(values, gradients, curvature, found.capped)
 
     def pointwise(self, points: NDArray, block: Any, *rows: Any) -> NDArray:
         with np.errstate(over="ignore", invalid="ignore"):
@@ -124,11 +125,12 @@ class Likelihood:
         block_sums = partial(self._form.evaluate, points, gradient)
         values: Any = 0.0
         gradients: Any = 0.0
-        curvatures = []
+        curvatures, capped = [], 0
         for part in self._blocks.map(block_sums, *self._row_arrays(weights)):
             values, gradients = values + part.value, gradients + part.gradient
             curvatures.append(part.curvature)
-        return Evaluation(values, gradients, np.concatenate(curvatures))
+            capped += part.capped
+        return Evaluation(values, gradients, np.concatenate(curvatures), capped)
 
     def pointwise(self, points: NDArray) -> NDArray:
         """Unweighted, as (points, rows)."""
@@ -170,15 +172,15 @@ class LogPosterior:
         self.start[len(self.start) - len(logs) :] = logs
 
     def __call__(self, point: NDArray) -> Evaluation:
-        value, gradient, curvature = self.at_many(point[None])
-        return Evaluation(value[0], gradient[0], curvature)
+        found = self.at_many(point[None])
+        return found._replace(value=found.value[0], gradient=found.gradient[0])
 
     def at_many(self, points: NDArray, gradient: bool = True) -> Evaluation:
-        values, gradients, curvature = self.likelihood.evaluate(points, self.weights, gradient)
+        found = self.likelihood.evaluate(points, self.weights, gradient)
         for index, point in enumerate(points):
             deviation = point - self._prior_mean
             pull = self._precision * deviation
-            values[index] -= pull @ deviation / 2
+            found.value[index] -= pull @ deviation / 2
             if gradient:
-                gradients[index] -= pull
-        return Evaluation(values, gradients, curvature)
+                found.gradient[index] -= pull
+        return found

@@ -1,4 +1,4 @@
-"""The compiled kernel: E softplus(h) and E exp(h), with their gradients, row by row.
+"""The compiled kernel: E softplus(h), and the gaps E f(h) − f(μ) of softplus and exp.
 
 For row i, h = μᵢ + N(0, varianceᵢ) + Σⱼ matrix[i, j] · w[j] · (mⱼ/pⱼ − 1), where the mⱼ are
 independent and two-point. One compiled C function serves NumPy callers and PyTensor graphs.

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-CURVES = {"softplus": 0, "exp": 1}
+CURVES = {"softplus": 0, "softplus_gap": 1, "exp_gap": 2}
 
 # Rows are reordered within windows of this size, so any whole number of windows is a valid range.
 _WINDOW = 256
@@ -57,18 +57,23 @@ def evaluate(
     variance: Any,
     w: np.ndarray,
     row_weights: Any = None,
+    sizes: Any = 1.0,
 ) -> Means:
-    """Run the kernel. Without `row_weights` it skips the gradient in `w`, and is faster."""
+    """Run the kernel. Without `row_weights` it skips the gradient in `w`, and is faster.
+
+    `sizes` are the coefficients by which the results will be multiplied. "softplus_gap" works to
+    as many more digits as they need.
+    """
     # Imported here because numba is slow to load, and the normal family never needs it.
     from bayesdrop._numerics.kernel.sweep import compiled
 
     n_rows, differentiate = len(layout.order), row_weights is not None
     if len(w) != len(layout.rates):
         raise ValueError(f"Terms of {len(layout.rates)} columns were given {len(w)} weights.")
-    by_row = (mu, variance, row_weights if differentiate else 0.0)
-    mu, variance, row_weights = (_floats(np.broadcast_to(a, n_rows)) for a in by_row)
+    by_row = (mu, variance, sizes, row_weights if differentiate else 0.0)
+    mu, variance, sizes, row_weights = (_floats(np.broadcast_to(a, n_rows)) for a in by_row)
     outputs = np.empty(n_rows), np.empty(n_rows), np.empty(n_rows), np.zeros(len(w))
-    arrays = (*layout[:5], mu, variance, _floats(w), row_weights, *outputs)
+    arrays = (*layout[:5], mu, variance, _floats(w), sizes, row_weights, *outputs)
     settings = len(w), len(layout.columns) == 0, differentiate, float(layout.series_rate)
     arguments = (*settings, *(array.ctypes.data for array in arrays))
 

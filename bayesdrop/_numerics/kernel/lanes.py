@@ -162,15 +162,6 @@ def gather(typing: Any, pointer: Any, indices: Any, offset: Any) -> Any:
 
 
 @intrinsic
-def scatter(typing: Any, pointer: Any, indices: Any, offset: Any, vector: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        for lane, at in enumerate(_addresses(builder, *values[:3])):
-            builder.store(builder.extract_element(values[3], _INT32(lane)), at)
-
-    return types.void(pointer, indices, types.int64, _lanes), generate
-
-
-@intrinsic
 def strided(typing: Any, pointer: Any, first: Any, stride: Any) -> Any:
     """``pointer[first + lane · stride]`` in each lane."""
 

@@ -10,6 +10,7 @@ up to 2 E softplus(|h| − P). docs/method.md derives this and states the errors
 import math
 
 from bayesdrop._numerics.kernel.lanes import (
+    WIDTH,
     Lanes,
     Pointer,
     absolute,
@@ -31,18 +32,39 @@ from bayesdrop._numerics.kernel.lanes import (
 from bayesdrop._numerics.kernel.series import ORDER
 from bayesdrop._numerics.kernel.tile import Tile
 
-# The period exceeds |h| by this much, which leaves an error near e⁻²⁰.
-MARGIN = 20.0
-# Nodes stop where they weigh e⁻¹⁷.
-CUTOFF = 17.0
-LAST_NODE = CUTOFF / math.pi
+# Nodes stop where they weigh e to minus the cutoff, which rises with the coefficient that
+# multiplies the result. Past the highest, rounding error would take over.
+CUTOFF, _HIGHEST_CUTOFF = 17.0, 29.0
+# The period exceeds |h| by the cutoff and this much more.
+_SLACK = 3.0
+# The error of the rule at its highest cutoff, for each unit of its period.
+_ROUNDING = 1e-14
 # Where |h| can exceed the cap, s · E softplus(h/s) stands in for the mean, with s = reach/CAP.
 CAP = 2048.0
 # That is off by up to s·log 2, so nodes worth 0.01·s can go. Shrinking 5% less pays for them.
 _SHRUNK_REACH, _SHRUNK_LAST_NODE = 1.05 * CAP, 1.3
-MAX_NODES = int(LAST_NODE * (_SHRUNK_REACH + MARGIN) / (2 * math.pi)) + 2
+MAX_NODES = int(_HIGHEST_CUTOFF * (_SHRUNK_REACH + _HIGHEST_CUTOFF + _SLACK) / (2 * math.pi**2)) + 2
 # Keeps a factor of φ, which can vanish at rate ½, safe to divide by.
 _NOT_QUITE_ZERO = 1e-100
+
+
+@inline
+def cutoff_for(size: float) -> float:
+    """The cutoff at which a result can be multiplied by `size` and stay exact."""
+    return min(CUTOFF + math.log(max(1.0, size / 4)), _HIGHEST_CUTOFF)
+
+
+@stage
+def to_gap(tile: Tile, lane: int, mu: float, size: float) -> bool:
+    """Subtract softplus(μ) in one lane. False if `size` times the gap is then not exact."""
+    if math.isinf(mu):
+        tile.means[lane] = tile.means[WIDTH + lane] = tile.means[2 * WIDTH + lane] = 0.0
+        return True
+    small = math.exp(-abs(mu))
+    error = _ROUNDING * (abs(mu) + tile.means[3 * WIDTH + lane])
+    tile.means[lane] -= max(mu, 0.0) + math.log1p(small)
+    tile.means[WIDTH + lane] -= (1.0 if mu > 0 else small) / (1 + small)
+    return not (error * size > 2e-7 and error > 2e-7 * tile.means[lane])
 
 
 @stage
@@ -53,16 +75,18 @@ def average(
     mu: Lanes,
     variance: Lanes,
     coefficients: Pointer,
+    cutoff: float,
     differentiate: bool,
 ) -> int:
     """Fill ``tile.means`` and ``tile.d_sums``, and replace each large term by its derivative.
 
     Returns the lanes past the cap, as bits.
     """
-    spread = _spread(tile, n_large, variance)
+    margin = cutoff + _SLACK
+    spread = _spread(tile, n_large, variance, margin)
     reach = absolute(mu) + spread
     # Where h keeps one sign and stays far from 0, softplus is linear. NaN lanes are also idle.
-    active = where_above(absolute(mu) - spread, MARGIN + CUTOFF, 0.0, 1.0)
+    active = where_above(absolute(mu) - spread, margin + CUTOFF, 0.0, 1.0)
     active = where_above(reach, 1e300, 0.0, active)
     live_reach = where_above(active, 0.0, reach, 0.0)
     scale = maximum(live_reach * (1 / _SHRUNK_REACH), 1.0)
@@ -72,10 +96,10 @@ def average(
     centre = where_above(active, 0.0, mu * shrink, 0.0)
     blur = where_above(active, 0.0, variance * shrink * shrink, 0.0)
 
-    period = largest(live_reach / scale) + MARGIN
+    period = largest(live_reach / scale) + margin
     precise = lanes_above(where_above(live_reach, CAP, 0.0, active), 0.0)
-    last_node = LAST_NODE if precise else _SHRUNK_LAST_NODE
-    n_nodes = _start_nodes(tile, n_large, centre, blur, coefficients, period, last_node)
+    last_node = cutoff / math.pi if precise else _SHRUNK_LAST_NODE
+    n_nodes = _start_nodes(tile, n_large, centre, blur, coefficients, period, last_node, cutoff)
     _multiply_large(tile, n_large, n_nodes, period)
     total, slope, bend = _integrate(tile, n_nodes, period, coefficients)
     if differentiate:
@@ -87,17 +111,18 @@ def average(
     store(tile.means, 0, where_above(active, 0.0, value, maximum(mu, 0.0)) + poison)
     store(tile.means, 1, where_above(active, 0.0, slope + 0.5, linear_slope) + poison)
     store(tile.means, 2, maximum(bend * shrink * 0.5, 0.0) + poison)
+    store(tile.means, 3, splat(period))
     return lanes_above(live_reach, CAP)
 
 
 @inline
-def _tail(proxy: Lanes) -> Lanes:
+def _tail(proxy: Lanes, margin: float) -> Lanes:
     """How far a sub-Gaussian variable reaches, as the rule's error feels it (Chernoff)."""
-    return where_above(proxy, 2 * MARGIN, sqrt(proxy * (2 * MARGIN)), minimum(proxy * 0.5, MARGIN))
+    return where_above(proxy, 2 * margin, sqrt(proxy * (2 * margin)), minimum(proxy * 0.5, margin))
 
 
 @inline
-def _spread(tile: Tile, n_large: int, variance: Lanes) -> Lanes:
+def _spread(tile: Tile, n_large: int, variance: Lanes, margin: float) -> Lanes:
     """A bound on |h − μ|: Hoeffding's, or the true range of the large terms if that is less."""
     smooth = fma(load(tile.sums, 2), 0.25, variance)
     squares, extent = splat(0.0), splat(0.0)
@@ -105,7 +130,7 @@ def _spread(tile: Tile, n_large: int, variance: Lanes) -> Lanes:
         u, rate = load(tile.large, slot), load(tile.large_rates, slot)
         squares = fma(u, u, squares)
         extent = fma(absolute(u), maximum(rate, 1.0 - rate), extent)
-    return minimum(_tail(fma(squares, 0.25, smooth)), _tail(smooth) + extent)
+    return minimum(_tail(fma(squares, 0.25, smooth), margin), _tail(smooth, margin) + extent)
 
 
 @stage
@@ -129,6 +154,7 @@ def _start_nodes(
     coefficients: Pointer,
     period: float,
     last_node: float,
+    cutoff: float,
 ) -> int:
     """Store Δ φ(t) / sinh πt, less the large terms' factors, at each node; return their count."""
     for slot in range(n_large):
@@ -148,7 +174,7 @@ def _start_nodes(
             phase = fma(phase, -t * t, load(tile.sums, k - 1))
         log_size = log_size * (-t * t)
         # The small terms' |φ| only falls from here on, and no factor can raise it.
-        if not lanes_above(log_size, math.pi * t - CUTOFF):
+        if not lanes_above(log_size, math.pi * t - cutoff):
             n_nodes = node
             break
         store(tile.nodes, 2 * node, log_size)

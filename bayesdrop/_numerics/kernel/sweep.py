@@ -1,5 +1,6 @@
 """The kernel's entry point: a C function that sweeps a range of rows, a tile at a time."""
 
+import math
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 from numba import cfunc, types
 
-from bayesdrop._numerics.kernel import exponential, series, softplus
+from bayesdrop._numerics.kernel import careful, exponential, series, softplus
 from bayesdrop._numerics.kernel.calls import CURVES
 from bayesdrop._numerics.kernel.lanes import (
     WIDTH,
@@ -17,20 +18,19 @@ from bayesdrop._numerics.kernel.lanes import (
     inline,
     load,
     pointer_to,
-    scatter,
     stage,
 )
 from bayesdrop._numerics.kernel.tile import SMALL, UNROLL, Problem, Tile, accumulate, pack
 
 # (curve, first row, last row, columns, dense, whether to add to the gradient, series rate, then
-# the addresses of: the layout's five arrays; mu, variance, w, row weights; value, d_mu,
+# the addresses of: the layout's five arrays; mu, variance, w, sizes, row weights; value, d_mu,
 # d_variance, gradient) -> rows past the cap
-SIGNATURE = types.int64(*[types.int64] * 6, types.float64, *[types.uintp] * 13)
+SIGNATURE = types.int64(*[types.int64] * 6, types.float64, *[types.uintp] * 14)
 
-_SOFTPLUS = CURVES["softplus"]
+_SOFTPLUS_GAP, _EXP_GAP = CURVES["softplus_gap"], CURVES["exp_gap"]
 _VECTOR_BYTES = 8 * WIDTH
 _ORDERS = series.ORDER + 1
-_FIXED_SLOTS = 7 + 3 * _ORDERS + 2 * softplus.MAX_NODES
+_FIXED_SLOTS = 8 + 3 * _ORDERS + 2 * softplus.MAX_NODES
 
 
 @cache
@@ -56,6 +56,7 @@ def compiled() -> Any:
         mu: int,
         variance: int,
         w: int,
+        sizes: int,
         row_weights: int,
         value: int,
         d_mu: int,
@@ -63,9 +64,13 @@ def compiled() -> Any:
         gradient: int,
     ) -> int:
         _ = version
-        n_slots = UNROLL
+        n_slots, size = UNROLL, 1.0
         for row in range(first, last):
             n_slots = max(n_slots, UNROLL + _integers(starts)[row + 1] - _integers(starts)[row])
+            size = max(size, abs(_floats(sizes)[row])) if curve == _SOFTPLUS_GAP else size
+        cutoff = softplus.cutoff_for(size)
+        # The series' error falls as the 17th power of its terms.
+        small = SMALL * math.exp((softplus.CUTOFF - cutoff) / _ORDERS)
         width = WIDTH if dense else 1
         scratch = np.empty((_FIXED_SLOTS + 6 * n_slots) * WIDTH + (2 + width) * n_columns)
         tile, coefficients, rest = _carve(np.int64(scratch.ctypes.data), n_slots)
@@ -82,15 +87,14 @@ def compiled() -> Any:
         )
         for j in range(n_columns):
             problem.jumps[j] = _floats(w)[j] / (1 - problem.rates[j])
-            problem.limits[j] = SMALL if problem.rates[j] == series_rate else 0.0
+            problem.limits[j] = small if problem.rates[j] == series_rate else 0.0
         for at in range(width * n_columns):
             problem.totals[at] = 0.0
 
-        inputs = _integers(order), _floats(mu), _floats(variance), _floats(row_weights)
+        inputs = _integers(order), _floats(mu), _floats(variance), _floats(sizes)
         outputs = _floats(value), _floats(d_mu), _floats(d_variance)
-        n_capped = _sweep(
-            curve, first, last, differentiate != 0, problem, tile, coefficients, inputs, outputs
-        )
+        rows = first, last, differentiate != 0, _floats(row_weights)
+        n_capped = _sweep(curve, cutoff, rows, problem, tile, coefficients, inputs, outputs)
         for j in range(n_columns if differentiate else 0):
             for lane in range(width):
                 _floats(gradient)[j] += problem.totals[j * width + lane] / (1 - problem.rates[j])
@@ -116,7 +120,7 @@ def _carve(address: int, n_slots: int) -> tuple[Tile, Pointer, int]:
     """Lay out a tile and the series' coefficients. Also returns the address after them."""
     at = (address // _VECTOR_BYTES + 1) * _VECTOR_BYTES
     terms, orders = n_slots * _VECTOR_BYTES, _ORDERS * _VECTOR_BYTES
-    by_order = at + 6 * _VECTOR_BYTES
+    by_order = at + 7 * _VECTOR_BYTES
     by_term = by_order + 3 * orders
     tile = Tile(
         rows=_integers(at),
@@ -140,16 +144,16 @@ def _carve(address: int, n_slots: int) -> tuple[Tile, Pointer, int]:
 @stage
 def _sweep(
     curve: int,
-    first: int,
-    last: int,
-    differentiate: bool,
+    cutoff: float,
+    rows: tuple[int, int, bool, Pointer],
     problem: Problem,
     tile: Tile,
     coefficients: Pointer,
     inputs: tuple[Pointer, ...],
     outputs: tuple[Pointer, ...],
 ) -> int:
-    order, all_mu, all_variance, row_weights = inputs
+    first, last, differentiate, row_weights = rows
+    order, all_mu, all_variance, sizes = inputs
     n_capped = 0
     for start in range(first, last, WIDTH):
         # Spare lanes of the last tile repeat its last row, with no weight.
@@ -159,19 +163,34 @@ def _sweep(
         n_small, n_large = pack(problem, tile)
         series.add_up(tile, n_small)
         mu, variance = gather(all_mu, tile.rows, 0), gather(all_variance, tile.rows, 0)
-        if curve == _SOFTPLUS:
-            capped = softplus.average(
-                tile, n_small, n_large, mu, variance, coefficients, differentiate
-            )
-            for lane in range(n_lanes):
-                n_capped += (capped >> lane) & 1
-        else:
+        capped = refined = 0
+        if curve == _EXP_GAP:
             exponential.average(tile, n_large, mu, variance, coefficients)
-        for k in range(3):
-            scatter(outputs[k], tile.rows, 0, load(tile.means, k))
+        else:
+            capped = softplus.average(
+                tile, n_small, n_large, mu, variance, coefficients, cutoff, differentiate
+            )
+        for lane in range(n_lanes if curve == _SOFTPLUS_GAP else 0):
+            row = tile.rows[lane]
+            if not softplus.to_gap(tile, lane, all_mu[row], abs(sizes[row])):
+                refined |= 1 << lane
+        for lane in range(n_lanes):
+            for k in range(3):
+                outputs[k][tile.rows[lane]] = tile.means[k * WIDTH + lane]
+        for lane in range(WIDTH):
+            row = tile.rows[lane]
+            weight = row_weights[row] if differentiate and lane < n_lanes else 0.0
+            if (refined >> lane) & 1:
+                size = abs(sizes[row])
+                if careful.refine(
+                    problem, row, all_mu[row], all_variance[row], size, weight, outputs
+                ):
+                    weight = 0.0
+                else:
+                    capped |= 1 << lane
+            tile.means[lane] = weight
+            n_capped += (capped >> lane) & (lane < n_lanes)
         if differentiate:
             series.differentiate(tile, n_small)
-            for lane in range(WIDTH):
-                tile.means[lane] = row_weights[tile.rows[lane]] if lane < n_lanes else 0.0
             accumulate(problem, tile, load(tile.means, 0))
     return n_capped

@@ -23,7 +23,7 @@ from bayesdrop._numerics.kernel.lanes import (
     where_above,
 )
 
-# With `softplus.LAST_NODE`, this keeps t·u below 0.95π, inside every series' disc of convergence.
+# At `softplus.CUTOFF`, this keeps t·u below 0.95π, inside every series' disc of convergence.
 SMALL = 0.55
 # The series takes this many slots at a time.
 UNROLL = 4
@@ -55,7 +55,7 @@ class Tile(NamedTuple):
     large_rates: Pointer
     sums: Pointer  # by order k: Σ uᵏ over the small terms
     d_sums: Pointer  # the derivative in each of those sums
-    means: Pointer  # the value, its derivative in μ, and that in the variance
+    means: Pointer  # the value, its derivatives in μ and in the variance, and the rule's period
     nodes: Pointer
 
 
