@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import pandas as pd
 import pymc as pm
 import xarray as xr
 from pytensor.graph.traversal import ancestors
@@ -10,6 +11,7 @@ from bayesdrop._graph.averaged_model import AveragedModel
 from bayesdrop._graph.evaluation import shapes_of
 from bayesdrop._graph.mask import is_mask
 from bayesdrop._graph.model_graph import resolve_model
+from bayesdrop.exceptions import _warn
 
 
 def generative_model(model: pm.Model | None) -> pm.Model:
@@ -33,12 +35,35 @@ def parameter_draws(posterior: xr.Dataset, model: pm.Model) -> xr.Dataset:
     free = [v for v in model.free_RVs if not is_mask(v) and (v in fitted or v.name in posterior)]
     if not free:
         raise ValueError("`idata` has no draws of this model's variables. Pass its own result.")
+    draws = {}
     for rv, shape in zip(free, shapes_of(free), strict=True):
         if rv.name not in posterior:
             raise ValueError(f"`idata` has no draws of {rv.name!r}. Pass this model's own result.")
-        if posterior[rv.name].shape[2:] != shape:
+        draws[rv.name] = own = _by_label(posterior[rv.name], model)
+        if own.shape[2:] != shape:
             raise ValueError(
-                f"{rv.name!r} has shape {shape} in the model and {posterior[rv.name].shape[2:]} "
+                f"{rv.name!r} has shape {shape} in the model and {own.shape[2:]} "
                 "in `idata`. The data may change in size, but a free variable may not."
             )
-    return posterior[[rv.name for rv in free]]
+    return xr.Dataset(draws)
+
+
+def _by_label(draws: xr.DataArray, model: pm.Model) -> xr.DataArray:
+    """`draws` in the model's order of dims and labels, since PyMC pairs them by position."""
+    dims = model.named_vars_to_dims.get(draws.name, ())
+    if set(dims) != set(draws.dims[2:]):
+        return draws
+    for dim in dims:
+        if model.coords.get(dim) is None or dim not in draws.indexes:
+            continue
+        fitted, own = draws.indexes[dim], pd.Index(model.coords[dim])
+        if len(own) != len(fitted) or not fitted.is_unique or own.equals(fitted):
+            continue
+        if (places := fitted.get_indexer(own)).min() >= 0:
+            draws = draws.isel({dim: places})
+        else:
+            _warn(
+                f"The fit has no draws of {draws.name!r} for {dim} {own[places.argmin()]!r}, so "
+                "the model's labels are paired with the fit's by position. Use the fit's labels."
+            )
+    return draws.transpose("chain", "draw", *dims)

@@ -4,14 +4,17 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 import xarray as xr
 from pymc.stats.log_density import compute_log_density
+from pymc.variational.minibatch_rv import MinibatchRandomVariable, get_scaling
+from pytensor.graph import Variable
 
 from bayesdrop._graph.average import N_MASKS, build_average, fallback_reasons
 from bayesdrop._graph.averaged_model import AveragedModel
 from bayesdrop._graph.choices import EXPECTATIONS
 from bayesdrop._graph.density import MaskedDensity
-from bayesdrop._graph.evaluation import shapes_of
+from bayesdrop._graph.evaluation import current_value, shape_of, shapes_of
 from bayesdrop._graph.model_graph import resolve_model
 from bayesdrop._graph.transforms import without_dropout
 from bayesdrop._workflow.draws import generative_model, parameter_draws, posterior_of
@@ -58,8 +61,9 @@ def loo(idata: xr.DataTree, *, model: pm.Model | None = None, var_name: str | No
     draws = parameter_draws(posterior, model)
     density = MaskedDensity(model)
     test_stage = _pointwise(draws, without_dropout(model), name)
+    score = test_stage / _total_size_factor(model[name])
     if name not in (term.name for term in density.terms):
-        return leave_one_out(test_stage, test_stage)
+        return leave_one_out(test_stage, score)
 
     # A row is removed by the same factor that put it in.
     how, n_masks = _sampled_expectation(idata, given, name)
@@ -70,7 +74,14 @@ def loo(idata: xr.DataTree, *, model: pm.Model | None = None, var_name: str | No
             f"{fallback_reasons(density)} The leave-one-out weights use fixed Sobol masks.",
             ApproximationWarning,
         )
-    return leave_one_out(_pointwise(draws, averaged, name), test_stage)
+    return leave_one_out(_pointwise(draws, averaged, name), score)
+
+
+def _total_size_factor(rv: Variable) -> float:
+    """`total_size` multiplies a row's weight in the fit, but not the density that predicts it."""
+    if not isinstance(rv.owner.op, MinibatchRandomVariable):
+        return 1.0
+    return float(current_value(get_scaling(rv.owner.inputs[1:], pt.as_tensor(shape_of(rv)))))
 
 
 def _sampled_expectation(idata: xr.DataTree, model: pm.Model, name: str) -> tuple[str, int]:

@@ -148,10 +148,12 @@ def _implied_size(old: Variable, new: Variable) -> tuple[int, ...]:
     batch = new.ndim - (getattr(new.owner.op, "ndim_supp", 0) or 0)
     changed: list[set[int]] = [set() for _ in range(batch)]
     kept = set()
-    for was, now, (_, core) in zip(before[1:], after[1:], parameters[0], strict=True):
+    for was, now, (var, core) in zip(before[1:], after[1:], parameters[0], strict=True):
         own = len(was) - (core or 0)
         for axis, k in zip(reversed(range(batch)), reversed(range(own)), strict=False):
-            if was[k] != now[k]:
+            # `pm.set_data` may have changed a parameter and left the observations behind.
+            is_ahead = core is not None and var.type.shape[k] is None and was[k] != before[0][axis]
+            if was[k] != now[k] or is_ahead:
                 changed[axis].add(now[k])
             elif core is not None and was[k] == before[0][axis] > 1:
                 kept.add(axis)

@@ -198,3 +198,13 @@ def test_a_variable_added_since_the_fit_is_drawn_given_the_fit(idata):
         np.testing.assert_allclose(found["twice"], 2 * idata.posterior["w"].values, atol=1e-4)
         with pytest.warns(DropoutWarning, match=r"need \['near'\]"):
             bd.predict(idata, var_names=["twice"])
+
+
+def test_total_size_weights_a_row_but_does_not_scale_its_score(idata):
+    with pm.Model():
+        w_tilde = bd.Dropout("w_tilde", pm.Normal("w", shape=2), 0.2)
+        pm.Normal("y", X @ w_tilde, observed=Y, total_size=80)
+        score = bd.loo(with_attrs(idata))
+    test_stage = stats.norm.logpdf(Y, idata.posterior["w"][0].values @ X.T)
+    weights = np.exp(score.log_weights.transpose("chain", "draw", ...)[0].values)
+    np.testing.assert_allclose(score.elpd_i, special.logsumexp(test_stage, b=weights, axis=0))

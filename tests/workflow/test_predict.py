@@ -6,6 +6,7 @@ import pytest
 import xarray as xr
 
 import bayesdrop as bd
+from bayesdrop.exceptions import DropoutWarning
 
 rng = np.random.default_rng(0)
 NAMES, W, A = ["größe", "a/b", "$x$"], np.array([1.0, -2.0, 0.5]), np.array([10.0, 20.0])
@@ -169,3 +170,23 @@ def test_a_parameter_left_with_the_training_rows_is_named(rows):
         pm.Censored("y", pm.Normal.dist(h), None, np.arange(16.0), observed=np.zeros(16))
         with pytest.raises(ValueError, match="sizes do not agree in the parameters of 'y'"):
             bd.predict(fixed_draws(), data={"X": NEW[:rows]})
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+def test_rows_set_on_the_model_are_predicted(rows):
+    with build(rows=None):
+        pm.set_data({"X": NEW[:rows]})
+        drawn = bd.predict(fixed_draws(), random_seed=0).posterior_predictive["y"]
+    assert drawn.shape == (1, 2, rows)
+    np.testing.assert_allclose(drawn[0, 0], NEW[:rows] @ W + 20, atol=0.06)
+
+
+def test_draws_are_paired_with_the_model_by_label():
+    posterior = fixed_draws()["posterior"].to_dataset().rename(w_0="feature")
+    labelled = posterior.assign_coords(feature=NAMES).sortby("feature")
+    with build():
+        drawn = bd.predict(xr.DataTree.from_dict({"posterior": labelled}), var_names="mu")
+        np.testing.assert_allclose(drawn.posterior_predictive["mu"][0, 0], X @ W + 20)
+        others = posterior.assign_coords(feature=list("pqr"))
+        with pytest.warns(DropoutWarning, match="no draws of 'w' for feature 'größe'"):
+            bd.predict(xr.DataTree.from_dict({"posterior": others}))
