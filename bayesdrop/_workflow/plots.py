@@ -41,7 +41,7 @@ def plot_posteriors(
     if not isinstance(fits, Mapping) or not fits:
         raise TypeError("`fits` must map labels to results, as in {'NUTS': idata}.")
     first, *others = (fit["posterior"] for fit in fits.values())
-    shared = [name for name in first.data_vars if all(name in other for other in others)]
+    shared = [str(name) for name in first.data_vars if all(name in other for other in others)]
     hidden = dict.fromkeys(["credible_interval", "point_estimate", "point_estimate_text"], False)
     options = {"backend": "matplotlib", **kwargs, "visuals": hidden | kwargs.get("visuals", {})}
     # Left to itself, ArviZ shows a cumulative distribution where draws are few.
