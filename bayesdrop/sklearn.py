@@ -11,8 +11,10 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
 from bayesdrop._builders.cross_validation import choose_setting, read_rate_or_cv
-from bayesdrop._builders.features import canonical_csr
+from bayesdrop._builders.features import Features, canonical_csr
 from bayesdrop._builders.limits import check_classes
+from bayesdrop._builders.reading import gather
+from bayesdrop._builders.scales import check_columns, check_response
 from bayesdrop._numerics.glm.conjugate import Conjugate, Linear
 from bayesdrop._numerics.glm.curvature import Curvature
 from bayesdrop._numerics.glm.design import Design
@@ -50,8 +52,12 @@ class _Estimator(BaseEstimator):
         self, X: Any, y: NDArray, weights: NDArray, family: str, classes: int = 0
     ) -> Problem:
         prior_scale = check_prior_scale(self.prior_scale)
-        design = Design.build(_canonical(X), self.center, weights=weights)
-        y = y.astype(float)
+        X, y = _canonical(X), y.astype(float)
+        names = list(getattr(self, "feature_names_in_", range(X.shape[1])))
+        center = Features(list(map(str, names)), {}, True).by_name(self.center)
+        design = Design.build(X, center, weights=weights)
+        check_columns(design, X, names, prior_scale)
+        check_response(y, family)
         return Problem(design, family, y, weights, np.zeros_like(y), None, classes, prior_scale)
 
     def _choose(self, problem: Problem, linear: Linear | None = None) -> Setting:
@@ -65,6 +71,7 @@ class _Estimator(BaseEstimator):
 
     def _new_rows(self, X: Any) -> Any:
         check_is_fitted(self)
+        X = gather({"X": X, "its predictions": []})["X"]
         return _canonical(validate_data(self, X, reset=False, **_ARRAYS))
 
 
@@ -105,6 +112,7 @@ class BayesianDropoutRegressor(RegressorMixin, _Estimator):
 
     def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit the model. A row of weight k counts as k rows."""
+        X, y, sample_weight = gather({"X": X, "y": y, "sample_weight": sample_weight}).values()
         X, y = validate_data(self, X, y, y_numeric=True, **_ARRAYS)
         problem = self._problem(*_weighted_rows(X, y, sample_weight), "normal")
         linear = Linear(problem)
@@ -148,6 +156,7 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
     Attributes
     ----------
     classes_ : ndarray of shape (n_classes,)
+        Every class in ``y``. One whose rows all have weight 0 gets probability 0.
     coef_ : ndarray of shape (1, n_features), or (n_classes, n_features) for more than two
         The posterior mode.
     intercept_ : ndarray of shape (1,) or (n_classes,)
@@ -168,13 +177,18 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
 
     def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit the model. A row of weight k counts as k rows."""
+        X, y, sample_weight = gather({"X": X, "y": y, "sample_weight": sample_weight}).values()
         X, y = validate_data(self, X, y, **_ARRAYS)
         check_classification_targets(y)
-        X, y, weights = _weighted_rows(X, y, sample_weight)
         self.classes_, codes = np.unique(y, return_inverse=True)
-        count = len(self.classes_)
+        X, codes, weights = _weighted_rows(X, codes, sample_weight)
+        weighted, codes = np.unique(codes, return_inverse=True)
+        count = len(weighted)
         if count < 2:
-            raise ValueError(f"y needs two classes or more, but has one class: {self.classes_[0]}.")
+            raise ValueError(
+                "y needs two classes or more with weight, but has one class: "
+                f"{self.classes_[weighted[0]]}."
+            )
         family = "bernoulli" if count == 2 else "categorical"
         problem = self._problem(X, codes, weights, family, count)
         check_classes(problem)
@@ -184,6 +198,14 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
         theta, _ = density.likelihood.split(mode.point)
         self.coef_ = theta[1:].T.copy()
         self.intercept_ = theta[0] - self.coef_ @ problem.design.mean
+        if count < len(self.classes_):
+            # A class without weight has probability 0; the first of two others is the baseline.
+            coef, intercept = self.coef_, self.intercept_
+            self.coef_ = np.zeros((len(self.classes_), X.shape[1]))
+            self.intercept_ = np.full(len(self.classes_), -np.inf)
+            self.intercept_[weighted] = 0.0
+            fitted = weighted[-len(coef) :]
+            self.coef_[fitted], self.intercept_[fitted] = coef, intercept
         self.expectation_ = "gaussian" if count > 2 and setting.rate else "exact"
         self._variance = None
         if count == 2 and X.shape[1] <= min(weights.sum(), LARGEST_FACTOR - 1):
@@ -195,12 +217,10 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
         """The log odds of the second class; with more classes, each one's predictor."""
         X = self._new_rows(X)
         scores = X @ self.coef_.T + self.intercept_
-        if len(self.classes_) > 2:
-            return scores
-        if self._variance is None:
-            return scores[:, 0]
-        # MacKay's probit approximation to the mean of a logistic under a normal.
-        return scores[:, 0] / np.sqrt(1 + np.pi / 8 * self._variance(X))
+        if self._variance is not None:
+            # MacKay's probit approximation to the mean of a logistic under a normal.
+            scores /= np.sqrt(1 + np.pi / 8 * self._variance(X))[:, None]
+        return scores if len(self.classes_) > 2 else scores[:, 0]
 
     def predict_log_proba(self, X: Any) -> NDArray:
         """The log of `predict_proba`."""

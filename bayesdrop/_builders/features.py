@@ -1,6 +1,8 @@
 """From arrays, sparse matrices and data frames to a numeric matrix with named columns."""
 
+import re
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,13 +19,17 @@ from bayesdrop._builders.values import (
     complete,
     factorise,
     is_numeric,
+    match,
     positions,
     refuse_missing,
 )
 from bayesdrop._numerics.glm.rows import Matrix, dense
+from bayesdrop.exceptions import _warn
 
 MOST_LEVELS = 2000
 _MOST_DENSE_LEVELS = 100  # With more indicator columns than this, the matrix is sparse.
+_FEWEST_MEASUREMENTS = 5
+_WRITTEN_NUMBER = re.compile(r"\s*[-+−$€£]{0,2}[.,]?\d[\d.,' ]*([eE][-+]?\d+)?\s*[%€]?\s*")
 
 
 class Table:
@@ -47,7 +53,8 @@ class Table:
         for index, column in enumerate(frame.iter_columns()):
             if column.dtype in (nw.Categorical, nw.Enum):
                 self.categorical.add(index)
-            self.columns.append(np.asarray(column.to_numpy()))
+            values = column.to_native() if column.null_count() else column.to_numpy()
+            self.columns.append(as_array(values))
 
     def _open_array(self, X: Matrix) -> None:
         if X.ndim == 1:
@@ -107,7 +114,8 @@ class Features:
             if len(levels) > MOST_LEVELS:
                 raise ValueError(
                     f"Column {column!r} of X has {len(levels):,} levels; the limit is "
-                    f"{MOST_LEVELS:,}. Drop it if it is an identifier, or pass it as groups."
+                    f"{MOST_LEVELS:,}. Drop it if it is an identifier, or pass it as groups. "
+                    + _misread(column, levels)
                 )
         repeated = [name for name, count in Counter(self.names).items() if count > 1]
         if repeated:
@@ -120,6 +128,18 @@ class Features:
             raise ValueError(f"X needs at least one row and one column; its shape is {shape}.")
         found = {table.names[index]: table.levels(index) for index in range(len(table.columns))}
         return cls(table.names, {k: v for k, v in found.items() if v is not None}, table.named)
+
+    def warn_of_misread_numbers(self, declared: Collection[str]) -> None:
+        """In the columns that are not `declared` categorical."""
+        for column, levels in self.levels.items():
+            if column not in declared and (message := _misread(column, levels)):
+                _warn(message)
+
+    def by_name(self, center: Any) -> Any:
+        """A Series that is labelled by the features, in their order."""
+        if isinstance(center, pd.Series) and sorted(map(str, center.index)) == sorted(self.names):
+            return center.rename(str)[self.names]
+        return center
 
     @property
     def names(self) -> list[str]:
@@ -183,9 +203,24 @@ def canonical_csr(X: Any) -> Matrix:
     return X.astype(float, copy=False)
 
 
+def _misread(column: str, levels: list[Label]) -> str:
+    """What to say of text that is mostly numbers. Digits alone are codes, such as postcodes."""
+    text = [level for level in levels if isinstance(level, str)]
+    others = [level for level in text if not _WRITTEN_NUMBER.fullmatch(level)]
+    numbers = len(text) - len(others)
+    if numbers < max(_FEWEST_MEASUREMENTS, 4 * len(others)) or all(map(str.isdigit, text)):
+        return ""
+    unread = others or [level for level in text if pd.isna(pd.to_numeric(level, errors="coerce"))]
+    cause = f"{unread[0]!r} is not a number" if unread else f"holds them as text, like {text[0]!r}"
+    return (
+        f"Column {column!r} of X looks like measurements, but {cause}, so each of its {len(text)} "
+        "values is a category. Convert it to numbers (see na_values= and decimal= of "
+        "pandas.read_csv), or to a categorical dtype if categories are meant."
+    )
+
+
 def _codes(column: NDArray, levels: list[Label], title: str) -> NDArray:
-    codes, found = factorise(column, title)
-    places = positions(found, levels)
+    codes, found, places = match(column, levels, title)
     if unseen := [level for level, place in zip(found, places, strict=True) if place < 0]:
         raise ValueError(
             f"{title} has levels that the model was not built on: {unseen[:10]}. Recode them "

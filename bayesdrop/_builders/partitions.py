@@ -57,11 +57,9 @@ def open_partitions(
 ) -> tuple[Features, Rows, dict[str, Any], pd.Index | None]:
     """The features, learned unless given; the encoded rows; `given` in memory; and the index."""
     blocks = _blocks(X)
-    lazy = {name: _blocks(values) for name, values in given.items() if is_dask(values)}
-    per_row = [name for name, values in given.items() if name in lazy or np.ndim(values)]
-    _check_pairing(blocks, {name: lazy.get(name, []) for name in per_row})
+    lazy = _paired_blocks(given, blocks)
     tasks = _tasks(blocks)
-    apart = [name for name in per_row if tasks.isdisjoint(_tasks(lazy.get(name, [])))]
+    apart = [name for name, own in lazy.items() if tasks.isdisjoint(_tasks(own))]
     describe = dask.delayed(partial(_describe, features is None))
     described, parts = dask.compute(list(map(describe, blocks)), lazy, optimize_graph=False)
     filled = [(block, *found) for block, found in zip(blocks, described, strict=True) if found]
@@ -74,28 +72,31 @@ def open_partitions(
             "Dask may order the rows of X anew in each computation, and X has no unique index "
             "to tell which prediction is whose. Call X.persist() first, or set a unique index."
         )
-    features = features or _merge(learned)
+    if features is None:
+        features = _merge(learned)
+        dtypes = X.dtypes.items() if hasattr(X, "columns") else []
+        features.warn_of_misread_numbers([str(name) for name, kind in dtypes if kind == "category"])
     rows = Partitions(kept, list(map(len, hashes)))
     rows = rows.apply(partial(_encode, features, apart), np.concatenate(hashes))
-    return features, rows, given | {name: _join(part) for name, part in parts.items()}, index
+    return features, rows, _joined(given, parts), index
 
 
-def gather(given: dict[str, Any], blocks: Sequence[Any]) -> dict[str, Any]:
-    """`given` in memory, for rows that are in memory or were read earlier from `blocks`."""
-    for name, values in given.items():
-        if is_dask(values) or np.ndim(values):
-            _check_pairing([*blocks, *(_blocks(values) if is_dask(values) else [])], {name: []})
-    return {name: v.compute() if is_dask(v) else v for name, v in given.items()}
+def gather_together(given: dict[str, Any], blocks: Sequence[Any] | None) -> dict[str, Any]:
+    """`given` in memory. X is among them, or else was read earlier from `blocks`."""
+    if blocks is None:
+        blocks = _blocks(given["X"]) if is_dask(given["X"]) else []
+    return _joined(given, *dask.compute(_paired_blocks(given, blocks), optimize_graph=False))
 
 
-def design_over(X: Rows, center: Any, entries: NDArray) -> Design:
-    """The median is that of a fixed random sample of the rows, if they are many."""
+def design_over(X: Rows, center: Any, entries: NDArray) -> tuple[Design, Matrix]:
+    """And the rows that gave the median: a fixed random sample, if they are many."""
     size = min(_MOST_SAMPLED_ROWS, max(_MOST_SAMPLED_VALUES // len(entries), 1000), X.count)
     chosen = np.zeros(X.count, bool)
     chosen[np.random.default_rng(0).choice(X.count, size, replace=False)] = True
     sample = stack(list(X.map(lambda block, rows: block[rows], chosen)))
     center = check_center(center, len(entries), sparse.issparse(sample))
-    return Design.from_rows(X, center, medians(sample, np.ones(size)), entries, np.ones(X.count))
+    median = medians(sample, np.ones(size))
+    return Design.from_rows(X, center, median, entries, np.ones(X.count)), sample
 
 
 def _blocks(collection: Any) -> list[Any]:
@@ -119,8 +120,16 @@ def _named(tasks: set[str], words: Sequence[str]) -> set[str]:
     return {name for name in tasks if any(word in name for word in words)}
 
 
-def _check_pairing(blocks: Sequence[Any], arguments: dict[str, Sequence[Any]]) -> None:
-    """Positions mean nothing unless both sides come out of the very same shuffles."""
+def _paired_blocks(given: dict[str, Any], blocks: Sequence[Any]) -> dict[str, list[Any]]:
+    """Of each per-row argument, with none for one in memory. X's are `blocks`.
+
+    Positions mean nothing unless both sides come out of the very same shuffles.
+    """
+    arguments = {
+        name: _blocks(values) if is_dask(values) else []
+        for name, values in given.items()
+        if is_dask(values) or not (values is None or np.isscalar(values))
+    }
     own = _tasks(blocks)
     for name, other in zip(arguments, map(_tasks, arguments.values()), strict=True):
         if _named(own, _UNORDERED) != _named(other, _UNORDERED):
@@ -128,6 +137,11 @@ def _check_pairing(blocks: Sequence[Any], arguments: dict[str, Sequence[Any]]) -
             if not _named(own | other, _SORTED):
                 raise ValueError(f"{cause} cannot be paired. {_CURE}")
             _warn(f"{cause} pair rightly only if the key that sorts them has no ties. {_CURE}")
+    return arguments
+
+
+def _joined(given: dict[str, Any], parts: dict[str, list[Any]]) -> dict[str, Any]:
+    return given | {name: _join(blocks) for name, blocks in parts.items() if blocks}
 
 
 def _join(parts: Sequence[Any]) -> Any:
@@ -135,8 +149,8 @@ def _join(parts: Sequence[Any]) -> Any:
         from dask.dataframe.dispatch import concat
 
         return concat(list(parts))  # Unlike pandas', it unites the partitions' categories.
-    if np.ndim(parts[0]) == 0:
-        return parts[0]
+    if sparse.issparse(parts[0]) or np.ndim(parts[0]) == 0:
+        return stack(parts)
     return (np.ma if any(map(np.ma.isMaskedArray, parts)) else np).concatenate(parts)
 
 

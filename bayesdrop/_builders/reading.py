@@ -14,6 +14,7 @@ from bayesdrop._builders.response import (
     read_response,
     read_trials,
 )
+from bayesdrop._builders.scales import check_columns, check_response
 from bayesdrop._builders.values import Label, is_dask
 from bayesdrop._numerics.glm.design import Design
 from bayesdrop._numerics.glm.rows import Rows
@@ -50,6 +51,7 @@ def read_training(
     trials: Any = None,
     offset: Any = None,
     groups: Any = None,
+    prior_scale: float | None = None,
 ) -> Training:
     given = {"y": y, "trials": trials, "offset": offset, "groups": groups}
     features, matrix, given, index = _open(X, given, None)
@@ -60,12 +62,15 @@ def read_training(
         raise ValueError(f"y counts successes, but exceeds trials in {excess} of the rows.")
     offset = None if offset is None else read_offset(given["offset"], rows)
     groups, labels = (None, []) if groups is None else read_groups(given["groups"], rows)
+    check_response(y, family, offset)
+    center = features.by_name(center)
     if is_dask(X):
         from bayesdrop._builders.partitions import design_over
 
-        design = design_over(matrix, center, features.entries)
+        design, matrix = design_over(matrix, center, features.entries)
     else:
         design = Design.build(matrix, center, features.entries)
+    check_columns(design, matrix, features.names, prior_scale)
     return Training(features, Inputs(design, trials, offset, groups, index), y, classes, labels)
 
 
@@ -80,7 +85,7 @@ def read_inputs(
         if getattr(own, name) is not None and values is None and X is not None:
             raise ValueError(f"The model was built with {name}; pass {name}= for the new rows.")
     if X is None:
-        design, index, given = own.design, own.index, _gather(given, own.design.rows)
+        design, index, given = own.design, own.index, gather(given, own.design.rows)
     else:
         _, matrix, given, index = _open(X, given, training.features)
         design = own.design.at(matrix if is_dask(X) else Rows.split(matrix))
@@ -103,14 +108,16 @@ def _open(
 
         return open_partitions(X, given, features)
     table = Table(X)
-    features = features or Features.learn(table)
-    return features, features.encode(table), _gather(given), None
+    if features is None:
+        features = Features.learn(table)
+        features.warn_of_misread_numbers([table.names[index] for index in table.categorical])
+    return features, features.encode(table), gather({"X": X} | given), None
 
 
-def _gather(given: dict[str, Any], rows: Rows | None = None) -> dict[str, Any]:
-    """The arguments in memory, for rows whose order is settled already."""
+def gather(given: dict[str, Any], rows: Rows | None = None) -> dict[str, Any]:
+    """The arguments in memory, paired with X among them, or with `rows` read earlier."""
     if (rows is None or rows.in_memory) and not any(map(is_dask, given.values())):
         return given
-    from bayesdrop._builders.partitions import gather
+    from bayesdrop._builders.partitions import gather_together
 
-    return gather(given, [] if rows is None or rows.in_memory else rows.blocks)
+    return gather_together(given, None if rows is None else [] if rows.in_memory else rows.blocks)

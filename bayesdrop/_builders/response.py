@@ -13,8 +13,10 @@ from bayesdrop._builders.values import (
     declared_order,
     factorise,
     is_numeric,
+    match,
     positions,
 )
+from bayesdrop.exceptions import _warn
 
 MOST_CLASSES = 100
 
@@ -86,13 +88,17 @@ def read_groups(groups: Any, rows: int) -> tuple[NDArray, list[Label]]:
 
 def place_groups(groups: Any, rows: int, known: list[Label]) -> NDArray:
     """Each row's index among the `known` labels; new labels are numbered on from those."""
-    codes, labels = read_groups(groups, rows)
+    codes, labels, places = match(as_vector(groups, "groups", rows), known, "groups")
     if labels and isinstance(labels[0], str) != isinstance(known[0], str):
         raise ValueError(
             f"groups holds labels such as {labels[0]!r}, but the model was built on labels such "
             f"as {known[0]!r}. Convert them, or every group would count as new."
         )
-    places = positions(labels, known)
+    if labels and np.all(places < 0):
+        _warn(
+            f"The model knows none of these groups, such as {labels[0]!r}, so each is drawn from "
+            f"the population. If they are not all new, spell them like its own: {known[:3]}."
+        )
     places[places < 0] = len(known) + np.arange(np.sum(places < 0))
     return places[codes]
 

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import bayesdrop as bd
+from bayesdrop.sklearn import BayesianDropoutRegressor
 from tests.builders.data import draws_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:method='laplace' approximates")
@@ -62,6 +63,17 @@ def test_predictions_carry_the_index_and_scores_stay_with_their_rows(data, how):
     for found in (new, lazy.predict(lazy_idata).posterior_predictive):
         np.testing.assert_allclose(found["mu"].sortby("index"), expected, atol=1e-8)
     assert lazy.loo(lazy_idata).elpd == pytest.approx(glm.loo(idata).elpd)
+
+
+def test_an_estimator_gathers_x_and_y_together(data):
+    frame = dd.from_pandas(data, 3).shuffle("key")
+    expected, found = (
+        BayesianDropoutRegressor(0.2).fit(rows[["a", "b"]], rows["y"], rows["key"])
+        for rows in (data, frame)
+    )
+    np.testing.assert_allclose(found.coef_, expected.coef_)
+    with pytest.raises(ValueError, match=r"cannot be paired.*persist"):
+        found.score(frame[["a", "b"]], frame["y"])
 
 
 def test_rows_that_cannot_be_paired_are_refused(data):

@@ -181,7 +181,7 @@ def test_degenerate_data_give_a_finite_fit(case, rate, family):
         "duplicated": (np.c_[X, X], BINARY),
         "one row": (X[:1], BINARY[:1]),
         "wide": (table(rows=6, columns=20)[0], np.arange(6) % 2),
-        "constant y": (X, np.zeros(40)),
+        "constant y": (X, np.ones(40)),
     }[case]
     assert np.isfinite(fitted(data, y, family, rate)).all()
 

@@ -10,6 +10,11 @@ from scipy import sparse
 from bayesdrop._numerics.glm.rows import Matrix, Rows, dense
 
 _COLUMNS_AT_ONCE = 16
+_ROUNDING = 16 * np.finfo(float).eps
+_SINGLE_ROUNDING = 8 * float(np.finfo(np.float32).eps)
+_LARGEST_SINGLE = 2**16  # Beyond this, round numbers are near enough to pass for float32 noise.
+_CONSTANT_UNIT = 1e-4  # of its size, or a huge constant would cancel the intercept's digits
+_DWARFED = 30
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,8 @@ class Moments:
 
     @classmethod
     def of(cls, rows: Rows, weights: NDArray) -> "Moments":
-        return reduce(cls._merge, rows.map(_block_moments, weights))
+        with np.errstate(over="ignore", invalid="ignore"):  # Callers check the scale.
+            return reduce(cls._merge, rows.map(_block_moments, weights))
 
     def _merge(self, other: "Moments") -> "Moments":
         weight, gap = self.weight + other.weight, other.mean - self.mean
@@ -48,9 +54,39 @@ class Moments:
         non-zero value for sparse counts, whose sd would mostly measure how rare they are.
         """
         tied = np.maximum(self.at_low, self.at_high) / self.weight
-        varies = (self.low < self.high) & (tied < 1)
+        varies = ~is_constant(self.low, self.high) & (tied < 1)
         share = np.where(varies, (1 - tied) * np.maximum(tied, 1 - tied), 1.0)
-        return np.where(varies, np.sqrt(self.squares / self.weight / share), 1.0)
+        constant = np.maximum(_CONSTANT_UNIT * np.abs(self.mean), 1.0)
+        return np.where(varies, np.sqrt(self.squares / self.weight / share), constant)
+
+
+def is_constant(low: NDArray, high: NDArray) -> NDArray:
+    """Whether only rounding parts them: float32's, if both are float32 numbers in any dtype."""
+    ends = np.clip([low, high], -_LARGEST_SINGLE, _LARGEST_SINGLE)
+    single = np.all(ends.astype(np.float32) == np.array([low, high]), axis=0)
+    size = np.maximum(np.abs(low), np.abs(high))
+    return high <= low + size * np.where(single, _SINGLE_ROUNDING, _ROUNDING)
+
+
+def dwarfed(X: Matrix, scale: NDArray) -> NDArray:
+    """Whether each column's scale comes from one row in twenty or fewer, and dwarfs the rest.
+
+    Rows at the median count for neither side, so a rare indicator is not dwarfed.
+    """
+    n, d = X.shape
+    median = medians(X, np.ones(n))
+    if sparse.issparse(X):
+        zeros = n - np.bincount(X.indices, minlength=d)
+        values, columns = np.r_[X.data, np.zeros(d)], np.r_[X.indices, np.arange(d)]
+        counts = np.r_[np.ones(X.nnz), zeros]
+    else:
+        values, columns, counts = X.ravel(), np.tile(np.arange(d), n), 1
+    middle = median[columns]
+    is_far = np.abs(values - middle) > (scale / _DWARFED)[columns]
+    is_near = ~is_far & (values != middle)
+    is_near[is_near] = ~is_constant(*np.sort([values[is_near], middle[is_near]], axis=0))
+    near, far = (np.bincount(columns, counts * rows, d) for rows in (is_near, is_far))
+    return near >= 9 + 19 * np.maximum(far - 1, 0)
 
 
 def _block_moments(X: Matrix, weights: NDArray) -> Moments:
@@ -70,7 +106,8 @@ def _block_moments(X: Matrix, weights: NDArray) -> Moments:
     def by_column(values: NDArray | float) -> NDArray:
         return np.bincount(X.indices, stored_weights * values, X.shape[1])
 
-    zeros = np.maximum(weight - by_column(1.0), 0.0)
+    full = np.bincount(X.indices, minlength=X.shape[1]) == X.shape[0]
+    zeros = np.where(full, 0.0, np.maximum(weight - by_column(1.0), 0.0))
     squares = by_column((X.data - mean[X.indices]) ** 2) + zeros * mean**2
     at_low, at_high = (by_column(X.data == v[X.indices]) + zeros * (v == 0) for v in (low, high))
     return Moments(weight, mean, squares, low, high, at_low, at_high)

@@ -1,0 +1,147 @@
+"""A label means the same whatever holds it."""
+
+from datetime import date
+from decimal import Decimal
+from fractions import Fraction
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+
+import bayesdrop as bd
+from bayesdrop._builders.reading import read_inputs, read_training
+from bayesdrop._builders.response import place_groups
+from bayesdrop.exceptions import DropoutWarning
+from bayesdrop.sklearn import BayesianDropoutClassifier, BayesianDropoutRegressor
+from tests.builders.data import table
+
+X, CODES, _ = table("ordinal")
+GRADES = ["poor", "fair", "good", "best"]
+ORDERED = pd.Categorical.from_codes(CODES, GRADES, ordered=True)
+ARROW = pa.DictionaryArray.from_arrays(CODES, GRADES, ordered=True)
+DAYS = [date(2024, 1, day) for day in (1, 2, 3, 4)]
+
+
+@pytest.mark.parametrize(
+    ("y", "classes"),
+    [
+        (pd.CategoricalIndex(ORDERED), GRADES),
+        (pd.DataFrame({"y": ORDERED}), GRADES),
+        (dd.from_pandas(pd.Series(ORDERED), 3), GRADES),
+        (ARROW, GRADES),
+        (pa.chunked_array([ARROW[:9], ARROW[9:]]), GRADES),
+        (pa.table({"y": ARROW}), GRADES),
+        (pd.Series(pd.arrays.ArrowExtensionArray(ARROW)), GRADES),
+        (pa.DictionaryArray.from_arrays(CODES, [4, 3, 2, 1], ordered=True), [4, 3, 2, 1]),
+        (ORDERED.rename_categories(list(map(Decimal, "4321"))), [4, 3, 2, 1]),
+        ([Decimal(5 * int(code)) for code in CODES], [0, 5, 10, 15]),
+        ([Fraction(9 * int(code), 2) for code in CODES], [0, 4.5, 9, 13.5]),
+        (pl.Series(5 * CODES).cast(pl.Decimal(9, 2)), [0, 5, 10, 15]),
+    ],
+)
+def test_an_ordinal_response_keeps_its_order(y, classes):
+    training = read_training(X, y, "ordinal")
+    assert training.classes == classes
+    np.testing.assert_array_equal(training.y, CODES)
+
+
+def test_a_gap_in_an_arrow_dictionary_is_missing():
+    y = pa.DictionaryArray.from_arrays([None, *CODES[1:]], GRADES, ordered=True)
+    series = pd.Series(pd.arrays.ArrowExtensionArray(y))
+    for held in (y, pa.chunked_array([y]), pa.table({"y": y}), series):
+        with pytest.raises(ValueError, match="missing or infinite in 1 row"):
+            read_training(X, held, "ordinal")
+        with pytest.raises(ValueError, match="missing or infinite in 1 row"):
+            read_training(held, CODES, "normal")
+
+
+NOON = pd.date_range("2024-01-01 12:00", periods=4, tz="UTC")
+SPELLINGS = {
+    "days": [DAYS, pd.to_datetime(DAYS), pl.Series(DAYS), pa.array(DAYS), list(map(str, DAYS))],
+    "zones": [NOON, NOON.tz_convert("Asia/Tokyo")],
+    "numbers": [[1, 2, 10, 20], np.float32([1, 2, 10, 20]), list(map(Decimal, [1, 2, 10, 20]))],
+    "fractions": [[0.1, 0.2, 0.5, 1], np.float32([0.1, 0.2, 0.5, 1])],
+    "text": [list("abcd"), np.array(list("abcd"), "T"), np.array(list("abcd"), "S")],
+}
+
+
+@pytest.mark.parametrize("kind", SPELLINGS)
+def test_groups_match_in_every_spelling(kind):
+    for old in SPELLINGS[kind]:
+        training = read_training(X[:4], CODES[:4], "normal", groups=old)
+        for new in SPELLINGS[kind]:
+            assert list(read_inputs(training, X[:4], groups=new).groups) == [0, 1, 2, 3]
+
+
+def test_levels_match_in_every_spelling():
+    old, new = (pd.DataFrame({"day": pd.Categorical(days)}) for days in SPELLINGS["days"][:2])
+    training = read_training(old, CODES[:4], "normal", None)
+    np.testing.assert_array_equal(read_inputs(training, new).design.matrix(), np.eye(4))
+
+
+def test_labels_as_the_first_file_format_holds_them_still_match():
+    assert list(place_groups([Decimal("5.0"), Decimal(10)], 2, ["10", "5.0"])) == [1, 0]
+    assert list(place_groups(DAYS[:2], 2, ["2024-01-02 00:00:00"])) == [1, 0]
+    assert list(place_groups(pd.to_datetime(DAYS[:2]), 2, ["2024-01-02"])) == [1, 0]
+
+
+def test_groups_that_are_all_new_are_warned_of():
+    with pytest.warns(DropoutWarning, match="knows none of these groups, such as 'A'"):
+        assert list(place_groups(["A", "B"], 2, ["a", "b"])) == [2, 3]
+
+
+def test_numbers_of_mixed_types_are_one_numeric_column():
+    column = pd.Series([Decimal("1.5"), 2, True, Fraction(1, 4)], name="x")
+    design = read_training(column, CODES[:4], "normal", None).inputs.design
+    np.testing.assert_array_equal(design.matrix()[:, 0], [1.5, 2, 1, 0.25])
+
+
+TEXT = [f"{value:.1f}" for value in X[:, 0] + 5]
+
+
+@pytest.mark.parametrize(
+    ("column", "cause"),
+    [
+        (["?", *TEXT[1:]], r"'\?' is not a number"),
+        ([value.replace(".", ",") for value in TEXT], r"'\d,\d' is not a number"),
+        ([f"{value}%" for value in TEXT], "%' is not a number"),
+        (TEXT, "as text"),
+    ],
+)
+def test_measurements_read_as_text_are_warned_of(column, cause):
+    data = pd.DataFrame({"weight": column})
+    for build, held in [(bd.GLM, data), (bd.MLP, data), (bd.GLM, dd.from_pandas(data, 2))]:
+        with pytest.warns(DropoutWarning, match=f"'weight' of X looks like measurements.*{cause}"):
+            build(held, CODES, rate=0)
+        build(held.astype("category"), CODES, rate=0)
+
+
+def test_codes_are_not_measurements():
+    data = pd.DataFrame({"zip": [f"0{2130 + i % 8}" for i in range(40)], "n": ["1", "2+"] * 20})
+    assert len(read_training(data, CODES, "normal").features.names) == 10
+
+
+def test_a_labelled_centre_is_matched_by_name():
+    data = pd.DataFrame(X + np.arange(3), columns=["a", "b", "c"])
+    centre = data.mean()
+    np.testing.assert_array_equal(bd.GLM(data, CODES, center=centre[::-1])._design.center, centre)
+    fits = [
+        BayesianDropoutRegressor(0.5, center=c).fit(data, CODES) for c in (centre[::-1], "mean")
+    ]
+    np.testing.assert_allclose(fits[0].coef_, fits[1].coef_)
+
+
+@pytest.mark.parametrize("absent", [0, 1, 2])
+@pytest.mark.parametrize("classes", [3, 4])
+def test_a_class_without_weight_has_probability_zero(classes, absent):
+    y = np.minimum(CODES, classes - 1)
+    kept = y != absent
+    weighted = BayesianDropoutClassifier(0.1).fit(X, y, sample_weight=kept)
+    others = BayesianDropoutClassifier(0.1).fit(X[kept], y[kept])
+    assert list(weighted.classes_) == list(range(classes))
+    expected = np.insert(others.predict_proba(X), absent, 0, axis=1)
+    np.testing.assert_allclose(weighted.predict_proba(X), expected)
+    np.testing.assert_array_equal(weighted.predict(X), others.predict(X))
