@@ -56,6 +56,8 @@ def open_partitions(
     X: Any, given: dict[str, Any], features: Features | None
 ) -> tuple[Features, Rows, dict[str, Any], pd.Index | None]:
     """The features, learned unless given; the encoded rows; `given` in memory; and the index."""
+    is_frame = not hasattr(X, "chunks")
+    X = X.to_frame() if is_frame and X.ndim == 1 else X
     blocks = _blocks(X)
     lazy = _paired_blocks(given, blocks)
     tasks = _tasks(blocks)
@@ -74,7 +76,7 @@ def open_partitions(
         )
     if features is None:
         features = _merge(learned)
-        dtypes = X.dtypes.items() if hasattr(X, "columns") else []
+        dtypes = X.dtypes.items() if is_frame else []
         features.warn_of_misread_numbers([str(name) for name, kind in dtypes if kind == "category"])
     rows = Partitions(kept, list(map(len, hashes)))
     rows = rows.apply(partial(_encode, features, apart), np.concatenate(hashes))
@@ -128,7 +130,7 @@ def _paired_blocks(given: dict[str, Any], blocks: Sequence[Any]) -> dict[str, li
     arguments = {
         name: _blocks(values) if is_dask(values) else []
         for name, values in given.items()
-        if is_dask(values) or not (values is None or np.isscalar(values))
+        if values is not None and not np.isscalar(values) and getattr(values, "ndim", 1)
     }
     own = _tasks(blocks)
     for name, other in zip(arguments, map(_tasks, arguments.values()), strict=True):
@@ -141,7 +143,8 @@ def _paired_blocks(given: dict[str, Any], blocks: Sequence[Any]) -> dict[str, li
 
 
 def _joined(given: dict[str, Any], parts: dict[str, list[Any]]) -> dict[str, Any]:
-    return given | {name: _join(blocks) for name, blocks in parts.items() if blocks}
+    given = given | {name: _join(blocks) for name, blocks in parts.items() if blocks}
+    return {name: v.compute() if is_dask(v) else v for name, v in given.items()}  # the scalars
 
 
 def _join(parts: Sequence[Any]) -> Any:
@@ -149,7 +152,7 @@ def _join(parts: Sequence[Any]) -> Any:
         from dask.dataframe.dispatch import concat
 
         return concat(list(parts))  # Unlike pandas', it unites the partitions' categories.
-    if sparse.issparse(parts[0]) or np.ndim(parts[0]) == 0:
+    if sparse.issparse(parts[0]):
         return stack(parts)
     return (np.ma if any(map(np.ma.isMaskedArray, parts)) else np).concatenate(parts)
 

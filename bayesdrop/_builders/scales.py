@@ -15,7 +15,7 @@ from bayesdrop.exceptions import _warn
 
 _LARGEST = 1e140  # Sums of squares, and their reciprocals, must fit a float64.
 _ROWS_CHECKED = 500
-_STORED_CHECKED = 2_000_000
+_VALUES_CHECKED = 1_000_000
 _INTERCEPT_SD = 10.0
 
 
@@ -48,6 +48,14 @@ def check_response(y: NDArray, family: str, offset: NDArray | None = None) -> No
         )
 
 
+def _sample(X: Matrix) -> Matrix:
+    """Some hundreds of rows show a dense column's spread; a rare sparse one needs many more."""
+    rows = X.shape[0]
+    size = max(rows * _VALUES_CHECKED // max(X.size, 1), 50)
+    size = size if sparse.issparse(X) else min(size, _ROWS_CHECKED)
+    return X if size >= rows else X[np.random.default_rng(0).choice(rows, size, replace=False)]
+
+
 def _check(
     X: Matrix, mean: NDArray, scale: NDArray, title: str, names: Sequence[Any], used: bool = True
 ) -> None:
@@ -57,10 +65,7 @@ def _check(
             f"{title.format(names[j])} is too {'large' if large[j] else 'small'} to be squared in "
             "floating point. Change its units, so that its spread is nearer to 1."
         )
-    # Some hundreds of rows show a dense column's spread; a rare sparse one needs many more.
-    step = X.nnz // _STORED_CHECKED if sparse.issparse(X) else len(X) // _ROWS_CHECKED
-    X = X[::step] if step > 1 else X
-    if used and len(found := np.flatnonzero(dwarfed(X, scale))):
+    if used and len(found := np.flatnonzero(dwarfed(_sample(X), scale))):
         others = f" So do those of {len(found) - 1} more columns." if len(found) > 1 else ""
         _warn(
             f"{title.format(names[found[0]])} has a few extreme values that set its scale, "

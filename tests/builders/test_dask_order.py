@@ -76,6 +76,14 @@ def test_an_estimator_gathers_x_and_y_together(data):
         found.score(frame[["a", "b"]], frame["y"])
 
 
+def test_a_series_is_one_column_and_a_scalar_serves_every_row(data):
+    frame = dd.from_pandas(data, 3).shuffle("key")
+    expected = bd.GLM(data["a"], data["y"], offset=11, rate=0).fit(5, random_seed=0)
+    for offset in (frame["key"].max(), np.array(11)):
+        found = bd.GLM(frame["a"], frame["y"], offset=offset, rate=0).fit(5, random_seed=0)
+        np.testing.assert_allclose(draws_of(found, "intercept"), draws_of(expected, "intercept"))
+
+
 def test_rows_that_cannot_be_paired_are_refused(data):
     frame = dd.from_pandas(data, 3)
     shuffled, scrambled = frame.shuffle("key"), frame.map_partitions(scramble)

@@ -56,6 +56,7 @@ def test_wild_values_are_named(builder):
     counts = np.maximum(X - 1, 0)
     for data in (
         with_value(X, (0, 1), 1e6),
+        with_value(X, (0, 1), 400),
         with_value(X, (slice(9), 1), -9999),
         with_value(X > 0, (0, 1), 1e6),
         sparse.csr_array(with_value(counts, (0, 1), 1e6)),

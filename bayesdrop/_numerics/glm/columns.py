@@ -14,7 +14,8 @@ _ROUNDING = 16 * np.finfo(float).eps
 _SINGLE_ROUNDING = 8 * float(np.finfo(np.float32).eps)
 _LARGEST_SINGLE = 2**16  # Beyond this, round numbers are near enough to pass for float32 noise.
 _CONSTANT_UNIT = 1e-4  # of its size, or a huge constant would cancel the intercept's digits
-_DWARFED = 30
+_DWARFED, _DWARFED_IF_RARE = 6, 30  # A few dozen counts vary more by chance.
+_RARE = 100
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ def dwarfed(X: Matrix, scale: NDArray) -> NDArray:
 
     Rows at the median count for neither side, so a rare indicator is not dwarfed.
     """
+    X = X if X.shape[0] % 2 else X[1:]  # so that the median is one of the values
     n, d = X.shape
     median = medians(X, np.ones(n))
     if sparse.issparse(X):
@@ -82,8 +84,10 @@ def dwarfed(X: Matrix, scale: NDArray) -> NDArray:
     else:
         values, columns, counts = X.ravel(), np.tile(np.arange(d), n), 1
     middle = median[columns]
-    is_far = np.abs(values - middle) > (scale / _DWARFED)[columns]
-    is_near = ~is_far & (values != middle)
+    gaps = np.abs(values - middle)
+    rare = np.bincount(columns, counts * (gaps > 0), d) < _RARE
+    is_far = gaps > (scale / np.where(rare, _DWARFED_IF_RARE, _DWARFED))[columns]
+    is_near = ~is_far & (gaps > 0)
     is_near[is_near] = ~is_constant(*np.sort([values[is_near], middle[is_near]], axis=0))
     near, far = (np.bincount(columns, counts * rows, d) for rows in (is_near, is_far))
     return near >= 9 + 19 * np.maximum(far - 1, 0)
