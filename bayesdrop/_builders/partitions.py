@@ -78,7 +78,7 @@ def open_partitions(
         features = _merge(learned)
         dtypes = X.dtypes.items() if is_frame else []
         features.warn_of_misread_numbers([str(name) for name, kind in dtypes if kind == "category"])
-    rows = Partitions(kept, list(map(len, hashes)))
+    rows: Rows = Partitions(kept, list(map(len, hashes)))
     rows = rows.apply(partial(_encode, features, apart), np.concatenate(hashes))
     return features, rows, _joined(given, parts), index
 
@@ -130,7 +130,7 @@ def _paired_blocks(given: dict[str, Any], blocks: Sequence[Any]) -> dict[str, li
     arguments = {
         name: _blocks(values) if is_dask(values) else []
         for name, values in given.items()
-        if values is not None and not np.isscalar(values) and getattr(values, "ndim", 1)
+        if values is not None and not np.isscalar(values) and getattr(values, "ndim", 1) > 0
     }
     own = _tasks(blocks)
     for name, other in zip(arguments, map(_tasks, arguments.values()), strict=True):
@@ -170,7 +170,7 @@ def _hashes(table: Table) -> NDArray:
     X = table.matrix
     if X is None:
         return np.column_stack([pd.util.hash_array(column) for column in table.columns]) @ factors
-    bits = np.asarray(X.data if sparse.issparse(X) else X, float).view(np.uint64)
+    bits: Any = np.asarray(X.data if sparse.issparse(X) else X, float).view(np.uint64)
     bits = bits ^ (bits >> 32)  # Round numbers differ only in their high bits.
     if sparse.issparse(X):
         bits = sparse.csr_array((bits, X.indices, X.indptr), X.shape)

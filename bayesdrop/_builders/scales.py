@@ -65,7 +65,7 @@ def _check(
             f"{title.format(names[j])} is too {'large' if large[j] else 'small'} to be squared in "
             "floating point. Change its units, so that its spread is nearer to 1."
         )
-    if used and len(found := np.flatnonzero(dwarfed(_sample(X), scale))):
+    if used and (found := np.flatnonzero(dwarfed(_sample(X), scale)).tolist()):
         others = f" So do those of {len(found) - 1} more columns." if len(found) > 1 else ""
         _warn(
             f"{title.format(names[found[0]])} has a few extreme values that set its scale, "
