@@ -60,7 +60,7 @@ def _check(
     X: Matrix, mean: NDArray, scale: NDArray, title: str, names: Sequence[Any], used: bool = True
 ) -> None:
     large = ~(np.maximum(np.abs(mean), scale) < _LARGEST)
-    for j in np.flatnonzero(large | (used & (scale < 1 / _LARGEST))):
+    for j in np.flatnonzero(large | (used & (scale < 1 / _LARGEST))).tolist():
         raise ValueError(
             f"{title.format(names[j])} is too {'large' if large[j] else 'small'} to be squared in "
             "floating point. Change its units, so that its spread is nearer to 1."
@@ -68,7 +68,7 @@ def _check(
     if used and (found := np.flatnonzero(dwarfed(_sample(X), scale)).tolist()):
         others = f" So do those of {len(found) - 1} more columns." if len(found) > 1 else ""
         _warn(
-            f"{title.format(names[int(found[0])])} has a few extreme values that set its scale, "
+            f"{title.format(names[found[0]])} has a few extreme values that set its scale, "
             f"{scale[found[0]]:.3g}, far above the spread of the rest.{others} The default prior "
             "follows that scale, so the fit may miss what the other rows show. Correct or clip "
             "those values, or take logarithms."
