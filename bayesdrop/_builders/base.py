@@ -12,7 +12,7 @@ from scipy import sparse
 
 from bayesdrop._builders import storage
 from bayesdrop._builders.features import Features
-from bayesdrop._builders.mark import ATTRIBUTE, check_mark
+from bayesdrop._builders.mark import check_mark
 from bayesdrop._builders.reading import Inputs, Training
 from bayesdrop._builders.values import Label
 from bayesdrop._graph.turns import own_turn
@@ -47,9 +47,7 @@ class Builder:
     def _sample(self, draws: int, **options: Any) -> xr.DataTree:
         from bayesdrop._inference.sample import sample
 
-        idata = sample(draws, model=self.model, **options)
-        idata["posterior"].attrs[ATTRIBUTE] = self._mark
-        return idata
+        return sample(draws, model=self.model, **options)
 
     def _own_posterior(self, idata: xr.DataTree) -> xr.Dataset:
         posterior = posterior_of(idata)
