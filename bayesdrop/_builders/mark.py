@@ -41,8 +41,10 @@ def check_mark(idata: xr.DataTree, mark: str, y: NDArray) -> None:
     if theirs is not None:
         is_own = all(a == b for a, b in zip(theirs.split("-"), mark.split("-"), strict=False))
     else:
-        observed = idata.get("observed_data", {}).get("y", y)
-        is_own = np.array_equal(*(np.sort(np.ravel(v)).astype("float32") for v in (observed, y)))
+        groups: Any = idata.children
+        observed = np.ravel(groups.get("observed_data", {}).get("y", y))
+        # In single precision, as PyTensor may have held them.
+        is_own = np.array_equal(np.sort(observed).astype("float32"), np.sort(y).astype("float32"))
     if not is_own:
         raise ValueError(
             "idata was drawn for another model: its data, family, rate, priors or centre differ "
@@ -50,7 +52,7 @@ def check_mark(idata: xr.DataTree, mark: str, y: NDArray) -> None:
         )
 
 
-def _rounded(value: float) -> str:
+def _rounded(value: Any) -> str:
     return f"{value:z.5f}"
 
 
