@@ -2,11 +2,11 @@
 
 import gc
 
-import bayesdrop as bd
 import numpy as np
 import psutil
 import pymc as pm
 
+import bayesdrop as bd
 from benchmarks.timing import report
 
 FITS = 4

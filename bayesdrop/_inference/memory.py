@@ -9,7 +9,7 @@ import psutil
 import pymc as pm
 from pytensor.graph.rewriting.basic import OpToRewriterTracker
 
-from bayesdrop._graph.evaluation import shapes_of
+from bayesdrop._graph.evaluation import shape_of
 from bayesdrop._graph.mask import SUFFIX, is_mask
 
 _SAMPLER_STATISTICS = 16  # About as many as a chain records beside each draw.
@@ -21,8 +21,7 @@ def check_memory(model: pm.Model, options: Mapping[str, Any], *, mcmc: bool) -> 
     hidden = masks | {name.removesuffix(SUFFIX) for name in masks}
     wanted = options.get("var_names", model.named_vars)
     kept = [*model.free_RVs, *(var for var in model.deterministics if var.name in wanted)]
-    kept = [var for var in kept if var.name not in hidden]
-    sizes = {var.name: prod(shape) for var, shape in zip(kept, shapes_of(kept), strict=True)}
+    sizes = {var.name: _size(var) for var in kept if var.name not in hidden}
     count = options["chains"] * (options["draws"] + int(options.get("tune", 0)))
     needed = 8 * count * (sum(sizes.values()) + mcmc * _SAMPLER_STATISTICS)
     if needed > (memory := psutil.virtual_memory().total):
@@ -32,6 +31,13 @@ def check_memory(model: pm.Model, options: Mapping[str, Any], *, mcmc: bool) -> 
             f"{memory / 1e9:,.1f} GB. The largest variable is {largest!r}, of size "
             f"{sizes[largest]:,}. Ask for fewer draws, or leave Deterministics out of `var_names`."
         )
+
+
+def _size(var: Any) -> int:
+    try:
+        return prod(shape_of(var))
+    except Exception:  # Only running the model would tell, which must not bar it from running.
+        return prod(length or 1 for length in var.type.shape)
 
 
 def forget_ops() -> None:

@@ -46,6 +46,15 @@ def test_tuning_counts_too():
         bd.sample(10, tune=10**13, model=model_with())
 
 
+def test_a_size_that_only_the_parameters_tell_is_no_obstacle():
+    with pm.Model():
+        w = pm.Flat("w", shape=2)
+        pm.Deterministic("finite", w[pt.isfinite(w)])
+        pm.Normal("y", X @ bd.Dropout("w_tilde", w, 0.3), observed=Y)
+        idata = bd.sample(5, method="nuts", **INTERPRETED)
+    assert idata.posterior["finite"].shape == (1, 5, 2)
+
+
 def test_a_fit_frees_its_densities():
     def living():
         gc.collect()
