@@ -112,7 +112,14 @@ class GLM(GLMState):
             )
         self._family = family
         self._data = read_training(
-            X, y, family, center, trials=trials, offset=offset, groups=groups
+            X,
+            y,
+            family,
+            center,
+            trials=trials,
+            offset=offset,
+            groups=groups,
+            prior_scale=self._prior_scale,
         )
         self._selection = None
         check_classes(self._problem)

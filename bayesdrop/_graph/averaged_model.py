@@ -126,7 +126,7 @@ class AveragedModel(pm.Model):
     @cached_property
     def _count_capped(self) -> Any:
         nodes = toposort(list(self._logps.values()))
-        counts = [node.outputs[-1] for node in nodes if node.op == CurveMean("softplus", False)]
+        counts = [node.outputs[-1] for node in nodes if isinstance(node.op, CurveMean)]
         return self._compile(pt.add(0, *counts), []) if counts else None
 
     def _compile(self, graph: Variable, inputs: list[Variable]) -> Any:
