@@ -11,18 +11,18 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
 from bayesdrop._builders.cross_validation import choose_setting, read_rate_or_cv
-from bayesdrop._builders.features import Features, canonical_csr
+from bayesdrop._builders.data.features import Features, canonical_csr
+from bayesdrop._builders.data.reading import gather
+from bayesdrop._builders.data.scales import check_columns, check_response
 from bayesdrop._builders.limits import check_classes
-from bayesdrop._builders.reading import gather
-from bayesdrop._builders.scales import check_columns, check_response
-from bayesdrop._numerics.glm.conjugate import Conjugate, Linear
-from bayesdrop._numerics.glm.curvature import Curvature
-from bayesdrop._numerics.glm.design import Design
-from bayesdrop._numerics.glm.mode import fit_mode
-from bayesdrop._numerics.glm.objective import Likelihood, LogPosterior
-from bayesdrop._numerics.glm.precision import Tall
-from bayesdrop._numerics.glm.problem import Problem, Setting, check_prior_scale
-from bayesdrop._numerics.glm.rows import LARGEST_FACTOR
+from bayesdrop._regression.conjugate import Conjugate, Linear
+from bayesdrop._regression.curvature import Curvature
+from bayesdrop._regression.design import Design
+from bayesdrop._regression.mode import fit_mode
+from bayesdrop._regression.objective import Likelihood, LogPosterior
+from bayesdrop._regression.precision import Tall
+from bayesdrop._regression.problem import Problem, Setting, check_prior_scale
+from bayesdrop._regression.rows import LARGEST_FACTOR
 
 __all__ = ["BayesianDropoutClassifier", "BayesianDropoutRegressor"]
 

@@ -11,7 +11,7 @@ import pytest
 from scipy import special, stats
 
 import bayesdrop as bd
-from bayesdrop._numerics.families import FAMILIES
+from bayesdrop._families.family import FAMILIES
 from tests.oracles import expectation, rows_and_gradient
 
 ROOT = Path(__file__).parents[1]

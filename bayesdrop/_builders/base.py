@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from bayesdrop._builders import storage
-from bayesdrop._builders.features import Features
+from bayesdrop._builders.data.features import Features
+from bayesdrop._builders.data.reading import Inputs, Training
+from bayesdrop._builders.data.values import Label
 from bayesdrop._builders.mark import check_mark
-from bayesdrop._builders.reading import Inputs, Training
-from bayesdrop._builders.values import Label
 from bayesdrop._graph.turns import own_turn
-from bayesdrop._numerics.glm.design import Design
-from bayesdrop._numerics.glm.rows import Rows
+from bayesdrop._regression.design import Design
+from bayesdrop._regression.rows import Rows
 
 # The builders that a file may name, and the module of each.
 _KINDS = {"GLM": "bayesdrop._builders.glm", "MLP": "bayesdrop._builders.mlp"}

@@ -6,10 +6,10 @@ from typing import Any
 
 from rich.progress import Progress
 
-from bayesdrop._numerics.glm.conjugate import Linear
-from bayesdrop._numerics.glm.problem import Problem, Setting
-from bayesdrop._numerics.glm.search import RATES, search
-from bayesdrop._numerics.noise import check_rate
+from bayesdrop._kernel.laws import check_rate
+from bayesdrop._regression.conjugate import Linear
+from bayesdrop._regression.problem import Problem, Setting
+from bayesdrop._regression.search import RATES, search
 from bayesdrop._workflow.rate_selection import RateSelection, compare_rates
 
 _QUIET_SECONDS = 2.0

@@ -9,10 +9,10 @@ import xarray as xr
 from bayesdrop._builders import glm_draws, glm_predict
 from bayesdrop._builders.base import prediction_tree
 from bayesdrop._builders.cross_validation import choose_setting, read_rate, read_rate_or_cv
+from bayesdrop._builders.data.reading import read_inputs, read_training
+from bayesdrop._builders.data.values import Label
 from bayesdrop._builders.glm_state import GLMState
 from bayesdrop._builders.limits import check_classes, check_draws, check_size
-from bayesdrop._builders.reading import read_inputs, read_training
-from bayesdrop._builders.values import Label
 from bayesdrop._graph.choices import EXPECTATIONS
 from bayesdrop._graph.turns import own_turn
 from bayesdrop._inference.methods import METHODS
@@ -23,8 +23,8 @@ from bayesdrop._inference.results import (
     check_choice,
     check_count,
 )
-from bayesdrop._numerics.glm.objective import Likelihood
-from bayesdrop._numerics.glm.problem import FAMILIES, Setting, check_prior_scale
+from bayesdrop._regression.objective import Likelihood
+from bayesdrop._regression.problem import FAMILIES, Setting, check_prior_scale
 from bayesdrop._workflow.elpd import leave_one_out
 from bayesdrop._workflow.rate_selection import RateSelection
 from bayesdrop.exceptions import UnsupportedModelError, _warn

@@ -8,11 +8,11 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from bayesdrop._builders.base import flat_draws
-from bayesdrop._numerics.glm.conjugate import Conjugate
-from bayesdrop._numerics.glm.laplace import draw_laplace, pareto_draws
-from bayesdrop._numerics.glm.objective import OWN_PARAMETER, Likelihood, LogPosterior
-from bayesdrop._numerics.glm.problem import Problem, Setting, centred_cutpoints
 from bayesdrop._numerics.pareto import report_pareto_k
+from bayesdrop._regression.conjugate import Conjugate
+from bayesdrop._regression.laplace import draw_laplace, pareto_draws
+from bayesdrop._regression.objective import OWN_PARAMETER, Likelihood, LogPosterior
+from bayesdrop._regression.problem import Problem, Setting, centred_cutpoints
 
 Variables = dict[str, NDArray]
 

@@ -10,9 +10,9 @@ from scipy import sparse
 
 from bayesdrop._builders.glm_transforms import PartlyCentred, Standardised, Whitened
 from bayesdrop._graph.node import Dropout
-from bayesdrop._numerics.glm.curvature import Curvature
-from bayesdrop._numerics.glm.precision import Tall
-from bayesdrop._numerics.glm.problem import (
+from bayesdrop._regression.curvature import Curvature
+from bayesdrop._regression.precision import Tall
+from bayesdrop._regression.problem import (
     LOG_ALPHA_SD,
     LOG_GAP_SD,
     LOG_LINKED,

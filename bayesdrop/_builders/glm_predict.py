@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from scipy.special import expit, softmax
 
 from bayesdrop._builders.glm_draws import Variables
-from bayesdrop._numerics.glm.design import Design
+from bayesdrop._regression.design import Design
 
 
 def feature_predictor(

@@ -18,8 +18,8 @@ from bayesdrop._inference.results import (
     as_generator,
     make_result,
 )
-from bayesdrop._numerics.glm.conjugate import Conjugate, Linear
-from bayesdrop._numerics.glm.problem import Problem, Setting
+from bayesdrop._regression.conjugate import Conjugate, Linear
+from bayesdrop._regression.problem import Problem, Setting
 from bayesdrop._workflow.rate_selection import RateSelection
 from bayesdrop.exceptions import ApproximationWarning, UnsupportedModelError, _warn
 

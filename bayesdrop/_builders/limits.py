@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence, Sized
 from math import prod
 
-from bayesdrop._numerics.glm.problem import Problem
+from bayesdrop._regression.problem import Problem
 
 MOST_VALUES = 500_000_000  # 4 GB of float64
 

@@ -13,7 +13,7 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
-from bayesdrop._numerics.glm.design import Design
+from bayesdrop._regression.design import Design
 
 ATTRIBUTE = "builder_mark"
 

@@ -13,16 +13,16 @@ from scipy import sparse, special
 from bayesdrop._builders import glm_predict
 from bayesdrop._builders.base import Builder, State, flat_draws, posterior_of, prediction_tree
 from bayesdrop._builders.cross_validation import read_rate
+from bayesdrop._builders.data.reading import read_inputs, read_training
+from bayesdrop._builders.data.values import Label, is_dask
 from bayesdrop._builders.limits import check_draws, check_size
 from bayesdrop._builders.mark import make_mark
 from bayesdrop._builders.network import Draw, Network
-from bayesdrop._builders.reading import read_inputs, read_training
-from bayesdrop._builders.values import Label, is_dask
+from bayesdrop._families.likelihood import expected_loglik
 from bayesdrop._graph.turns import own_turn
 from bayesdrop._inference.results import Seed, as_generator, chain_count, check_choice, check_count
-from bayesdrop._numerics.glm.problem import check_prior_scale
-from bayesdrop._numerics.likelihood import expected_loglik
-from bayesdrop._numerics.terms import Terms
+from bayesdrop._kernel.terms import Terms
+from bayesdrop._regression.problem import check_prior_scale
 from bayesdrop._workflow.elpd import leave_one_out
 from bayesdrop.exceptions import ApproximationWarning, _warn
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from bayesdrop._builders.glm import GLM
-from bayesdrop._numerics.glm.conjugate import Conjugate
-from bayesdrop._numerics.glm.mode import fit_mode
-from bayesdrop._numerics.glm.objective import Likelihood, LogPosterior
-from bayesdrop._numerics.glm.problem import Setting
-from bayesdrop._numerics.noise import check_rate
+from bayesdrop._kernel.laws import check_rate
+from bayesdrop._regression.conjugate import Conjugate
+from bayesdrop._regression.mode import fit_mode
+from bayesdrop._regression.objective import Likelihood, LogPosterior
+from bayesdrop._regression.problem import Setting
 from bayesdrop._workflow.plots import draw_paths
 
 _POINTS = 19

@@ -14,16 +14,16 @@ from bayesdrop._graph.averaged_model import AveragedModel, AveragedRV
 from bayesdrop._graph.choices import EXPECTATIONS
 from bayesdrop._graph.density import DensityTerm, MaskedDensity
 from bayesdrop._graph.evaluation import NotApplicable, substitute
-from bayesdrop._graph.exact import exact_logp
-from bayesdrop._graph.expectations import (
+from bayesdrop._graph.expectations.exact import exact_logp
+from bayesdrop._graph.expectations.strategies import (
     CHEAP_WORK,
     enumerated_logp,
     gaussian_logp,
     monte_carlo_logp,
     sobol_masks,
 )
+from bayesdrop._graph.expectations.summed import summed_logp
 from bayesdrop._graph.model_graph import named_outputs, remove_nodes, resolve_model, to_model
-from bayesdrop._graph.summed import summed_logp
 from bayesdrop.exceptions import ApproximationWarning, UnsupportedModelError, _warn
 
 N_MASKS = 1024

@@ -15,8 +15,8 @@ from pytensor.graph.traversal import ancestors, toposort
 
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import substitute
-from bayesdrop._graph.expectations import monte_carlo_logp, sobol_masks
-from bayesdrop._graph.kernel_op import CurveMean
+from bayesdrop._graph.expectations.kernel_op import CurveMean
+from bayesdrop._graph.expectations.strategies import monte_carlo_logp, sobol_masks
 from bayesdrop.exceptions import _warn
 
 type Point = Mapping[str, np.ndarray]

@@ -14,12 +14,12 @@ from pytensor.graph import FunctionGraph, Variable
 from pytensor.graph.rewriting.basic import in2out
 from pytensor.tensor.random.op import RandomVariable
 
-from bayesdrop._graph.affine import AffineAnalysis, Mask
+from bayesdrop._graph.affine.analysis import AffineAnalysis, Mask
 from bayesdrop._graph.evaluation import constant_value, downstream, shape_of, shapes_of, substitute
 from bayesdrop._graph.indices import check_indices
 from bayesdrop._graph.mask import SUFFIX
 from bayesdrop._graph.model_graph import mask_outputs, named_outputs, to_graph
-from bayesdrop._numerics.noise import check_rate
+from bayesdrop._kernel.laws import check_rate
 from bayesdrop.exceptions import UnsupportedModelError
 
 

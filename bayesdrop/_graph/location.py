@@ -4,8 +4,8 @@ from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.scalar import Add, Cast, Identity, Mul, Sub, TrueDiv
 
+from bayesdrop._graph.affine.linear_ops import REARRANGING, UNCHANGING
 from bayesdrop._graph.evaluation import is_elemwise, is_random
-from bayesdrop._graph.linear_ops import REARRANGING, UNCHANGING
 from bayesdrop._graph.mask import is_mask
 
 # Which parameter of PyMC's random Op is its location.

@@ -9,7 +9,7 @@ from pymc.pytensorf import normalize_rng_param
 from pytensor.graph import Variable
 from pytensor.tensor.random.utils import normalize_size_param
 
-from bayesdrop._numerics.noise import MASK_LAWS, MaskLaw
+from bayesdrop._kernel.laws import MASK_LAWS, MaskLaw
 from bayesdrop.exceptions import UnaveragedMaskError
 
 # The mask of the node `name` is called `name + SUFFIX`.

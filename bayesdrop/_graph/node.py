@@ -12,7 +12,7 @@ from pytensor.graph import Variable
 from bayesdrop._graph.evaluation import as_float, current_value, is_random, shape_of
 from bayesdrop._graph.location import random_location
 from bayesdrop._graph.mask import SUFFIX, MaskRV
-from bayesdrop._numerics.noise import MASK_LAWS, check_rate
+from bayesdrop._kernel.laws import MASK_LAWS, check_rate
 from bayesdrop.exceptions import _warn
 
 type Dims = tuple[str, ...]

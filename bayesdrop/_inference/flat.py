@@ -16,7 +16,7 @@ from pytensor.graph import Variable
 from bayesdrop._graph.average import best_expectations, build_average, with_logps
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import shape_of, substitute
-from bayesdrop._graph.sampled import Masks, SampledTerms
+from bayesdrop._graph.expectations.sampled import Masks, SampledTerms
 from bayesdrop._numerics.laplace import LogDensity
 from bayesdrop.exceptions import UnsupportedModelError
 

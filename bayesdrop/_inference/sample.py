@@ -7,9 +7,9 @@ import pymc as pm
 from xarray import DataTree
 
 from bayesdrop._graph.average import N_MASKS, expected_logp, fallback_reasons
-from bayesdrop._graph.batching import largest_intermediate
 from bayesdrop._graph.choices import EXPECTATIONS
 from bayesdrop._graph.density import MaskedDensity
+from bayesdrop._graph.expectations.batching import largest_intermediate
 from bayesdrop._graph.mark import mark_of
 from bayesdrop._graph.model_graph import resolve_model
 from bayesdrop._inference.approximate import approximate

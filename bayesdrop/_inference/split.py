@@ -10,7 +10,7 @@ from xarray import DataTree
 
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import shape_of
-from bayesdrop._graph.exact import recognise
+from bayesdrop._graph.expectations.exact import recognise
 from bayesdrop._inference.flat import FlatDensity
 from bayesdrop._inference.mcmc import run_chains
 from bayesdrop._inference.memory import check_memory

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from bayesdrop._graph.average import expected_logp
 from bayesdrop._graph.density import DensityTerm, MaskedDensity
 from bayesdrop._graph.evaluation import NotApplicable
-from bayesdrop._graph.exact import recognise
+from bayesdrop._graph.expectations.exact import recognise
 from bayesdrop._inference.flat import FlatDensity
 from bayesdrop._numerics.penalty import Correction
 from bayesdrop.exceptions import UnsupportedModelError

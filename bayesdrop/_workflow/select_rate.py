@@ -11,7 +11,7 @@ from rich.progress import track
 
 from bayesdrop._inference.results import as_generator
 from bayesdrop._inference.sample import sample
-from bayesdrop._numerics.noise import check_rate
+from bayesdrop._kernel.laws import check_rate
 from bayesdrop._workflow.loo import loo, scored_variable
 from bayesdrop._workflow.rate_selection import RateSelection, compare_rates
 from bayesdrop.exceptions import _warn

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from bayesdrop._numerics.glm.problem import FAMILIES
+from bayesdrop._regression.problem import FAMILIES
 
 EXACT_FAMILIES = [family for family in FAMILIES if family != "categorical"]
 

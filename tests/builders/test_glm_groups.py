@@ -12,7 +12,7 @@ import xarray as xr
 from scipy import sparse, stats
 
 import bayesdrop as bd
-from bayesdrop._builders.values import factorise
+from bayesdrop._builders.data.values import factorise
 from tests.builders.data import draws_of
 
 

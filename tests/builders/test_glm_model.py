@@ -11,8 +11,8 @@ from scipy import sparse, stats
 import bayesdrop as bd
 from bayesdrop._builders import glm_draws
 from bayesdrop._builders.glm_transforms import PartlyCentred, Standardised, Whitened
-from bayesdrop._numerics.glm.objective import Likelihood, LogPosterior
-from bayesdrop._numerics.glm.problem import FAMILIES
+from bayesdrop._regression.objective import Likelihood, LogPosterior
+from bayesdrop._regression.problem import FAMILIES
 from tests.builders.data import EXACT_FAMILIES, draws_of, frame, table
 
 pytestmark = pytest.mark.filterwarnings("ignore:method='laplace' approximates")

@@ -15,7 +15,7 @@ from sklearn.datasets import load_diabetes
 
 import bayesdrop as bd
 from bayesdrop._builders import cross_validation
-from bayesdrop._numerics.glm.problem import FAMILIES
+from bayesdrop._regression.problem import FAMILIES
 from bayesdrop.exceptions import ApproximationWarning, DropoutWarning, UnsupportedModelError
 from tests.builders.data import draws_of, frame, table
 
@@ -232,13 +232,13 @@ def test_an_interrupted_fit_leaves_the_model_usable():
     X, y, _ = table("bernoulli", rows=5000)
     glm, untouched = (bd.GLM(X, y, family="bernoulli", rate=0.3) for _ in range(2))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("bayesdrop._numerics.glm.laplace.pareto_draws", lambda *sizes: 30)
+        patch.setattr("bayesdrop._regression.laplace.pareto_draws", lambda *sizes: 30)
         expected = draws_of(fit(untouched))
-        patch.setattr("bayesdrop._numerics.glm.laplace.pareto_draws", lambda *sizes: 100_000)
+        patch.setattr("bayesdrop._regression.laplace.pareto_draws", lambda *sizes: 100_000)
         threading.Timer(0.2, _thread.interrupt_main).start()
         with pytest.raises(KeyboardInterrupt):
             fit(glm)
-        patch.setattr("bayesdrop._numerics.glm.laplace.pareto_draws", lambda *sizes: 30)
+        patch.setattr("bayesdrop._regression.laplace.pareto_draws", lambda *sizes: 30)
         np.testing.assert_array_equal(draws_of(fit(glm)), expected)
 
 
@@ -249,7 +249,7 @@ def test_loo_is_within_a_nat_of_refits_on_pima():
     settings = {"family": "bernoulli", "rate": 0.5, "prior_scale": 2.5, "center": None}
     refits = 0.0
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("bayesdrop._numerics.glm.laplace.pareto_draws", lambda *sizes: 30)
+        patch.setattr("bayesdrop._regression.laplace.pareto_draws", lambda *sizes: 30)
         for i in range(len(y)):
             rest = bd.GLM(np.delete(X, i, axis=0), np.delete(y, i), **settings)
             idata = rest.fit(2000, chains=1, method="laplace", random_seed=i)

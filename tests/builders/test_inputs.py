@@ -196,7 +196,7 @@ def test_a_sparse_matrix_is_never_made_dense(family, monkeypatch):
     rng = np.random.default_rng(0)
     data = sparse.random_array((20_000, 1000), density=0.005, rng=rng, format="csr")
     y = rng.integers(2, size=20_000)
-    monkeypatch.setattr("bayesdrop._numerics.glm.laplace.pareto_draws", lambda *sizes: 30)
+    monkeypatch.setattr("bayesdrop._regression.laplace.pareto_draws", lambda *sizes: 30)
     fitted(sparse.csr_array(X), BINARY, family)  # Imports and kernels are not the data's memory.
     tracemalloc.start()
     glm = bd.GLM(data, y, family=family, rate=0.3)

@@ -9,7 +9,7 @@ import pytest
 from scipy import sparse, special, stats
 
 import bayesdrop as bd
-from bayesdrop._graph import batching
+from bayesdrop._graph.expectations import batching
 from bayesdrop.exceptions import ApproximationWarning, UnsupportedModelError
 from tests.oracles import (
     expectation,

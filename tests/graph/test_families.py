@@ -8,9 +8,9 @@ import pytest
 from scipy import stats
 
 import bayesdrop as bd
-from bayesdrop._numerics.families import FAMILIES
-from bayesdrop._numerics.likelihood import expected_loglik
-from bayesdrop._numerics.terms import Terms
+from bayesdrop._families.family import FAMILIES
+from bayesdrop._families.likelihood import expected_loglik
+from bayesdrop._kernel.terms import Terms
 from tests.oracles import (
     LIKELIHOODS,
     expectation,

@@ -9,7 +9,7 @@ from pymc.testing import assert_no_rvs
 from scipy import stats
 
 import bayesdrop as bd
-from bayesdrop._graph.kernel_op import CurveMean
+from bayesdrop._graph.expectations.kernel_op import CurveMean
 from tests.oracles import bernoulli_loglik, expectation, interpreted, rows_and_gradient
 
 rng = np.random.default_rng(3)

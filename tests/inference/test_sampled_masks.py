@@ -13,8 +13,8 @@ from scipy import sparse
 
 import bayesdrop as bd
 from bayesdrop._graph.density import MaskedDensity
-from bayesdrop._graph.own_masks import OwnMasks
-from bayesdrop._graph.sampled import SampledTerms
+from bayesdrop._graph.expectations.own_masks import OwnMasks
+from bayesdrop._graph.expectations.sampled import SampledTerms
 from bayesdrop._inference.flat import FlatDensity
 from tests.oracles import INTERPRETED
 

@@ -1,0 +1,1 @@
+"""Reading the user's data, whatever holds them."""

@@ -1,0 +1,207 @@
+"""A design over a Dask array or data frame, which is never gathered.
+
+Dask may order a partition's rows anew in each computation. So X and its per-row arguments are first
+read in one graph, which also hashes each row of X; later passes put the rows back in that order.
+Rows with equal hashes are equal, so it does not matter which of them takes which place.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import dask
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy import sparse
+
+from bayesdrop._builders.data.features import Features, Table
+from bayesdrop._builders.data.values import is_dask
+from bayesdrop._regression.columns import medians
+from bayesdrop._regression.design import Design, check_center
+from bayesdrop._regression.rows import Matrix, Rows, stack
+from bayesdrop.exceptions import _warn
+
+_MOST_SAMPLED_ROWS = 100_000
+_MOST_SAMPLED_VALUES = 10_000_000
+# Tasks whose rows arrive in any order, and the task that marks a shuffle as part of a sort.
+_UNORDERED = ("diskshuffle-", "shuffle-transfer-", "hash-join-transfer-")
+_SORTED = ("set_partitions_pre",)
+_CURE = (
+    "Take X and every per-row argument as columns of one Dask frame, or call "
+    "frame = frame.persist() before taking them from it."
+)
+
+
+class Partitions(Rows):
+    """Blocks that are Dask tasks. Each pass computes them afresh, unless the user persisted X."""
+
+    in_memory = False
+
+    def map(self, function: Callable[..., Any], *row_arrays: Any) -> Iterable[Any]:
+        return dask.compute(*self._calls(function, row_arrays))
+
+    def sum(self, function: Callable[..., Any], *row_arrays: Any) -> Any:
+        parts = list(self._calls(function, row_arrays))
+        while len(parts) > 1:  # Added on the workers: one Gram matrix per partition adds up.
+            parts = [dask.delayed(sum)(parts[i : i + 8]) for i in range(0, len(parts), 8)]
+        return parts[0].compute()
+
+    def _calls(self, function: Callable[..., Any], row_arrays: Sequence[Any]) -> Iterator[Any]:
+        return super()._calls(dask.delayed(function), row_arrays)
+
+
+def open_partitions(
+    X: Any, given: dict[str, Any], features: Features | None
+) -> tuple[Features, Rows, dict[str, Any], pd.Index | None]:
+    """The features, learned unless given; the encoded rows; `given` in memory; and the index."""
+    is_frame = not hasattr(X, "chunks")
+    X = X.to_frame() if is_frame and X.ndim == 1 else X
+    blocks = _blocks(X)
+    lazy = _paired_blocks(given, blocks)
+    tasks = _tasks(blocks)
+    apart = [name for name, own in lazy.items() if tasks.isdisjoint(_tasks(own))]
+    describe = dask.delayed(partial(_describe, features is None))
+    described, parts = dask.compute(list(map(describe, blocks)), lazy, optimize_graph=False)
+    filled = [(block, *found) for block, found in zip(blocks, described, strict=True) if found]
+    if not filled:
+        raise ValueError("X needs at least one row.")
+    kept, hashes, indexes, learned = zip(*filled, strict=True)
+    index = None if indexes[0] is None else indexes[0].append(list(indexes[1:]))
+    if features and _named(tasks, _UNORDERED) and (index is None or not index.is_unique):
+        _warn(
+            "Dask may order the rows of X anew in each computation, and X has no unique index "
+            "to tell which prediction is whose. Call X.persist() first, or set a unique index."
+        )
+    if features is None:
+        features = _merge(learned)
+        dtypes = X.dtypes.items() if is_frame else []
+        features.warn_of_misread_numbers([str(name) for name, kind in dtypes if kind == "category"])
+    rows: Rows = Partitions(kept, list(map(len, hashes)))
+    rows = rows.apply(partial(_encode, features, apart), np.concatenate(hashes))
+    return features, rows, _joined(given, parts), index
+
+
+def gather_together(given: dict[str, Any], blocks: Sequence[Any] | None) -> dict[str, Any]:
+    """`given` in memory. X is among them, or else was read earlier from `blocks`."""
+    if blocks is None:
+        blocks = _blocks(given["X"]) if is_dask(given["X"]) else []
+    return _joined(given, *dask.compute(_paired_blocks(given, blocks), optimize_graph=False))
+
+
+def design_over(X: Rows, center: Any, entries: NDArray) -> tuple[Design, Matrix]:
+    """And the rows that gave the median: a fixed random sample, if they are many."""
+    size = min(_MOST_SAMPLED_ROWS, max(_MOST_SAMPLED_VALUES // len(entries), 1000), X.count)
+    chosen = np.zeros(X.count, bool)
+    chosen[np.random.default_rng(0).choice(X.count, size, replace=False)] = True
+    sample = stack(list(X.map(lambda block, rows: block[rows], chosen)))
+    center = check_center(center, len(entries), sparse.issparse(sample))
+    median = medians(sample, np.ones(size))
+    return Design.from_rows(X, center, median, entries, np.ones(X.count)), sample
+
+
+def _blocks(collection: Any) -> list[Any]:
+    """Not optimised, as that would give X and y each a shuffle of its own."""
+    if hasattr(collection, "chunks"):
+        whole_rows = collection.rechunk(dict.fromkeys(range(1, collection.ndim), -1))
+        return list(np.ravel(whole_rows.to_delayed(optimize_graph=False)))
+    blocks = collection.to_delayed(optimize_graph=False)
+    if _named(_tasks(blocks), ("shuffle", *_UNORDERED)):
+        return blocks
+    return collection.simplify().to_delayed(optimize_graph=False)  # It reads only its columns.
+
+
+def _tasks(blocks: Sequence[Any]) -> set[str]:
+    """The names of all that the blocks are computed from."""
+    graphs = {id(block.dask): block.dask for block in blocks}
+    return {str(k[0] if isinstance(k, tuple) else k) for graph in graphs.values() for k in graph}
+
+
+def _named(tasks: set[str], words: Sequence[str]) -> set[str]:
+    return {name for name in tasks if any(word in name for word in words)}
+
+
+def _paired_blocks(given: dict[str, Any], blocks: Sequence[Any]) -> dict[str, list[Any]]:
+    """Of each per-row argument, with none for one in memory. X's are `blocks`.
+
+    Positions mean nothing unless both sides come out of the very same shuffles.
+    """
+    arguments = {
+        name: _blocks(values) if is_dask(values) else []
+        for name, values in given.items()
+        if values is not None and not np.isscalar(values) and getattr(values, "ndim", 1) > 0
+    }
+    own = _tasks(blocks)
+    for name, other in zip(arguments, map(_tasks, arguments.values()), strict=True):
+        if _named(own, _UNORDERED) != _named(other, _UNORDERED):
+            cause = f"X and {name} do not come from the same Dask shuffle, so their rows"
+            if not _named(own | other, _SORTED):
+                raise ValueError(f"{cause} cannot be paired. {_CURE}")
+            _warn(f"{cause} pair rightly only if the key that sorts them has no ties. {_CURE}")
+    return arguments
+
+
+def _joined(given: dict[str, Any], parts: dict[str, list[Any]]) -> dict[str, Any]:
+    given = given | {name: _join(blocks) for name, blocks in parts.items() if blocks}
+    return {name: v.compute() if is_dask(v) else v for name, v in given.items()}  # the scalars
+
+
+def _join(parts: Sequence[Any]) -> Any:
+    if isinstance(parts[0], pd.Series | pd.DataFrame):
+        from dask.dataframe.dispatch import concat
+
+        return concat(list(parts))  # Unlike pandas', it unites the partitions' categories.
+    if sparse.issparse(parts[0]):
+        return stack(parts)
+    return (np.ma if any(map(np.ma.isMaskedArray, parts)) else np).concatenate(parts)
+
+
+def _describe(learn: bool, block: Any) -> tuple[NDArray, Any, Features | None] | None:
+    table = Table(block)
+    if not table.rows:
+        return None
+    return _hashes(table), getattr(block, "index", None), Features.learn(table) if learn else None
+
+
+def _hashes(table: Table) -> NDArray:
+    """64 bits for each row, from its values alone."""
+    factors = np.random.default_rng(0).integers(2**64, size=len(table.names), dtype=np.uint64) | 1
+    X = table.matrix
+    if X is None:
+        return np.column_stack([pd.util.hash_array(column) for column in table.columns]) @ factors
+    bits: Any = np.asarray(X.data if sparse.issparse(X) else X, float).view(np.uint64)
+    bits = bits ^ (bits >> 32)  # Round numbers differ only in their high bits.
+    if sparse.issparse(X):
+        bits = sparse.csr_array((bits, X.indices, X.indptr), X.shape)
+    return bits @ factors
+
+
+def _merge(parts: Sequence[Features]) -> Features:
+    levels = {
+        column: sorted({level for part in parts for level in part.levels.get(column, [])})
+        for column in parts[0].levels
+    }
+    return replace(parts[0], levels=levels)
+
+
+def _encode(features: Features, apart: list[str], block: Any, first: NDArray) -> Matrix:
+    """In the order of the hashes `first`; the arguments `apart` were not read in X's graph."""
+    table = Table(block)
+    hashes = _hashes(table)
+    if np.array_equal(hashes, first):
+        return features.encode(table)
+    if not np.array_equal(np.sort(hashes), np.sort(first)):
+        raise ValueError(
+            "A partition of X holds other rows or values than when it was first read. Call "
+            "frame = frame.persist(), or write it to Parquet and read it back, before taking X "
+            "and the per-row arguments from it."
+        )
+    if apart:
+        raise ValueError(
+            f"The rows of X change order between computations, so {apart[0]} cannot be paired "
+            f"with them. {_CURE}"
+        )
+    order = np.empty(len(first), int)
+    order[np.argsort(first)] = np.argsort(hashes)
+    return features.encode(table)[order]

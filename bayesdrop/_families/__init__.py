@@ -1,0 +1,1 @@
+"""What is this likelihood? One `Family` for each."""

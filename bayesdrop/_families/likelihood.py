@@ -1,0 +1,163 @@
+"""A family's expected log-likelihood and its gradient, on NumPy arrays."""
+
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from bayesdrop._families.family import FAMILIES, Curve, Expansion, Family
+from bayesdrop._kernel import numba as kernel
+from bayesdrop._kernel.terms import Terms
+
+
+def _softplus(x: Any) -> Any:
+    positive = x > 0
+    return np.where(positive, x, 0) + special.log1p(np.exp(np.where(positive, -x, x)))
+
+
+# Each function keeps its digits on complex numbers too, which NumPy's own `log1p` does not.
+NUMPY = SimpleNamespace(
+    clip=np.clip,
+    exp=np.exp,
+    expm1=special.expm1,
+    log1p=special.log1p,
+    softplus=_softplus,
+    gammaln=special.loggamma,
+    log=np.log,
+    pick=lambda values, index: np.asarray(values)[index],
+    where=np.where,
+)
+
+# Parameters that describe the data, and so have no gradient.
+_FIXED = ("trials",)
+# An imaginary step this small gives a derivative to machine precision.
+_COMPLEX_STEP = 1e-30
+# Rows that weigh more than this need the digits that only a curve's gap keeps.
+_HEAVY = 16.0
+
+
+class Expected(NamedTuple):
+    """E log q(yᵢ | hᵢ) by row, and the gradient of its weighted sum."""
+
+    rows: np.ndarray
+    d_mu: np.ndarray  # by row, unweighted
+    curvature: np.ndarray  # −∂²/∂μ² by row, unweighted
+    d_w: np.ndarray  # through the dropout terms only, not through μ
+    d_params: dict[str, np.ndarray]
+    capped: int  # how many rows were past the kernel's cost cap
+
+
+class _CurveMean(NamedTuple):
+    """The mean or the gap of a curve's shape, with its slope in the shape's argument."""
+
+    value: Any
+    slope: Any
+    bend: Any  # the mean of the shape's second derivative
+    d_w: Any = 0.0
+    capped: int = 0
+
+
+def expected_loglik(
+    family: str | Family,
+    y: np.ndarray,
+    mu: np.ndarray,
+    params: Mapping[str, Any],
+    terms: Terms | None = None,
+    w: np.ndarray | None = None,
+    *,
+    row_weights: np.ndarray | None = None,
+    gaussian: bool = False,
+    gradient: bool = True,
+) -> Expected:
+    """Average the log-likelihood over the masks of `terms`, whose weights are `w`.
+
+    Without `terms` this is the plain log-likelihood at the test-stage predictor `mu`. With
+    `gaussian` each predictor is replaced by a normal variable, as in (10). Without `gradient`,
+    ``d_w`` and ``d_params`` are skipped. `y` and `params` must be in their domains.
+    """
+    family = FAMILIES[family] if isinstance(family, str) else family
+    y, mu = np.asarray(y, dtype=float), np.asarray(mu, dtype=float)
+    w = np.zeros(0) if w is None else np.asarray(w, dtype=float)
+    counts = np.ones_like(mu) if row_weights is None else row_weights
+    terms = terms if terms is not None and terms.matrix.shape[1] else None
+    expansion = family.expand(NUMPY, y, **params)
+    by_gaps = terms is None or expansion.constant is None or counts.max(initial=0) > _HEAVY
+
+    def base(params: Mapping[str, Any], expansion: Expansion) -> Any:
+        if by_gaps:
+            return family.log_density(NUMPY, y, mu, **params)
+        return expansion.constant + expansion.slope * mu
+
+    rows, d_mu = base(params, expansion), expansion.slope
+    curvature, means = np.zeros_like(mu), []
+    for curve in expansion.curves:
+        centre = curve.sign * mu + curve.shift
+        slope, bend = _derivatives(curve.shape, centre) if by_gaps else (0.0, 0.0)
+        mean = _CurveMean(0.0, 0.0, bend)
+        if terms is not None:
+            mean = _mean(
+                curve, centre, terms, w, counts * curve.weight, gradient, gaussian, by_gaps
+            )
+        rows = rows + curve.weight * mean.value
+        d_mu = d_mu + curve.weight * curve.sign * (slope + mean.slope)
+        curvature -= curve.weight * mean.bend
+        means.append(mean)
+
+    def by_complex_step(name: str) -> np.ndarray:
+        """Differentiate the family's own formula, so that none needs a twin."""
+        value = np.asarray(params[name], dtype=float)
+        result = np.empty_like(value)
+        for index in np.ndindex(value.shape):
+            stepped = {**params, name: value.astype(complex)}
+            stepped[name][index] += 1j * _COMPLEX_STEP
+            moved = family.expand(NUMPY, y, **stepped)
+            change = np.imag(base(stepped, moved))
+            for curve, mean in zip(moved.curves, means, strict=True):
+                change = change + np.imag(curve.weight) * mean.value
+                change = change + np.real(curve.weight) * np.imag(curve.shift) * mean.slope
+            result[index] = counts @ change / _COMPLEX_STEP
+        return result
+
+    d_params = {name: by_complex_step(name) for name in params if gradient and name not in _FIXED}
+    d_w = sum((mean.d_w for mean in means), np.zeros_like(w))
+    return Expected(rows, d_mu, curvature, d_w, d_params, sum(mean.capped for mean in means))
+
+
+def _derivatives(shape: str, x: np.ndarray) -> tuple[Any, Any]:
+    if shape == "square":
+        return 2 * x, 2.0
+    if shape == "exp":
+        return (np.exp(x),) * 2
+    slope = special.expit(x)
+    return slope, slope * special.expit(-x)
+
+
+def _mean(
+    curve: Curve,
+    centre: np.ndarray,
+    terms: Terms,
+    w: np.ndarray,
+    sizes: np.ndarray,
+    gradient: bool,
+    gaussian: bool,
+    as_gap: bool,
+) -> _CurveMean:
+    name = f"{curve.shape}_gap" if as_gap else curve.shape
+    # A row of weight 0 is held out, and its value is still read.
+    needed = np.maximum(np.abs(sizes), np.abs(curve.weight)) if as_gap else 1.0
+    if curve.shape == "square":
+        mean = _CurveMean(terms.variance(w), 0.0, np.full_like(centre, 2.0))
+    elif gaussian:
+        no_terms = kernel.Layout.of(np.empty((len(centre), 0)), np.empty(0))
+        found = kernel.evaluate(name, no_terms, centre, terms.variance(w), w[:0], None, needed)
+        mean = _CurveMean(found.value, found.d_mu, 2 * found.d_variance, capped=found.capped)
+    else:
+        weights, row_weights = curve.sign * terms.weights(w), sizes if gradient else None
+        found = kernel.evaluate(name, terms.layout, centre, 0.0, weights, row_weights, needed)
+        d_w = curve.sign * terms.pull_back(found.d_w)
+        return _CurveMean(found.value, found.d_mu, 2 * found.d_variance, d_w, found.capped)
+    return (
+        mean._replace(d_w=terms.variance_gradient(w, sizes * mean.bend / 2)) if gradient else mean
+    )

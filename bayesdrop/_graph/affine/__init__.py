@@ -1,0 +1,1 @@
+"""Writing a predictor as its test-stage value plus independent dropout terms."""

@@ -1,0 +1,124 @@
+"""The analysis that writes a predictor as its test-stage value plus independent dropout terms."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
+from pytensor.graph import Variable
+from pytensor.graph.traversal import toposort
+from scipy import sparse
+
+from bayesdrop._graph.affine.blocks import Block, Shape, broadcast, joined, times_vector
+from bayesdrop._graph.affine.linear_ops import Rule, rule_for
+from bayesdrop._graph.evaluation import downstream, shape_of, substitute, value_inputs
+from bayesdrop._kernel.laws import MaskLaw
+from bayesdrop._kernel.terms import Terms
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """A mask as the input of a graph. Its entries are numbered from `offset` across the model."""
+
+    name: str
+    variable: Variable
+    rates: np.ndarray
+    law: MaskLaw
+    offset: int
+
+
+class WeightedTerms(NamedTuple):
+    """The terms of one mask law, with the symbolic ``terms.weights(w)``."""
+
+    terms: Terms
+    weights: Variable
+    law: MaskLaw
+
+    def variance(self) -> Variable:
+        return times_vector(self.terms.matrix**2, self.terms.odds * self.weights**2)
+
+
+class AffineAnalysis:
+    """Proves variables affine in the masks. Where it cannot, it raises `NotApplicable`."""
+
+    def __init__(self, masks: Sequence[Mask]) -> None:
+        self.masks = {mask.variable: mask for mask in masks}
+        self.rates = np.concatenate([np.empty(0), *(mask.rates.ravel() for mask in masks)])
+
+    def moved(self, outputs: Sequence[Variable]) -> set[Variable]:
+        """The masks, and every ancestor of `outputs` whose value they move."""
+        return downstream(self.masks, outputs)
+
+    def is_masked(self, var: Variable) -> bool:
+        return var in self.moved([var])
+
+    def at_test_stage(self, var: Variable) -> Variable:
+        means = {v: pt.constant(1 - mask.rates, dtype=v.dtype) for v, mask in self.masks.items()}
+        return substitute(var, means)
+
+    def check(self, var: Variable) -> None:
+        """Raise unless `var` is built from the masks by linear Ops. This builds no matrix."""
+        self._plan(_inlined(var, self.masks))
+
+    def split(self, var: Variable, shape: Shape) -> list[WeightedTerms]:
+        """The terms of `var`, broadcast to `shape` and flattened: one set for each mask law."""
+        blocks = broadcast(self.blocks(var), shape_of(var), shape)
+        by_law: dict[MaskLaw, list[Block]] = {}
+        for block in blocks:
+            if (block := block.pruned()).entries.size:
+                by_law.setdefault(self.mask_of(block.entries[0]).law, []).append(block)
+        found = [self._merged(joined(blocks), law) for law, blocks in by_law.items()]
+        return [part for part in found if part.terms.matrix.shape[1]]
+
+    def blocks(self, var: Variable) -> list[Block]:
+        """`var` less its test-stage value. Each block draws on one mask."""
+        var = _inlined(var, self.masks)
+        found = {v: [_own_block(mask)] for v, mask in self.masks.items()}
+        for out, rule, masked in self._plan(var):
+            inputs = out.owner.inputs
+            found[out] = [block for k in masked for block in rule(out, k, found[inputs[k]])]
+        return found.get(var, [])
+
+    def _plan(self, var: Variable) -> list[tuple[Variable, Rule, list[int]]]:
+        moved, needed, steps = self.moved([var]), {var}, []
+        for node in reversed(list(toposort([var], blockers=self.masks))):
+            for out in node.outputs:
+                if out in needed and out in moved:
+                    skipped = len(node.inputs) - len(value_inputs(node))
+                    masked = [k for k, v in enumerate(node.inputs) if v in moved and k >= skipped]
+                    steps.append((out, rule_for(out, masked), masked))
+                    needed.update(node.inputs[k] for k in masked)
+        return steps[::-1]
+
+    def mask_of(self, entry: int) -> Mask:
+        return max((m for m in self.masks.values() if m.offset <= entry), key=lambda m: m.offset)
+
+    def _merged(self, block: Block, law: MaskLaw) -> WeightedTerms:
+        terms = Terms.build(block.matrix, self.rates[block.entries], block.entries)
+        weights = self.at_test_stage(block.weights)
+        return WeightedTerms(
+            terms, weights if terms.mix is None else times_vector(terms.mix, weights), law
+        )
+
+
+def total_variance(parts: Iterable[WeightedTerms], n_rows: int) -> Variable:
+    return sum((part.variance() for part in parts), pt.zeros(n_rows))
+
+
+def _own_block(mask: Mask) -> Block:
+    """m − p = p · (m/p − 1)."""
+    keep = 1 - mask.rates.ravel()
+    entries = mask.offset + np.arange(len(keep))
+    return Block(sparse.eye_array(len(keep), format="csr"), pt.constant(keep), entries)
+
+
+def _inlined(var: Variable, masks: Iterable[Variable]) -> Variable:
+    """`var` with composite Ops, such as einsum, opened up wherever a mask passes through."""
+    moved = downstream(masks, [var])
+    for node in reversed(list(toposort([var]))):
+        if isinstance(node.op, OpFromGraph) and node.outputs[0] in moved:
+            opened = node.op.fgraph.bind(node.inputs)
+            return _inlined(substitute(var, dict(zip(node.outputs, opened, strict=True))), masks)
+    return var

@@ -1,0 +1,191 @@
+"""How each linear PyTensor Op carries the blocks of its masked inputs to its output."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor import scalar as ps
+from pytensor.compile import DeepCopyOp, ViewOp
+from pytensor.graph import Variable
+from pytensor.raise_op import CheckAndRaise
+from pytensor.sparse.math import Dot as SparseDot
+from pytensor.sparse.math import StructuredDot
+from pytensor.tensor.basic import Alloc, ExtractDiag, Join, MakeVector, Split
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.extra_ops import CumOp, Repeat
+from pytensor.tensor.math import Dot, Sum
+from pytensor.tensor.reshape import JoinDims, SplitDims
+from pytensor.tensor.shape import Reshape, SpecifyShape
+from pytensor.tensor.subtensor import (
+    AdvancedIncSubtensor,
+    AdvancedSubtensor,
+    IncSubtensor,
+    Subtensor,
+)
+from scipy import sparse
+
+from bayesdrop._graph.affine.blocks import Block, broadcast, positions, routing
+from bayesdrop._graph.evaluation import (
+    NotApplicable,
+    as_float,
+    constant_value,
+    perform,
+    shape_of,
+    shapes_of,
+)
+
+# (the output, which input is masked, that input's blocks) -> its share of the output's blocks
+type Rule = Callable[[Variable, int, list[Block]], list[Block]]
+
+# Ops that only rearrange their first input; any others say how.
+REARRANGING = (
+    *(DimShuffle, Reshape, JoinDims, SplitDims, Alloc, Repeat),
+    *(Subtensor, AdvancedSubtensor, ExtractDiag, Split),
+)
+UNCHANGING = (ViewOp, DeepCopyOp, SpecifyShape, CheckAndRaise)
+
+
+def rule_for(out: Variable, masked: list[int]) -> Rule:
+    """The rule for the Op that made `out`, given which of its inputs masks move."""
+    op, first_only = out.owner.op, masked == [0]
+    if isinstance(op, Elemwise) and _is_linear_elemwise(out, masked):
+        return _elemwise
+    if isinstance(op, UNCHANGING) and first_only:
+        return lambda out, position, blocks: blocks
+    if (isinstance(op, REARRANGING) and first_only) or isinstance(op, Join | MakeVector):
+        return _rearranged
+    if isinstance(op, IncSubtensor | AdvancedIncSubtensor) and max(masked) < 2:
+        return _written
+    if isinstance(op, Sum):
+        return _summed
+    if isinstance(op, CumOp) and op.mode == "add":
+        return _accumulated
+    core = op.core_op if isinstance(op, Blockwise) else op
+    is_product = isinstance(core, Dot | SparseDot | StructuredDot)
+    if is_product and len(masked) == 1:
+        return _product
+    if is_product or isinstance(getattr(op, "scalar_op", None), ps.Mul):
+        raise NotApplicable("it multiplies two quantities that masks move")
+    raise NotApplicable(f"a mask passes through {op}, which is not known to be linear")
+
+
+def _is_linear_elemwise(out: Variable, masked: list[int]) -> bool:
+    op = out.owner.op.scalar_op
+    return (
+        isinstance(op, ps.Add | ps.Sub | ps.Neg | ps.Identity | ps.Second)
+        or (isinstance(op, ps.Cast) and out.dtype.startswith("float"))
+        or (isinstance(op, ps.Mul) and len(masked) == 1)
+        or (isinstance(op, ps.TrueDiv) and masked == [0])
+        or (isinstance(op, ps.Switch) and 0 not in masked)
+    )
+
+
+def _elemwise(out: Variable, position: int, blocks: list[Block]) -> list[Block]:
+    op, inputs = out.owner.op.scalar_op, out.owner.inputs
+    own_shape, shape = shapes_of([inputs[position], out])
+    factors: list[Any] = []
+    if isinstance(op, ps.Mul):
+        factors = [var for k, var in enumerate(inputs) if k != position]
+    elif isinstance(op, ps.TrueDiv):
+        factors = [1 / as_float(inputs[1])]
+    elif isinstance(op, ps.Switch):
+        factors = [(pt.neq if position == 1 else pt.eq)(inputs[0], 0)]
+    elif isinstance(op, ps.Neg) or (isinstance(op, ps.Sub) and position == 1):
+        factors = [as_float(-1)]
+    blocks = broadcast(blocks, own_shape, shape)
+    for factor in factors:
+        blocks = [block.scaled(factor, shape) for block in blocks]
+    return blocks
+
+
+def _index_values(variables: list[Variable]) -> list[Any]:
+    values = [constant_value(var) for var in variables]
+    if any(value is None and var.owner for var, value in zip(variables, values, strict=True)):
+        raise NotApplicable("an index or a shape depends on the parameters")
+    if any(
+        v is None and not hasattr(var, "data") for var, v in zip(variables, values, strict=True)
+    ):
+        raise NotApplicable("an index is a random variable")
+    return values
+
+
+def _follow(out: Variable, position: int, n_data: int) -> sparse.csr_array:
+    """Where each element of one input lands, found by running the Op on element numbers."""
+    node = out.owner
+    arrays = [np.zeros(shape) for shape in shapes_of(node.inputs[:n_data])]
+    size = arrays[position].size
+    arrays[position] = np.asarray(positions(arrays[position].shape) + 1.0)
+    outputs = perform(node, arrays + _index_values(node.inputs[n_data:]))
+    source = np.ravel(outputs[out.index]).astype(np.int64) - 1
+    landed = np.flatnonzero(source >= 0)
+    return routing(landed, source[landed], len(source), size)
+
+
+def _rearranged(out: Variable, position: int, blocks: list[Block]) -> list[Block]:
+    n_data = len(out.owner.inputs) if isinstance(out.owner.op, Join | MakeVector) else 1
+    route = _follow(out, position, n_data)
+    if route.shape[0] == route.shape[1] and route.diagonal().all():
+        return blocks
+    return [block.mapped(route) for block in blocks]
+
+
+def _written(out: Variable, position: int, blocks: list[Block]) -> list[Block]:
+    """``x[index].set(y)`` and ``x[index].inc(y)``."""
+    op, (x, y, *index) = out.owner.op, out.owner.inputs
+    if op.set_instead_of_inc or getattr(op, "ignore_duplicates", False):
+        route = _follow(out, position, n_data=2)
+    elif position == 0:
+        return blocks
+    else:
+        reader = (Subtensor if isinstance(op, IncSubtensor) else AdvancedSubtensor)(op.idx_list)
+        everywhere, sources = (positions(shape) for shape in shapes_of([x, y]))
+        [targets] = perform(reader.make_node(x, *index), [everywhere, *_index_values(index)])
+        route = routing(targets, sources, everywhere.size, sources.size)
+    return [block.mapped(route) for block in blocks]
+
+
+def _sum_over(blocks: list[Block], shape: tuple[int, ...], axes: Any) -> list[Block]:
+    kept = positions(tuple(1 if axis in axes else n for axis, n in enumerate(shape)))
+    route = routing(kept, positions(shape), kept.size, int(np.prod(shape)))
+    return [block.mapped(route) for block in blocks]
+
+
+def _summed(out: Variable, position: int, blocks: list[Block]) -> list[Block]:
+    shape, axes = shape_of(out.owner.inputs[0]), out.owner.op.axis
+    return _sum_over(blocks, shape, range(len(shape)) if axes is None else axes)
+
+
+def _accumulated(out: Variable, position: int, blocks: list[Block]) -> list[Block]:
+    cells = np.moveaxis(positions(shape_of(out)), out.owner.op.axis or 0, -1)
+    later, earlier = np.tril_indices(cells.shape[-1])
+    route = routing(cells[..., later], cells[..., earlier], cells.size, cells.size)
+    return [block.mapped(route) for block in blocks]
+
+
+def _product(out: Variable, position: int, blocks: list[Block]) -> list[Block]:
+    other = out.owner.inputs[1 - position]
+    left, right = shapes_of(out.owner.inputs)
+    left, right = (1,) * (2 - len(left)) + left, right + (1,) * (2 - len(right))
+    constant = constant_value(other)
+    if constant is not None and len(left) == len(right) == 2:
+        return [block.mapped(_matmul_map(constant, left, right, position)) for block in blocks]
+    if not isinstance(other, pt.TensorVariable):
+        raise NotApplicable("its sparse matrix is not a constant")
+
+    # (..., n, k, 1) * (..., 1, k, m), summed over k
+    shapes = (*left, 1), (*right[:-2], 1, *right[-2:])
+    full = np.broadcast_shapes(*shapes)
+    factor = other.reshape(shapes[1 - position])
+    blocks = [block.scaled(factor, full) for block in broadcast(blocks, shapes[position], full)]
+    return _sum_over(blocks, full, [len(full) - 2])
+
+
+def _matmul_map(constant: Any, left: Any, right: Any, position: int) -> Any:
+    """The matrix of V ↦ constant @ V if the masked V is at `position` 1, else of V @ constant."""
+    matrix = sparse.csr_array(constant) if sparse.issparse(constant) else np.asarray(constant)
+    matrix = matrix.astype(float, copy=False).reshape(left if position else right)
+    if position == 1:
+        return matrix if right[1] == 1 else sparse.kron(matrix, sparse.eye_array(right[1]), "csr")
+    return matrix.T if left[0] == 1 else sparse.kron(sparse.eye_array(left[0]), matrix.T, "csr")

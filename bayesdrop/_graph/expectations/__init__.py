@@ -1,0 +1,1 @@
+"""The ways to average a model's density term over its masks."""

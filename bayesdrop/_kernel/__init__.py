@@ -1,0 +1,1 @@
+"""What is E g(h)? Mask laws, a predictor's terms, and the expectations over them."""

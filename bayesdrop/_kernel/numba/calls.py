@@ -1,0 +1,91 @@
+"""Calling the kernel from Python."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+CURVES = {"softplus": 0, "softplus_gap": 1, "exp_gap": 2}
+
+# Rows are reordered within windows of this size, so any whole number of windows is a valid range.
+_WINDOW = 256
+# Terms in one call. Python sees Ctrl-C between calls.
+_CHUNK_TERMS = 2**20
+
+
+class Layout(NamedTuple):
+    """A matrix of terms as the kernel reads it."""
+
+    values: np.ndarray  # float64, row after row
+    columns: np.ndarray  # int32, one per value; empty for a dense matrix
+    starts: np.ndarray  # int64, where each row begins, then the end
+    order: np.ndarray  # int64, rows of like length side by side, so that lanes finish together
+    rates: np.ndarray  # float64, one per column
+    series_rate: np.ndarray  # 0-d: the commonest rate, whose small terms are summed as a series
+
+    @classmethod
+    def of(cls, matrix: Any, rates: np.ndarray) -> "Layout":
+        n_rows, n_columns = matrix.shape
+        rows = np.arange(n_rows, dtype=np.int64)
+        if sparse.issparse(matrix):
+            values, starts = matrix.data, matrix.indptr.astype(np.int64)
+            columns = np.ascontiguousarray(matrix.indices, dtype=np.int32)
+            order = np.lexsort((np.diff(starts), rows // _WINDOW)).astype(np.int64)
+            use = np.bincount(columns, minlength=n_columns)
+        else:
+            values, columns, order, use = matrix.ravel(), np.empty(0, np.int32), rows, None
+            starts = np.arange(n_rows + 1, dtype=np.int64) * n_columns
+        distinct, which = np.unique(rates, return_inverse=True)
+        commonest = distinct[np.bincount(which, use).argmax()] if n_columns else 0.5
+        return cls(_floats(values), columns, starts, order, _floats(rates), np.asarray(commonest))
+
+
+class Means(NamedTuple):
+    """Each row's mean and its derivatives, then the gradient of their weighted sum."""
+
+    value: np.ndarray
+    d_mu: np.ndarray
+    d_variance: np.ndarray
+    d_w: np.ndarray  # zero without row weights
+    capped: int  # how many rows were past the cost cap
+
+
+def evaluate(
+    curve: str,
+    layout: Layout,
+    mu: np.ndarray,
+    variance: Any,
+    w: np.ndarray,
+    row_weights: Any = None,
+    sizes: Any = 1.0,
+) -> Means:
+    """Run the kernel. Without `row_weights` it skips the gradient in `w`, and is faster.
+
+    `sizes` are the coefficients by which the results will be multiplied. "softplus_gap" works to
+    as many more digits as they need.
+    """
+    # Imported here because numba is slow to load, and the normal family never needs it.
+    from bayesdrop._kernel.numba.sweep import compiled
+
+    n_rows, differentiate = len(layout.order), row_weights is not None
+    if len(w) != len(layout.rates):
+        raise ValueError(f"Terms of {len(layout.rates)} columns were given {len(w)} weights.")
+    by_row = (mu, variance, sizes, row_weights if differentiate else 0.0)
+    mu, variance, sizes, row_weights = (_floats(np.broadcast_to(a, n_rows)) for a in by_row)
+    outputs = np.empty(n_rows), np.empty(n_rows), np.empty(n_rows), np.zeros(len(w))
+    arrays = (*layout[:5], mu, variance, _floats(w), sizes, row_weights, *outputs)
+    settings = len(w), len(layout.columns) == 0, differentiate, float(layout.series_rate)
+    arguments = (*settings, *(array.ctypes.data for array in arrays))
+
+    # Each call also walks over the columns, so it should hold many more terms than that.
+    chunk_terms = max(_CHUNK_TERMS, 16 * len(w))
+    step = _WINDOW * max(1, chunk_terms * n_rows // (_WINDOW * max(1, len(layout.values))))
+    capped = sum(
+        compiled().ctypes(CURVES[curve], first, min(first + step, n_rows), *arguments)
+        for first in range(0, n_rows, step)
+    )
+    return Means(*outputs, capped)
+
+
+def _floats(values: Any) -> np.ndarray:
+    return np.ascontiguousarray(values, dtype=np.float64)

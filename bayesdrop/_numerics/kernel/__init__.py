@@ -1,9 +1,0 @@
-"""The compiled kernel: E softplus(h), and the gaps E f(h) − f(μ) of softplus and exp.
-
-For row i, h = μᵢ + N(0, varianceᵢ) + Σⱼ matrix[i, j] · w[j] · (mⱼ/pⱼ − 1), where the mⱼ are
-independent and two-point. One compiled C function serves NumPy callers and PyTensor graphs.
-"""
-
-from bayesdrop._numerics.kernel.calls import CURVES, Layout, Means, evaluate
-
-__all__ = ["CURVES", "Layout", "Means", "evaluate"]

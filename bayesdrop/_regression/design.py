@@ -1,0 +1,179 @@
+"""The design matrix as dropout sees it, and its products.
+
+Z = X − center holds what a mask multiplies. Fitting uses A = [1, X − mean], whose coefficients θ
+are the predictor at the mean row, then w; A is never formed, so a sparse Z stays sparse.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from bayesdrop._regression.columns import Moments, medians
+from bayesdrop._regression.rows import Matrix, Rows, dense, scale_rows, squared, stack
+
+
+@dataclass(frozen=True)
+class Design:
+    rows: Rows  # the blocks of Z
+    center: NDArray
+    mean: NDArray  # of X
+    scale: NDArray
+    entries: NDArray  # each column's mask entry; those that share one are adjacent
+
+    @classmethod
+    def build(
+        cls,
+        X: Matrix,
+        center: Any = "median",
+        entries: NDArray | None = None,
+        weights: NDArray | None = None,
+    ) -> "Design":
+        """From a finite matrix, dense or canonical CSR, of any real dtype."""
+        weights = np.ones(X.shape[0]) if weights is None else weights
+        center = check_center(center, X.shape[1], sparse.issparse(X))
+        median = medians(X, weights) if isinstance(center, str) and center == "median" else None
+        return cls.from_rows(Rows.split(X), center, median, entries, weights)
+
+    @classmethod
+    def from_rows(
+        cls, X: Rows, center: Any, median: Any, entries: NDArray | None, weights: NDArray
+    ) -> "Design":
+        moments = Moments.of(X, weights)
+        mean = moments.mean
+        entries = np.arange(len(mean)) if entries is None else entries
+        if isinstance(center, str):
+            center = mean if center == "mean" else _commonest_levels(median, mean, entries)
+        return cls(X.apply(partial(_subtract, center)), center, mean, moments.scale(), entries)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows.count, len(self.center)
+
+    @cached_property
+    def shift(self) -> NDArray:
+        """The mean of Z."""
+        return self.mean - self.center
+
+    @cached_property
+    def shared(self) -> list[slice]:
+        """The runs of columns that share a mask entry."""
+        return _runs(self.entries)
+
+    def matrix(self) -> Matrix:
+        """Z in one piece."""
+        return stack(self.rows.blocks)
+
+    def at(self, X: Rows) -> "Design":
+        """The same columns, with new rows."""
+        return replace(self, rows=X.apply(partial(_subtract, self.center)))
+
+    def with_groups(self, codes: NDArray, count: int) -> "Design":
+        """With an indicator column for each group, dropped to zero."""
+        return Design(
+            self.rows.apply(partial(_append_indicators, count), codes),
+            np.r_[self.center, np.zeros(count)],
+            np.r_[self.mean, np.bincount(codes) / len(codes)],
+            np.r_[self.scale, np.ones(count)],
+            np.r_[self.entries, self.entries[-1] + 1 + np.arange(count)],
+        )
+
+    def dot(self, theta: NDArray) -> NDArray:
+        """A θ, for one θ or one in each column."""
+        w = np.ascontiguousarray(theta[1:])
+        result = self.rows.join(lambda Z: Z @ w)
+        result += theta[0] - self.shift @ w
+        return result
+
+    def tdot(self, values: NDArray) -> NDArray:
+        """Aᵀ values."""
+        total = values.sum(axis=0)
+        sums = self.rows.sum(lambda Z, part: Z.T @ part, values)
+        return np.concatenate([total[None], sums - np.multiply.outer(self.shift, total)])
+
+    def gram(self, weights: NDArray, y: NDArray | None = None) -> NDArray:
+        """AᵀWA; given `y`, that of [A, y], which is all that least squares needs."""
+        return self.rows.sum(partial(_block_gram, self.shift), weights, y)
+
+    def penalty(self, weights: NDArray) -> tuple[NDArray, list[NDArray]]:
+        """ZᵀWZ where columns share a mask entry: its diagonal, and a block for each run."""
+        runs = self.shared
+        parts = list(self.rows.map(partial(_block_penalty, runs), weights))
+        diagonal, *blocks = (np.sum(same, axis=0) for same in zip(*parts, strict=True))
+        return diagonal, blocks
+
+
+def check_center(center: Any, columns: int, is_sparse: bool) -> Any:
+    """``"median"``, ``"mean"``, or one number for each column."""
+    if center is None:
+        return np.zeros(columns)
+    if isinstance(center, str) and center in ("median", "mean"):
+        if center == "mean" and is_sparse:
+            raise ValueError(
+                "center='mean' would make a sparse design dense. Use center='median' or None."
+            )
+        return center
+    values = np.asarray(center)
+    if (
+        values.dtype.kind not in "biuf"
+        or values.shape != (columns,)
+        or not np.isfinite(values).all()
+    ):
+        raise ValueError(
+            f"center must be 'median', 'mean', None or {columns} finite numbers, one for each "
+            f"feature; got {center!r}."
+        )
+    return values.astype(float)
+
+
+def _runs(entries: NDArray) -> list[slice]:
+    _, starts, counts = np.unique(entries, return_index=True, return_counts=True)
+    several = counts > 1
+    return [slice(s, s + c) for s, c in zip(starts[several], counts[several], strict=True)]
+
+
+def _commonest_levels(median: NDArray, mean: NDArray, entries: NDArray) -> NDArray:
+    center = median.copy()
+    for run in _runs(entries):
+        center[run] = 0.0
+        center[run.start + np.argmax(mean[run] >= mean[run].max() - 1e-12)] = 1.0
+    return center
+
+
+def _subtract(center: NDArray, X: Matrix) -> Matrix:
+    if not sparse.issparse(X):
+        return np.subtract(X, center, dtype=float, order="C")
+    if not center.any():
+        return X.astype(float)
+    ones = sparse.csr_array(np.ones((X.shape[0], 1)))
+    return (X - sparse.kron(ones, sparse.csr_array(center[None]), format="csr")).tocsr()
+
+
+def _append_indicators(count: int, Z: Matrix, codes: NDArray) -> Matrix:
+    n = len(codes)
+    indicators = sparse.csr_array((np.ones(n), codes, np.arange(n + 1)), shape=(n, count))
+    return sparse.hstack([sparse.csr_array(Z), indicators], format="csr")
+
+
+def _block_gram(shift: NDArray, Z: Matrix, weights: NDArray, y: NDArray | None) -> NDArray:
+    n, d = Z.shape
+    root = np.sqrt(weights)
+    after = [] if y is None else [y[:, None]]
+    if not sparse.issparse(Z):
+        A = np.hstack([np.ones((n, 1)), Z, *after])
+        A[:, 1 : d + 1] -= shift
+        A *= root[:, None]
+        return A.T @ A
+    A = scale_rows(sparse.hstack([np.ones((n, 1)), Z, *after], format="csr"), root)
+    gram = dense(A.T @ A)
+    gram[1 : d + 1] -= np.outer(shift, gram[0])
+    gram[:, 1 : d + 1] -= np.outer(gram[:, 0], shift)
+    return gram
+
+
+def _block_penalty(runs: list[slice], Z: Matrix, weights: NDArray) -> list[NDArray]:
+    levels = (Z[:, run] for run in runs)
+    return [weights @ squared(Z), *(dense(z.T @ scale_rows(z, weights)) for z in levels)]

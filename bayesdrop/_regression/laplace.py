@@ -1,0 +1,107 @@
+"""Draws from Laplace's approximation to a GLM's dropout posterior, at any width."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import linalg
+
+from bayesdrop._numerics.normal import Normal
+from bayesdrop._numerics.pareto import PARETO_DRAWS
+from bayesdrop._regression.curvature import Curvature
+from bayesdrop._regression.mode import Mode, fit_mode
+from bayesdrop._regression.objective import LogPosterior
+from bayesdrop._regression.precision import Tall
+from bayesdrop._regression.wide import form_for
+
+MOST_FOR_EXACT_HESSIAN = 400  # Each parameter costs one more gradient.
+_DIFFERENCE_STEP = 1e-4  # in posterior sds
+_FEWEST_PARETO_DRAWS = 200
+_PILOT_DRAWS = 40
+_HOPELESS_SPREAD = 40.0  # nats, from the median log ratio to the largest
+_PARETO_WORK = 2e7  # draws × (rows + parameters)
+
+
+class Draws(NamedTuple):
+    points: NDArray
+    log_ratios: NDArray  # log p − log q, for as many draws as Pareto k can afford
+    hessian: str
+
+
+def pareto_draws(rows: int, parameters: int) -> int:
+    return int(np.clip(_PARETO_WORK / (rows + parameters), _FEWEST_PARETO_DRAWS, PARETO_DRAWS))
+
+
+def draw_laplace(
+    density: LogPosterior, count: int, rng: np.random.Generator, target: LogPosterior | None = None
+) -> Draws:
+    """The log ratios are those of `target`, where that is not `density` itself."""
+    mode = fit_mode(density)
+    scored = pareto_draws(density.design.shape[0], len(mode.point))
+    likelihood = density.likelihood
+    rows_suffice = not (likelihood.drops or likelihood.outputs > 1 or len(density.own_curvature))
+    if len(mode.point) <= MOST_FOR_EXACT_HESSIAN and not rows_suffice:
+        points, log_q = _exact_normal(density, mode).draw(max(count, scored), rng)
+        hessian = "exact"
+    else:
+        points, log_q = _draw_from_rows(density, mode, max(count, scored), rng)
+        hessian = "exact" if rows_suffice else "row curvature"
+    log_ratios = _log_ratios(target or density, points[:scored], log_q[:scored])
+    return Draws(points if count == len(points) else points[:count].copy(), log_ratios, hessian)
+
+
+def _log_ratios(density: LogPosterior, points: NDArray, log_q: NDArray) -> NDArray:
+    """Each costs a pass over the rows, so a hopeless case stops after the first few."""
+    first, rest = np.split(points, [_PILOT_DRAWS])
+    ratios = density.at_many(first, gradient=False).value - log_q[:_PILOT_DRAWS]
+    finite = np.sort(ratios[np.isfinite(ratios)])
+    if not len(rest) or (len(finite) and finite[-1] - np.median(finite) > _HOPELESS_SPREAD):
+        return ratios
+    return np.r_[ratios, density.at_many(rest, gradient=False).value - log_q[_PILOT_DRAWS:]]
+
+
+def _exact_normal(density: LogPosterior, mode: Mode) -> Normal:
+    """Differences the gradient along the axes that the rows' curvature makes standard."""
+    outputs = density.likelihood.outputs
+    axes = np.zeros((len(mode.point), len(mode.point)))
+    size = len(mode.point) - len(density.own_curvature)
+    for k, curvature in enumerate(_curvatures(density, mode)):
+        axes[k:size:outputs, k:size:outputs] = Tall(curvature, density.odds, density.prior_sd).root
+    axes[size:, size:] = np.diag(density.own_curvature**-0.5)
+    values, vectors = linalg.eigh(_curvature_along(density, mode, axes))
+    # The symmetric root is unique, so a seed gives the same draws whatever the rounding.
+    return Normal(mode.point, axes @ (vectors / np.sqrt(np.maximum(values, 1e-12))) @ vectors.T)
+
+
+def _draw_from_rows(
+    density: LogPosterior, mode: Mode, count: int, rng: np.random.Generator
+) -> tuple[NDArray, NDArray]:
+    """With the Hessian that holds if a row's curvature does not depend on its mask.
+
+    Classes, and the family's own parameters, are taken as independent of each other.
+    """
+    points, lengths = np.empty((count, len(mode.point))), np.zeros(count)
+    outputs, own = density.likelihood.outputs, len(density.own_curvature)
+    size = len(mode.point) - own
+    for k, curvature in enumerate(_curvatures(density, mode)):
+        precision = form_for(density.design)(curvature, density.odds, density.prior_sd)
+        lengths += precision.draw_into(points[:, k:size:outputs], rng)
+    if own:
+        sd = density.own_curvature**-0.5
+        axes = np.vstack([np.zeros((size, own)), np.diag(sd)])
+        noise = rng.standard_normal((count, own))
+        points[:, size:] = noise * sd / np.sqrt(np.diag(_curvature_along(density, mode, axes)))
+        lengths += np.sum(noise**2, axis=1)
+    points += mode.point
+    return points, -lengths / 2
+
+
+def _curvatures(density: LogPosterior, mode: Mode) -> list[Curvature]:
+    return [Curvature(density.design, np.maximum(column, 0.0)) for column in mode.at.curvature.T]
+
+
+def _curvature_along(density: LogPosterior, mode: Mode, axes: NDArray) -> NDArray:
+    """Minus the Hessian between the columns of `axes`, from one pass over the rows."""
+    gradients = density.at_many(mode.point + _DIFFERENCE_STEP * axes.T).gradient
+    result = (mode.at.gradient - gradients) @ axes / _DIFFERENCE_STEP
+    return (result + result.T) / 2

@@ -1,0 +1,142 @@
+"""Every form of the conjugate fit against the formula, written out densely."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import sparse
+
+from bayesdrop._regression import conjugate, precision, rows, wide
+from bayesdrop._regression.conjugate import Conjugate, Linear
+from bayesdrop._regression.design import Design
+from bayesdrop._regression.problem import Problem, Setting
+from bayesdrop.exceptions import ConvergenceWarning
+
+SETTING = Setting(rate=0.3, scale=0.7)
+FORMS = [precision.Tall, wide.Wide, wide.Iterative]
+
+
+def make_data(n=30, d=8):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n, d)) * (rng.random((n, d)) < 0.3)
+    X[:, 0] = 50 + rng.normal(size=n)
+    X[:, 2:5] = np.eye(3)[rng.integers(3, size=n)]
+    entries = np.r_[0, 1, 2, 2, 2, 3 + np.arange(d - 5)]
+    return X, X[:, 0] - X[:, 3] + rng.normal(size=n), entries
+
+
+def make_fit(X, y, entries, monkeypatch, form, weights=None):
+    monkeypatch.setattr(rows, "_BLOCK_VALUES", 1)
+    monkeypatch.setattr(rows, "_FEWEST_BLOCK_ROWS", 7)
+    monkeypatch.setattr(conjugate, "form_for", lambda design: form)
+    weights = np.ones(len(y)) if weights is None else weights
+    design = Design.build(X, "median", entries, weights)
+    problem = Problem(design, "normal", y, weights, 0 * y, prior_scale=SETTING.scale)
+    return problem, Conjugate(Linear(problem), SETTING)
+
+
+def formula(X, y, entries, center):
+    """A, D and the centred response."""
+    Z = X - center
+    D = np.diag(np.r_[1e-4, np.full(X.shape[1], SETTING.scale**-2)])
+    D[1:, 1:] += 0.3 / 0.7 * (Z.T @ Z) * (entries[:, None] == entries)
+    return np.c_[np.ones(len(y)), X - X.mean(axis=0)], D, y - y.mean()
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("hold", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("d", [8, 45])
+def test_posterior_equals_the_formula(form, hold, d, monkeypatch):
+    X, y, entries = make_data(d=d)
+    problem, fit = make_fit(hold(X), y, entries, monkeypatch, form)
+    A, D, target = formula(X, y, entries, problem.design.center)
+    full = A.T @ A + D
+    mean = np.linalg.solve(full, A.T @ target)
+    np.testing.assert_allclose(fit.mean - np.eye(d + 1)[0] * y.mean(), mean, atol=1e-5)
+    rate = problem.sigma_rate + (target @ target - mean @ full @ mean) / 2
+    np.testing.assert_allclose([fit.shape, fit.rate], [15.5, rate], rtol=1e-7)
+
+    count = 5000
+    draws, lengths = fit.precision.draw(count, np.random.default_rng(1))
+    standard = draws @ np.linalg.cholesky(full)
+    np.testing.assert_allclose(lengths, np.sum(standard**2, axis=1), rtol=1e-6)
+    assert np.abs(standard.T @ standard / count - np.eye(d + 1)).max() < 5 * np.sqrt(2 / count)
+
+
+@pytest.mark.parametrize("form", FORMS[:2])
+@pytest.mark.parametrize("hold", [np.asarray, sparse.csr_array])
+def test_leave_one_out_equals_refits_at_the_same_penalty(form, hold, monkeypatch):
+    X, y, entries = make_data()
+    problem, fit = make_fit(hold(X), y, entries, monkeypatch, form)
+    A, D, target = formula(X, y, entries, problem.design.center)
+    errors, variances = [], []
+    for i, a in enumerate(A):
+        rest = np.arange(len(y)) != i
+        covariance = np.linalg.inv(A[rest].T @ A[rest] + D)
+        errors.append((target[i] - a @ covariance @ A[rest].T @ target[rest]) ** 2)
+        variances.append(1 + a @ covariance @ a)
+    errors = np.array(errors)
+    expected = -(np.log(2 * np.pi * errors.mean()) + errors / errors.mean()) / 2
+    np.testing.assert_allclose(fit.pointwise_scores(), expected, rtol=1e-6)
+    assert fit.score() == pytest.approx(expected.sum())
+    assert fit.calibrated_variance() == pytest.approx(np.mean(errors / variances))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_variance_at_new_rows_and_mean_leverage(form, monkeypatch):
+    X, y, entries = make_data(n=300, d=60)
+    problem, fit = make_fit(sparse.csr_array(X), y, entries, monkeypatch, form)
+    A, D, _ = formula(X, y, entries, problem.design.center)
+    leverage = np.sum(A @ np.linalg.inv(A.T @ A + D) * A, axis=1)
+    # The iterative form estimates these from 64 draws and from 4 probes.
+    sampled = form is wide.Iterative
+    found = fit.precision.predictor_variance()(X[:20])
+    np.testing.assert_allclose(found, leverage[:20], rtol=4 * np.sqrt(2 / 64) if sampled else 1e-6)
+    error = 4 * np.sqrt(2 / (4 * leverage.sum())) if sampled else 1e-6
+    assert fit.precision.mean_leverage() == pytest.approx(leverage.mean(), rel=error)
+
+
+@pytest.mark.parametrize("form", FORMS[:2])
+def test_a_weight_counts_rows(form, monkeypatch):
+    X, y, entries = make_data()
+    counts = np.random.default_rng(2).integers(1, 4, len(y))
+    _, weighted = make_fit(X, y, entries, monkeypatch, form, counts.astype(float))
+    _, repeated = make_fit(X.repeat(counts, 0), y.repeat(counts), entries, monkeypatch, form)
+    np.testing.assert_allclose(weighted.mean, repeated.mean, atol=1e-7)
+    assert weighted.score() == pytest.approx(repeated.score())
+
+
+def test_pooled_leverage_agrees_with_each_rows_own(monkeypatch):
+    X, y, entries = make_data(n=12_000)
+    problem = Problem(Design.build(X, "median", entries), "normal", y, 1 + 0 * y, 0 * y)
+    linear = Linear(problem)
+    assert linear.pooled_leverage
+    pooled = Conjugate(linear, SETTING).score()
+    linear.pooled_leverage = False
+    assert pooled == pytest.approx(Conjugate(linear, SETTING).score(), abs=0.5)
+
+
+def test_unconverged_conjugate_gradients_warn(monkeypatch):
+    monkeypatch.setattr(wide, "_CG_STEPS", 2)
+    with pytest.warns(ConvergenceWarning, match="Conjugate gradients"):
+        make_fit(*make_data(), monkeypatch, wide.Iterative)
+
+
+@given(st.integers(0, 10**6), st.integers(1, 25), st.floats(0.05, 1))
+def test_centres_and_scales_do_not_depend_on_how_rows_are_held(seed, n, density):
+    rng = np.random.default_rng(seed)
+    X = rng.integers(-2, 4, (n, 4)) * (rng.random((n, 4)) < density) * 1.0
+    X[:, 0] = X[:, 0] > 0
+    counts = rng.integers(1, 4, n)
+    repeated = X.repeat(counts, axis=0)
+    plain = Design.build(repeated)
+    np.testing.assert_array_equal(plain.center, np.median(repeated, axis=0))
+    assert plain.scale[0] == pytest.approx(1)
+    for hold in (np.asarray, sparse.csr_array):
+        other = Design.build(hold(X), weights=counts * 1.0)
+        np.testing.assert_array_equal(other.center, plain.center)
+        np.testing.assert_allclose(other.scale, plain.scale)
+        np.testing.assert_allclose(other.mean, repeated.mean(axis=0), atol=1e-12)
+    varies = np.ptp(X, axis=0) > 0
+    moved = Design.build(7 - 3 * repeated)
+    np.testing.assert_allclose(moved.scale[varies], 3 * plain.scale[varies])

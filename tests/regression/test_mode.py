@@ -1,0 +1,102 @@
+"""The log density, its mode and Laplace's approximation, against brute force."""
+
+import itertools
+
+import numpy as np
+import pytest
+from scipy import optimize, sparse, special
+
+import bayesdrop as bd
+from bayesdrop._kernel.terms import Terms
+from bayesdrop._regression import laplace, mode, rows
+from bayesdrop._regression.objective import Likelihood, LogPosterior
+from bayesdrop._regression.problem import FAMILIES
+from bayesdrop._regression.softmax import expected_log_softmax
+from bayesdrop.exceptions import ConvergenceWarning
+from tests.builders.data import frame, table
+
+NOT_NORMAL = FAMILIES[1:]
+
+
+def density_of(X, y, family, rate=0.3, **arguments):
+    glm = bd.GLM(X, y, family=family, rate=rate, **arguments)
+    return LogPosterior(Likelihood(glm._flat, rate), glm._setting)
+
+
+def differences(function, point, step=1e-5):
+    axes = step * np.eye(len(point))
+    return np.array([function(point + e) - function(point - e) for e in axes]) / (2 * step)
+
+
+@pytest.mark.parametrize("family", NOT_NORMAL)
+def test_gradient_and_mode(family, monkeypatch):
+    monkeypatch.setattr(rows, "_BLOCK_VALUES", 1)
+    monkeypatch.setattr(rows, "_FEWEST_BLOCK_ROWS", 25)
+    X, y, arguments = frame(family)
+    density = density_of(X.assign(dose=X.dose * 1e6, year=X.year / 5), y, family, **arguments)
+    point = density.start + 0.3 * np.random.default_rng(0).normal(size=len(density.start))
+    expected = differences(lambda x: density(x).value, point)
+    np.testing.assert_allclose(density(point).gradient, expected, atol=1e-3)
+
+    def loss(x):
+        value, gradient, _ = density(x)
+        return -value, -gradient
+
+    other = optimize.minimize(loss, density.start, jac=True, method="BFGS", tol=1e-7)
+    np.testing.assert_allclose(mode.fit_mode(density).point, other.x, atol=1e-3)
+
+
+@pytest.mark.parametrize("family", NOT_NORMAL)
+@pytest.mark.parametrize("rate", [0, 0.3])
+def test_laplace_has_the_inverse_hessian_as_covariance(family, rate):
+    X, y, arguments = table(family, rows=80)
+    density = density_of(X, y, family, rate, **arguments)
+    peak, count = mode.fit_mode(density).point, 20_000
+    hessian = -differences(lambda x: density(x).gradient, peak)
+    draws = laplace.draw_laplace(density, count, np.random.default_rng(0))
+    standard = (draws.points - peak) @ np.linalg.cholesky((hessian + hessian.T) / 2)
+    assert draws.hessian == "exact"
+    assert np.abs(standard.T @ standard / count - np.eye(len(peak))).max() < 5 * np.sqrt(2 / count)
+
+
+@pytest.mark.parametrize("family", ["bernoulli", "negative_binomial"])
+def test_row_curvature_is_near_the_exact_hessian(family, monkeypatch):
+    rng = np.random.default_rng(0)
+    X = sparse.random_array((150, 250), density=0.05, rng=rng, format="csr")
+    density = density_of(X, rng.integers(2, size=150), family, prior_scale=1.0)
+    exact = laplace.draw_laplace(density, 4000, rng)
+    monkeypatch.setattr(laplace, "MOST_FOR_EXACT_HESSIAN", 10)
+    rough = laplace.draw_laplace(density, 4000, rng)
+    assert (exact.hessian, rough.hessian) == ("exact", "row curvature")
+    np.testing.assert_allclose(rough.points.std(axis=0), exact.points.std(axis=0), rtol=0.1)
+
+
+def test_the_iterative_guide_reaches_the_same_mode(monkeypatch):
+    X, y, _ = frame("bernoulli")
+    density = density_of(X, y, "bernoulli")
+    full = mode.fit_mode(density).point
+    monkeypatch.setattr(mode, "_WIDEST_FACTORISED", 0)
+    assert np.abs((mode.fit_mode(density).point - full) / density.prior_sd).max() < 1e-3
+
+
+def test_stopping_short_warns(monkeypatch):
+    monkeypatch.setattr(mode, "_MOST_STEPS", 1)
+    X, y, _ = table("poisson")
+    with pytest.warns(ConvergenceWarning, match="stopped short"):
+        mode.fit_mode(density_of(X, y, "poisson"))
+    with pytest.warns(ConvergenceWarning, match="chose the rate"):
+        bd.GLM(X, y, family="poisson")
+
+
+@pytest.mark.parametrize("size", [0.2, 1.0])
+def test_categorical_approximation_against_enumeration(size):
+    rng = np.random.default_rng(0)
+    Z, w, y = rng.normal(size=(200, 8)), size * rng.normal(size=(8, 4)), rng.integers(4, size=200)
+    exact = 0.0
+    for mask in map(np.array, itertools.product([0, 1], repeat=8)):
+        log_p = special.log_softmax(Z * mask / 0.7 @ w, axis=1)[np.arange(200), y]
+        exact += np.prod(np.where(mask, 0.7, 0.3)) * log_p
+    found = expected_log_softmax(y, Z @ w, Terms.build(Z, 0.3), w, np.ones(200)).rows
+    plain = expected_log_softmax(y, Z @ w, None, w, np.ones(200)).rows
+    # It is an approximation: what is asked is that it capture most of dropout's effect.
+    assert np.abs(found - exact).mean() < np.abs(plain - exact).mean() / 5
