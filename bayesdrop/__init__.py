@@ -1,4 +1,20 @@
-"""Exact Bayesian dropout for PyMC models."""
+"""Exact Bayesian dropout for PyMC models.
+
+Dropout trains a model on a thinned copy θ̃ of its parameters θ, in which a random mask has deleted
+some entries. Its Bayesian form is the *dropout posterior*
+
+    p(θ | y) ∝ q(θ) · exp E[ Σᵢ log q(yᵢ | θ̃) ],
+
+where q is your model and the expectation E is over the masks. Predictions come from the
+*test-stage* model, in which every mask takes its mean.
+
+Add a node to a PyMC model with `Dropout` and fit it with `sample`, or let `GLM` build the model
+and choose the rate.
+
+References
+----------
+Herlau, Mørup and Schmidt, "Bayesian Dropout", arXiv:1508.02905.
+"""
 
 from importlib import import_module
 from importlib.metadata import version

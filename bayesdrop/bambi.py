@@ -29,9 +29,10 @@ def fit(
 ) -> xr.DataTree:
     """Draw from the dropout posterior of a Bambi model, which is not changed.
 
-    A common term is dropped whole, with all its levels or spline columns. Bambi centres the
-    predictors of a model with an intercept, so there a dropped term takes its mean, and
-    otherwise zero. The intercept is never dropped. Potentials are priors, so they see no mask.
+    A common term (a fixed effect) is dropped whole, with all its levels or spline columns. If the
+    model has an intercept, Bambi centres the predictors, so dropping one sets it to its mean.
+    Otherwise it is set to zero. The intercept itself is never dropped. The model's `potentials`
+    count as part of the prior, so they act on the coefficients before any mask does.
 
     Parameters
     ----------
@@ -49,6 +50,18 @@ def fit(
     -------
     xarray.DataTree
         In the form of Bambi's own ``fit``, so its ``predict`` gives test-stage predictions.
+
+    Raises
+    ------
+    TypeError
+        If `bambi_model` is not a ``bambi.Model``.
+    ValueError
+        If a rate is outside [0, 1), or `rate` names a term that the formula lacks.
+
+    See Also
+    --------
+    bayesdrop.sample : The methods, and the options of each.
+    bayesdrop.GLM : A regression from a table, which chooses its own rate.
 
     Examples
     --------

@@ -1,4 +1,16 @@
-"""Leave-one-out scores from pointwise log-likelihoods, as ArviZ's ``ELPDData``."""
+"""Leave-one-out scores from pointwise log-likelihoods, as ArviZ's ``ELPDData``.
+
+Row i enters the dropout posterior as the factor exp E[log q(yᵢ | θ̃)], with E over the masks. So
+draws θₛ from the whole posterior stand for the posterior without that row once they are weighted:
+
+    wₛᵢ ∝ exp(−E[log q(yᵢ | θ̃ₛ)]),      Σₛ wₛᵢ = 1.
+
+The row is then predicted by the test-stage model, in which every mask takes its mean:
+
+    elpdᵢ = log Σₛ wₛᵢ q(yᵢ | θₛ).
+
+The largest weights are smoothed by fitting a Pareto tail to them (Vehtari, Gelman and Gabry 2017).
+"""
 
 from typing import Any
 

@@ -30,7 +30,8 @@ def check_scoring(idata: xr.DataTree, model: pm.Model, name: str) -> None:
     cure = "Pass the model that was sampled, with its dropout nodes and data as they were."
     if fitted and (difference := _node_difference(fitted["nodes"], own["nodes"])):
         raise ValueError(f"{_NOT_THE_FITS}: {difference}. {cure}")
-    # Graphs are comparable if the same releases built them, with the same idle nodes.
+    # Two graphs can be compared only if the same releases of PyMC and PyTensor built them, and
+    # both have the same nodes: even a node at rate 0 changes the graph.
     is_comparable = all(fitted.get(key) == own[key] for key in ("libraries", "nodes"))
     if is_comparable and fitted["likelihoods"].get(name) == own["likelihoods"][name]:
         return
@@ -51,7 +52,7 @@ def check_predicting(idata: xr.DataTree, model: pm.Model, dropout: bool) -> None
         return
     own = mark_of(model)
     nodes = own["nodes"] if dropout else getattr(model, "_removed_nodes", {}) | own["nodes"]
-    # At the test stage a rescaled node is as good as none.
+    # A rescaled node has no effect at the test stage, so the model may lack it.
     needed = {
         name: words
         for name, words in fitted["nodes"].items()

@@ -26,8 +26,10 @@ from bayesdrop.exceptions import ApproximationWarning, _warn
 def loo(idata: xr.DataTree, *, model: pm.Model | None = None, var_name: str | None = None) -> Any:
     """Estimate how well the test-stage model predicts each row when that row is left out.
 
-    Draws are reweighted by each row's expected log-likelihood, with Pareto smoothing, and then
-    scored by its test-stage log-likelihood. `az.loo` alone would use one of these for both.
+    Nothing is refitted. To remove a row, the draws are reweighted by the inverse of the factor that
+    the row put into the fit, which comes from its log-likelihood averaged over the masks. The row
+    is then scored by the model that makes predictions, in which every mask takes its mean. So
+    dropout needs two likelihoods, and `az.loo` alone would use one for both jobs.
 
     Parameters
     ----------
@@ -35,14 +37,31 @@ def loo(idata: xr.DataTree, *, model: pm.Model | None = None, var_name: str | No
         The result of `sample`.
     model : pm.Model, optional
         The model that was sampled, with its data as they were; the enclosing one by default.
-        Any other is an error.
     var_name : str, optional
         The observed variable to score, needed if there are several.
 
     Returns
     -------
     arviz.ELPDData
-        Pointwise, with Pareto k. `az.compare` accepts a dict of these.
+        ``elpd`` is the held-out log density, summed over the rows; higher is better. ``elpd_i``
+        has each row's share. A row's ``pareto_k`` above ``good_k`` says that its score cannot be
+        trusted. `az.compare` accepts a dict of these results.
+
+    Raises
+    ------
+    ValueError
+        If the model or its data are not those of the fit, if `var_name` names no observed
+        variable, or if there are fewer than 25 draws.
+
+    See Also
+    --------
+    select_rate : Compare several rates by this score.
+    predict : Draw from the model that is scored here.
+
+    References
+    ----------
+    Vehtari, Gelman and Gabry, "Practical Bayesian model evaluation using leave-one-out
+    cross-validation and WAIC", Statistics and Computing 27, 2017.
 
     Examples
     --------
@@ -85,7 +104,10 @@ def _total_size_factor(rv: Variable) -> float:
 
 
 def _sampled_expectation(idata: xr.DataTree, model: pm.Model, name: str) -> tuple[str, int]:
-    """How the fit averaged the term `name`, and on how many masks; "auto" for (9) itself."""
+    """How the fit averaged the term `name` over the masks, and how many masks it used.
+
+    "auto" stands for the true expectation, however the fit computed it.
+    """
     attrs = idata["posterior"].attrs
     if "expectation" not in attrs and isinstance(model, AveragedModel):
         return model.expectations[name], model._n_masks

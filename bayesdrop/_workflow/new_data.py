@@ -157,7 +157,8 @@ def _implied_size(old: Variable, new: Variable) -> tuple[int, ...]:
                 changed[axis].add(now[k])
             elif core is not None and was[k] == before[0][axis] > 1:
                 kept.add(axis)
-        # With no signature, a matrix of rows may feed a vector of observations.
+        # If the distribution does not declare its core axes, a matrix with one row for each
+        # observation may feed it, and then its first axis is the one to follow.
         if core is None and own > batch > 0 and was[0] == before[0][0] != now[0]:
             changed[0].add(now[0])
     if any(len(lengths) + (axis in kept) > 1 for axis, lengths in enumerate(changed)):

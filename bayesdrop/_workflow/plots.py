@@ -29,6 +29,16 @@ def plot_posteriors(
     Returns
     -------
     arviz_plots.PlotCollection
+        Its ``show`` and ``savefig`` methods display and save the figure.
+
+    Raises
+    ------
+    TypeError
+        If `fits` is not a dict of results, or is empty.
+
+    See Also
+    --------
+    plot_paths : A regression's coefficients as the rate changes.
 
     Examples
     --------

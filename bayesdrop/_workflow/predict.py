@@ -30,7 +30,9 @@ def predict(
 ) -> xr.DataTree:
     """Draw the observed variables, once for each posterior draw.
 
-    Neither `idata` nor the model is changed.
+    By default the draws come from the test-stage model, in which every mask takes its mean.
+    `pm.sample_posterior_predictive` would draw fresh masks instead, and so be noisier. Neither
+    `idata` nor the model is changed.
 
     Parameters
     ----------
@@ -56,6 +58,23 @@ def predict(
     -------
     xarray.DataTree
         With the group ``predictions``, or ``posterior_predictive`` when `data` is None.
+
+    Raises
+    ------
+    ValueError
+        If the new data disagree in their number of rows, hold NaN, or index a group that the fit
+        lacks; or if `idata` has no draws of one of the model's variables.
+
+    Warns
+    -----
+    DropoutWarning
+        If the model is not the one that was fitted, or if the predictions need a variable that
+        the fit lacks, which is then drawn from its prior.
+
+    See Also
+    --------
+    without_dropout : The test-stage model itself.
+    GLM.predict : Predictions from a table, for new groups too.
 
     Examples
     --------

@@ -1,4 +1,9 @@
-"""The result of comparing dropout rates by their held-out scores."""
+"""The result of comparing dropout rates by their held-out scores.
+
+If sᵢ is the held-out log density of row i, among n rows, then a rate's score is Σᵢ sᵢ and its
+standard error is √n · sd(sᵢ). Two rates are scored on the same rows, so the standard error of
+their difference comes from the row-by-row differences, and is usually much smaller.
+"""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -43,6 +48,7 @@ class RateSelection:
         Returns
         -------
         matplotlib.axes.Axes
+            The axes that were drawn on.
         """
         import matplotlib.pyplot as plt
 

@@ -48,6 +48,18 @@ def select_rate(
         With ``.rate``, ``.table`` and ``.plot()``. The table's ``unreliable`` column counts the
         rows whose Pareto k is too high for their score to be trusted.
 
+    Raises
+    ------
+    TypeError
+        If `build` is not a function, or returns neither a model nor a builder.
+    ValueError
+        If `rates` is empty, or has a value outside [0, 1).
+
+    See Also
+    --------
+    loo : The score of one fit.
+    GLM : A regression that chooses its own rate, much faster.
+
     Examples
     --------
     >>> import bayesdrop as bd
