@@ -27,7 +27,7 @@ class MaskRV(SymbolicRandomVariable):
         rate = pt.as_tensor(rate)
         inputs = [normalize_rng_param(rng), normalize_size_param(size), rate]
         next_rng, uniform = pt.random.uniform(size=inputs[1], rng=inputs[0], return_next_rng=True)
-        draws = MASK_LAWS[noise].from_uniform(uniform, rate, pt)
+        draws = MASK_LAWS[noise].quantile(uniform, rate, pt)
         op = cls(inputs=inputs, outputs=[next_rng, pt.specify_shape(draws, uniform.type.shape)])
         op.noise = noise
         return op(*inputs)

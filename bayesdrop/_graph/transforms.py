@@ -84,13 +84,7 @@ def learn_masks(model: pm.Model | None = None) -> pm.Model:
         mask = marked.owner.inputs[0]
         _, size, rate = mask.owner.inputs
         varies = current_value(model[name].owner.inputs[2]) > 0
-        if mask.owner.op.law.two_point:
-            rv = pm.Bernoulli.dist(1 - rate, size=size)
-        else:
-            # At rate 0 the noise has no density, so an unused standard normal takes its place.
-            rv = pm.Normal.dist(
-                1 - rate, pt.sqrt(pt.where(varies, rate * (1 - rate), 1)), size=size
-            )
+        rv = mask.owner.op.law.distribution(pm, rate, size)
         learnt = model_free_rv(rv, rv.type(name=name), None, name, *marked.owner.op.dims)
         graph.remove_output(graph.outputs.index(marked))
         graph.add_output(learnt, import_missing=True)

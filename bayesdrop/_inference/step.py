@@ -128,9 +128,7 @@ class DropoutStep(BlockedStep):
             raise RuntimeError("Pass the step to `pm.sample`, or call `setup_chain` first.")
         vector, stats = self._chain.advance(self._target.ravel(point))
         masks = {
-            mask.name: mask.law.from_uniform(
-                np.asarray(self.rng.random(mask.rates.shape)), mask.rates
-            )
+            mask.name: mask.law.quantile(np.asarray(self.rng.random(mask.rates.shape)), mask.rates)
             for mask in self._masks
         }
         masks = {name: np.asarray(value, point[name].dtype) for name, value in masks.items()}

@@ -1,39 +1,81 @@
-"""The laws that a mask can follow. Every law has mean p = 1 − rate and variance rate · p."""
+"""The laws that a mask m can follow. Its mean is p = 1 − rate, so that m/p has mean 1."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
 from scipy import special
 from scipy.stats import qmc
 
+from bayesdrop.exceptions import UnsupportedModelError
 
-@dataclass(frozen=True)
-class MaskLaw:
-    """A mask as a function of a uniform variable, which serves random and Sobol masks alike."""
+
+class MaskLaw(ABC):
+    """All that is known of one law. Whatever needs more than a law gives must refuse it.
+
+    The quantiles serve sampled masks. The variance serves the Gaussian approximation, and the
+    exact expectation of a normal likelihood.
+    """
 
     name: str
-    # (uniform, rate, xp) -> mask, where `xp.erfinv` is SciPy's or PyTensor's.
-    quantile: Callable[[Any, Any, Any], Any]
-    # A two-point mask can be enumerated. The kernels take any other for a normal variable.
-    two_point: bool
+    # The two laws that the compiled kernels integrate. Only zeros and ones can be enumerated.
+    two_point = normal = False
 
-    def from_uniform(self, uniform: Any, rate: Any, xp: Any = special) -> Any:
-        return self.quantile(uniform, rate, xp)
+    @abstractmethod
+    def quantile(self, uniform: Any, rate: Any, xp: Any = special) -> Any:
+        """The mask m at a uniform variable's value. `xp` is SciPy's `special`, or PyTensor."""
+
+    @abstractmethod
+    def variance(self, rate: Any) -> Any:
+        """The variance of m/p."""
+
+    def characteristic(self, t: Any, rate: Any, xp: Any = np) -> Any:
+        """E exp(it(m/p − 1)). A complex t gives the moment generating function too."""
+        raise UnsupportedModelError(f"noise={self.name!r} has no characteristic function.")
+
+    def distribution(self, pm: Any, rate: Any, size: Any) -> Any:
+        """The mask as an ordinary PyMC distribution, which data can teach."""
+        raise UnsupportedModelError(f"noise={self.name!r} has no density for data to act on.")
 
 
-MASK_LAWS = {
-    law.name: law
-    for law in (
-        MaskLaw("bernoulli", lambda u, rate, xp: (u >= rate).astype(u.dtype), two_point=True),
-        MaskLaw(
-            "gaussian",
-            lambda u, rate, xp: 1 - rate + (2 * rate * (1 - rate)) ** 0.5 * xp.erfinv(2 * u - 1),
-            two_point=False,
-        ),
-    )
-}
+class Bernoulli(MaskLaw):
+    """0 with probability `rate`, and otherwise 1."""
+
+    name, two_point = "bernoulli", True
+
+    def quantile(self, uniform: Any, rate: Any, xp: Any = special) -> Any:
+        return (uniform >= rate).astype(uniform.dtype)
+
+    def variance(self, rate: Any) -> Any:
+        return rate / (1 - rate)
+
+    def characteristic(self, t: Any, rate: Any, xp: Any = np) -> Any:
+        return rate * xp.exp(-1j * t) + (1 - rate) * xp.exp(1j * t * rate / (1 - rate))
+
+    def distribution(self, pm: Any, rate: Any, size: Any) -> Any:
+        return pm.Bernoulli.dist(1 - rate, size=size)
+
+
+class Gaussian(MaskLaw):
+    """Normal, with the mean and variance of the Bernoulli mask."""
+
+    name, normal = "gaussian", True
+
+    def quantile(self, uniform: Any, rate: Any, xp: Any = special) -> Any:
+        return 1 - rate + (2 * rate * (1 - rate)) ** 0.5 * xp.erfinv(2 * uniform - 1)
+
+    def variance(self, rate: Any) -> Any:
+        return rate / (1 - rate)
+
+    def characteristic(self, t: Any, rate: Any, xp: Any = np) -> Any:
+        return xp.exp(-self.variance(rate) * t**2 / 2)
+
+    def distribution(self, pm: Any, rate: Any, size: Any) -> Any:
+        # At rate 0 the noise has no density, so an unused normal of sd 1 takes its place.
+        return pm.Normal.dist(1 - rate, pm.math.sqrt(rate * (1 - rate) + (rate <= 0)), size=size)
+
+
+MASK_LAWS: dict[str, MaskLaw] = {law.name: law for law in (Bernoulli(), Gaussian())}
 
 
 def check_rate(rate: Any, name: str = "rate") -> np.ndarray:

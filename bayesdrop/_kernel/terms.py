@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from bayesdrop._kernel.laws import MASK_LAWS, MaskLaw
 from bayesdrop._kernel.numba import Layout
 
 type Matrix = np.ndarray | sparse.csr_array
@@ -17,13 +18,15 @@ class Terms:
     """hᵢ = μᵢ + Σⱼ matrix[i, j] · weights[j] · (mⱼ/pⱼ − 1), the mⱼ of one row independent.
 
     μ is the test-stage predictor. ``weights`` is ``mix @ w``, or the model's own ``w`` when
-    `mix` is None. Column j is dropped at ``rates[j]``, by mask entry ``entries[j]``.
+    `mix` is None. Column j is dropped at ``rates[j]``, by mask entry ``entries[j]``, and
+    every mask follows `law`.
     """
 
     matrix: Matrix
     rates: np.ndarray
     entries: np.ndarray
     mix: sparse.csr_array | None = None
+    law: MaskLaw = MASK_LAWS["bernoulli"]
 
     @classmethod
     def build(cls, Z: Any, rates: Any, entries: np.ndarray | None = None) -> "Terms":
@@ -64,12 +67,15 @@ class Terms:
 
     @cached_property
     def layout(self) -> Layout:
+        """The terms as the compiled kernels read them, which take masks for zeros and ones."""
+        if not self.law.two_point:
+            raise TypeError(f"The kernels do not take terms with {self.law.name} noise.")
         return Layout.of(self.matrix, self.rates)
 
     @cached_property
     def odds(self) -> np.ndarray:
         """The variance of each m/p."""
-        return self.rates / (1 - self.rates)
+        return self.law.variance(self.rates)
 
     def weights(self, w: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(w if self.mix is None else self.mix @ w, dtype=float)

@@ -1,7 +1,7 @@
 """The analysis that writes a predictor as its test-stage value plus independent dropout terms."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,13 @@ from scipy import sparse
 
 from bayesdrop._graph.affine.blocks import Block, Shape, broadcast, joined, times_vector
 from bayesdrop._graph.affine.linear_ops import Rule, rule_for
-from bayesdrop._graph.evaluation import downstream, shape_of, substitute, value_inputs
+from bayesdrop._graph.evaluation import (
+    NotApplicable,
+    downstream,
+    shape_of,
+    substitute,
+    value_inputs,
+)
 from bayesdrop._kernel.laws import MaskLaw
 from bayesdrop._kernel.terms import Terms
 
@@ -96,7 +102,9 @@ class AffineAnalysis:
         return max((m for m in self.masks.values() if m.offset <= entry), key=lambda m: m.offset)
 
     def _merged(self, block: Block, law: MaskLaw) -> WeightedTerms:
-        terms = Terms.build(block.matrix, self.rates[block.entries], block.entries)
+        terms = replace(
+            Terms.build(block.matrix, self.rates[block.entries], block.entries), law=law
+        )
         weights = self.at_test_stage(block.weights)
         return WeightedTerms(
             terms, weights if terms.mix is None else times_vector(terms.mix, weights), law
@@ -105,6 +113,15 @@ class AffineAnalysis:
 
 def total_variance(parts: Iterable[WeightedTerms], n_rows: int) -> Variable:
     return sum((part.variance() for part in parts), pt.zeros(n_rows))
+
+
+def kernel_parts(parts: list[WeightedTerms], n_rows: int) -> tuple[WeightedTerms | None, Variable]:
+    """What the compiled kernels integrate: two-point terms, and the variance of normal ones."""
+    masked = next((part for part in parts if part.law.two_point), None)
+    others = [part for part in parts if part is not masked]
+    if unknown := [part.law.name for part in others if not part.law.normal]:
+        raise NotApplicable(f"its {unknown[0]} noise has no exact form")
+    return masked, total_variance(others, n_rows)
 
 
 def _own_block(mask: Mask) -> Block:

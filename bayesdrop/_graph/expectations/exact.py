@@ -8,7 +8,12 @@ from pymc.variational.minibatch_rv import MinibatchRandomVariable, get_scaling
 from pytensor.graph import Variable
 
 from bayesdrop._families.family import FAMILIES, Curve, Family
-from bayesdrop._graph.affine.analysis import AffineAnalysis, WeightedTerms, total_variance
+from bayesdrop._graph.affine.analysis import (
+    AffineAnalysis,
+    WeightedTerms,
+    kernel_parts,
+    total_variance,
+)
 from bayesdrop._graph.density import DensityTerm
 from bayesdrop._graph.evaluation import NotApplicable, as_float, constant_value, shape_of
 from bayesdrop._graph.expectations.kernel_op import curve_mean
@@ -75,9 +80,10 @@ def _mean(
     as_normal: bool,
     as_gap: bool,
 ) -> Variable:
-    only_variance = as_normal or curve.shape == "square"
-    exact = next((part for part in parts if part.law.two_point and not only_variance), None)
-    variance = total_variance((part for part in parts if part is not exact), n_rows)
+    if as_normal or curve.shape == "square":
+        exact, variance = None, total_variance(parts, n_rows)
+    else:
+        exact, variance = kernel_parts(parts, n_rows)
     if curve.shape == "square":
         return variance
     name = f"{curve.shape}_gap" if as_gap else curve.shape

@@ -110,7 +110,7 @@ class SampledTerms:
 def _from_bits(bits: np.ndarray, mask: Mask, rates: np.ndarray) -> np.ndarray:
     if mask.law.two_point:  # As its quantile function would, without leaving the integers.
         return bits >= (rates * _BITS).astype(np.uint32)
-    return mask.law.from_uniform((bits + 0.5) / _BITS, rates)
+    return mask.law.quantile((bits + 0.5) / _BITS, rates)
 
 
 @lru_cache(maxsize=4)

@@ -34,8 +34,8 @@ def gaussian_logp(term: DensityTerm, affine: AffineAnalysis) -> Variable:
 def enumerated_logp(
     term: DensityTerm, affine: AffineAnalysis, most_work: int = MOST_WORK
 ) -> Variable:
-    if continuous := [mask.name for mask in term.masks if not mask.law.two_point]:
-        raise NotApplicable(f"{continuous[0]!r} is continuous noise")
+    if others := [mask.name for mask in term.masks if not mask.law.two_point]:
+        raise NotApplicable(f"{others[0]!r} is not a mask of zeros and ones")
     n_entries = sum(int(np.count_nonzero(mask.rates)) for mask in term.masks)
     size = largest_intermediate(term.logp, [mask.variable for mask in term.masks])
     build: Callable[[], Variable] = partial(_over_all_masks, term)
@@ -64,7 +64,7 @@ def sobol_masks(term: DensityTerm, count: int, rng: np.random.Generator) -> dict
         raise NotApplicable(f"{count} masks of {n_entries} entries are too large; lower `n_masks`")
     uniforms = _by_mask(term, spread_uniforms(count, n_entries, rng))
     return {
-        mask.variable: mask.law.from_uniform(uniforms[mask.variable], mask.rates).astype(
+        mask.variable: mask.law.quantile(uniforms[mask.variable], mask.rates).astype(
             np.int8 if mask.law.two_point else float
         )
         for mask in term.masks
