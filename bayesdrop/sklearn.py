@@ -10,18 +10,20 @@ from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
-from bayesdrop._builders.cross_validation import choose_setting, read_rate_or_cv
-from bayesdrop._builders.data.features import Features, canonical_csr
-from bayesdrop._builders.data.reading import gather
-from bayesdrop._builders.data.scales import check_columns, check_response
-from bayesdrop._builders.limits import check_classes
-from bayesdrop._regression.conjugate import Conjugate, Linear
+from bayesdrop._builders.cross_validation import choose_rate
+from bayesdrop._builders.data.encoding import Encoding, canonical_csr
+from bayesdrop._builders.data.reading import feature_block, gather
+from bayesdrop._builders.data.scales import check_response
+from bayesdrop._families.family import FAMILIES
+from bayesdrop._families.response import Response
+from bayesdrop._regression.blocks import Predictor
+from bayesdrop._regression.conjugate import Conjugate
 from bayesdrop._regression.curvature import Curvature
 from bayesdrop._regression.design import Design
 from bayesdrop._regression.mode import fit_mode
-from bayesdrop._regression.objective import Likelihood, LogPosterior
+from bayesdrop._regression.objective import LogPosterior
 from bayesdrop._regression.precision import Tall
-from bayesdrop._regression.problem import Problem, Setting, check_prior_scale
+from bayesdrop._regression.problem import Problem
 from bayesdrop._regression.rows import LARGEST_FACTOR
 
 __all__ = ["BayesianDropoutClassifier", "BayesianDropoutRegressor"]
@@ -48,26 +50,23 @@ class _Estimator(BaseEstimator):
         tags.input_tags.sparse = True
         return tags
 
-    def _problem(
-        self, X: Any, y: NDArray, weights: NDArray, family: str, classes: int = 0
-    ) -> Problem:
-        prior_scale = check_prior_scale(self.prior_scale)
-        X, y = _canonical(X), y.astype(float)
+    def _pose(
+        self, X: Any, y: NDArray, weights: NDArray, name: str, classes: Any = None
+    ) -> tuple[Problem, Predictor]:
+        """The regression in the family `name`, and its predictor at the rate in force."""
+        X, family = _canonical(X), FAMILIES[name]
         names = list(getattr(self, "feature_names_in_", range(X.shape[1])))
-        center = Features(list(map(str, names)), {}, True).by_name(self.center)
+        center = Encoding(list(map(str, names)), {}, True).by_name(self.center)
         design = Design.build(X, center, weights=weights)
-        check_columns(design, X, names, prior_scale)
-        check_response(y, family)
-        return Problem(design, family, y, weights, np.zeros_like(y), None, classes, prior_scale)
-
-    def _choose(self, problem: Problem, linear: Linear | None = None) -> Setting:
-        rate = read_rate_or_cv(self.rate)
-        if rate is None:
-            setting, self.rate_selection_ = choose_setting(problem, linear, self.n_jobs, False)
-        else:
-            setting, self.rate_selection_ = Setting(rate, problem.default_scale), None  # type: ignore[assignment]
-        self.rate_ = setting.rate
-        return setting
+        predictor = Predictor([feature_block(design, X, names, family, self.prior_scale)])
+        response = Response(y.astype(float), weights, np.zeros(len(y)), None, classes)
+        check_response(family, response)
+        problem = Problem(family, response, design)
+        predictor, self.rate_selection_ = choose_rate(
+            problem, predictor, self.rate, self.n_jobs, False
+        )
+        self.rate_ = predictor.features.rate
+        return problem, predictor
 
     def _new_rows(self, X: Any) -> Any:
         check_is_fitted(self)
@@ -114,9 +113,8 @@ class BayesianDropoutRegressor(RegressorMixin, _Estimator):
         """Fit the model. A row of weight k counts as k rows."""
         X, y, sample_weight = gather({"X": X, "y": y, "sample_weight": sample_weight}).values()
         X, y = validate_data(self, X, y, y_numeric=True, **_ARRAYS)
-        problem = self._problem(*_weighted_rows(X, y, sample_weight), "normal")
-        linear = Linear(problem)
-        fit = Conjugate(linear, self._choose(problem, linear))
+        problem, predictor = self._pose(*_weighted_rows(X, y, sample_weight), "normal")
+        fit = Conjugate(problem, predictor)
         self.coef_ = fit.mean[1:]
         self.intercept_ = float(fit.mean[0] - problem.design.mean @ self.coef_)
         self._noise_variance = fit.calibrated_variance()
@@ -190,10 +188,8 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
                 f"{self.classes_[weighted[0]]}."
             )
         family = "bernoulli" if count == 2 else "categorical"
-        problem = self._problem(X, codes, weights, family, count)
-        check_classes(problem)
-        setting = self._choose(problem)
-        density = LogPosterior(Likelihood(problem, setting.rate), setting)
+        problem, predictor = self._pose(X, codes, weights, family, list(weighted))
+        density = LogPosterior(problem, predictor)
         mode = fit_mode(density)
         theta, _ = density.likelihood.split(mode.point)
         self.coef_ = theta[1:].T.copy()
@@ -206,7 +202,7 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
             self.intercept_[weighted] = 0.0
             fitted = weighted[-len(coef) :]
             self.coef_[fitted], self.intercept_[fitted] = coef, intercept
-        self.expectation_ = "gaussian" if count > 2 and setting.rate else "exact"
+        self.expectation_ = "gaussian" if count > 2 and self.rate_ else "exact"
         self._variance = None
         if count == 2 and X.shape[1] <= min(weights.sum(), LARGEST_FACTOR - 1):
             curvature = Curvature(problem.design, np.maximum(mode.at.curvature[:, 0], 0.0))

@@ -1,65 +1,100 @@
-"""What every builder shares: reading data, the form of predictions, and saving."""
+"""What every builder shares: one path to predictions, one to leave-one-out, and saving."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from functools import cached_property
 from importlib import import_module
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
-from scipy import sparse
 
 from bayesdrop._builders import storage
-from bayesdrop._builders.data.features import Features
-from bayesdrop._builders.data.reading import Inputs, Training
+from bayesdrop._builders.data.reading import Data, read_inputs
 from bayesdrop._builders.data.values import Label
+from bayesdrop._builders.limits import check_size
 from bayesdrop._builders.mark import check_mark
+from bayesdrop._builders.packing import pack, unpack
+from bayesdrop._families.family import FAMILIES, Family
 from bayesdrop._graph.turns import own_turn
-from bayesdrop._regression.design import Design
-from bayesdrop._regression.rows import Rows
+from bayesdrop._inference.results import Seed, as_generator, check_choice
+from bayesdrop._regression.blocks import Predictor, Variables
+from bayesdrop._workflow.elpd import leave_one_out
+
+if TYPE_CHECKING:
+    import pymc as pm
 
 # The builders that a file may name, and the module of each.
 _KINDS = {"GLM": "bayesdrop._builders.glm", "MLP": "bayesdrop._builders.mlp"}
 
-State = tuple[dict[str, Any], dict[str, NDArray]]
-
 
 class Builder:
-    """A model built from a table and a response.
-
-    A subclass sets `_family` and `_data` in its constructor. To be saved, it gives what it holds
-    besides the data from `_state`, and takes that back in `_restore`.
-    """
+    """A model built from a table and a response. A subclass supplies what is declared here."""
 
     _kind: str
-    _family: str
-    _data: Training
-    _mark: str  # by which it knows its own draws
-    model: Any
+    _family: Family
+    _data: Data
+    _shapes: Any  # the `Shapes` of its posterior
+    _mark: Any  # by which it knows its own draws
 
-    _features = property(lambda self: self._data.features)
-    _design = property(lambda self: self._data.inputs.design)
-    _y = property(lambda self: self._data.y)
-    _classes = property(lambda self: self._data.classes)
+    # () -> its PyMC model
+    _build_model: Any
+    # (predictor, draws, dropout, rng) -> h as (draws, rows): fitted, and added by new groups
+    _predict_h: Any
+    # (draws, gaussian) -> each row's expected and test-stage log-likelihoods, as (draws, rows)
+    _pointwise: Any
+    # (draws) -> the size of the leave-one-out residuals, over the size that σ implies
+    _noise_factor: Any
+    # () -> what it holds besides its data, for JSON; and (those settings) -> None
+    _settings: Any
+    _restore: Any
 
+    @property
+    def rate(self) -> float:
+        """The dropout rate in force."""
+        return self._data.predictor.features.rate
+
+    @property
+    def classes(self) -> list[Label] | None:
+        """The label that each code of ``y`` stands for, in the families that have classes."""
+        classes = self._data.response.classes
+        return None if classes is None else list(classes)
+
+    @cached_property
     @own_turn()
-    def _sample(self, draws: int, **options: Any) -> xr.DataTree:
-        from bayesdrop._inference.sample import sample
+    def model(self) -> "pm.Model":
+        """The generative PyMC model."""
+        model = self._build_model()
+        model._builder_mark = self._mark
+        return model
 
-        return sample(draws, model=self.model, **options)
+    def loo(self, idata: xr.DataTree) -> Any:
+        """Leave-one-out cross-validation of the test-stage model.
 
-    def _own_posterior(self, idata: xr.DataTree) -> xr.Dataset:
-        posterior = posterior_of(idata)
-        check_mark(idata, self._mark, self._y)
-        return posterior
+        Parameters
+        ----------
+        idata : xarray.DataTree
+            The result of `fit`.
 
-    def _state(self) -> State:
-        """Settings that JSON can hold, and numeric arrays."""
-        raise NotImplementedError
+        Returns
+        -------
+        arviz.ELPDData
+            Pointwise, with Pareto k; ``az.compare`` accepts it.
 
-    def _restore(self, settings: dict[str, Any], arrays: dict[str, NDArray]) -> None:
-        raise NotImplementedError
+        Raises
+        ------
+        ValueError
+            If `idata` belongs to another model, or has fewer than 25 draws.
+
+        See Also
+        --------
+        bayesdrop.loo : The same score for any PyMC model, and how it is estimated.
+        """
+        draws = self._draws(idata)
+        # A row is removed by the same factor that put it in.
+        gaussian = idata["posterior"].attrs.get("expectation") == "gaussian"
+        expected, test_stage = self._pointwise(draws, gaussian)
+        scores = by_chain(idata, {"expected": expected, "y": test_stage})
+        return leave_one_out(scores["expected"], scores["y"])
 
     def save(self, path: storage.StrPath, idata: xr.DataTree) -> None:
         """Write the model, its training data and its draws to one netCDF file.
@@ -72,53 +107,88 @@ class Builder:
             Where to write. `bayesdrop.load` reads it back.
         idata : xarray.DataTree
             The result of `fit`.
+
+        Raises
+        ------
+        ValueError
+            If `idata` belongs to another model, or X is a Dask collection.
         """
-        self._own_posterior(idata)
-        design = self._design
-        if not design.rows.in_memory:
-            raise ValueError(
-                "A model built on a Dask collection cannot be saved, as the file holds X. Keep "
-                "the draws with idata.to_netcdf(path)."
-            )
-        settings, arrays = self._state()
-        settings |= {
-            "family": self._family,
-            "features": asdict(self._features),
-            "classes": self._classes,
-            "mark": self._mark,
-        }
-        arrays |= {
-            "y": self._y,
-            "center": design.center,
-            "mean": design.mean,
-            "scale": design.scale,
-        }
-        Z = design.matrix()
-        if sparse.issparse(Z):
-            arrays |= {"Z_data": Z.data, "Z_indices": Z.indices, "Z_indptr": Z.indptr}
-        else:
-            arrays["Z"] = Z
+        self._check_own(idata)
+        settings, arrays = pack(self._data)
+        settings |= {"family": self._family.name, "mark": self._mark} | self._settings()
         storage.write(path, self._kind, settings, arrays, idata)
 
     @classmethod
-    def _from_state(cls, settings: dict[str, Any], arrays: dict[str, NDArray]) -> Self:
+    def _from_file(cls, settings: dict[str, Any], arrays: dict[str, NDArray]) -> Self:
         self = cls.__new__(cls)
-        self._family = settings["family"]
-        features, y = Features(**settings["features"]), arrays["y"]
-        Z: Any = arrays.get("Z")
-        if Z is None:
-            parts = (arrays["Z_data"], arrays["Z_indices"], arrays["Z_indptr"])
-            Z = sparse.csr_array(parts, shape=(len(y), len(arrays["center"])))
-            Z.check_format()
-        summaries = (arrays["center"], arrays["mean"], arrays["scale"])
-        design = Design(Rows.split(Z), *summaries, features.entries)
-        inputs = Inputs(design, arrays.get("trials"), arrays.get("offset"), arrays.get("groups"))
-        labels = settings.get("group_labels", [])
-        self._data = Training(features, inputs, y, settings["classes"], labels)
-        self._restore(settings, arrays)
+        self._family, self._data = FAMILIES[settings["family"]], unpack(settings, arrays)
+        self._restore(settings)
         if "mark" in settings:  # Kept, so that another release is free to digest in another way.
             self._mark = settings["mark"]
         return self
+
+    @own_turn()
+    def _sample(self, draws: int, **options: Any) -> xr.DataTree:
+        from bayesdrop._inference.sample import sample
+
+        return sample(draws, model=self.model, **options)
+
+    def _predict(
+        self, idata: xr.DataTree, X: Any, dropout: bool, noise: str, seed: Seed, **by_row: Any
+    ) -> xr.DataTree:
+        check_choice("noise", noise, ("loo", "posterior"))
+        draws, rng = self._draws(idata), as_generator(seed)
+        predictor, trials, index = read_inputs(self._data, X, **by_row)
+        values = self._responses(predictor, trials, draws, dropout, noise, rng)
+        group = by_chain(idata, values)
+        if index is not None:
+            group = group.assign_coords(index=("obs", index.to_numpy()))
+        if "class" in group.dims:
+            group = group.assign_coords({"class": np.array(self.classes)})
+        return xr.DataTree.from_dict(
+            {"posterior_predictive" if X is None else "predictions": group}
+        )
+
+    def _responses(
+        self,
+        predictor: Predictor,
+        trials: Any,
+        draws: Variables,
+        dropout: bool,
+        noise: str,
+        rng: Any,
+    ) -> Variables:
+        family, classes = self._family, len(self.classes or [])
+        count, rows = len(draws["w"]), predictor.features.design.shape[0]
+        check_size(
+            f"{count:,} predictions for each of {rows:,} rows",
+            2 * count * rows * (classes if classes > 2 or family.per_class else 1),
+            "Predict fewer rows at a time, or thin the draws: idata.isel(draw=slice(100)).",
+        )
+        h, unseen = self._predict_h(predictor, draws, dropout, rng)
+        rescaled = family.conjugate and noise == "loo" and not dropout
+        middle = h.mean(axis=0) + unseen if rescaled else None
+        h += unseen
+        names = [parameter.argument for parameter in family.parameters(self._data.response)]
+        params = {name: draws[name][:, None] for name in names}
+        params |= {} if trials is None else {"trials": trials}
+        m = family.link.inverse(h)
+        y = family.draw(rng, m, **params)
+        if rescaled:  # Both σ, and the part of y's spread that the fitted mean brings.
+            y -= middle
+            y *= self._noise_factor(draws)
+            y += middle
+        return {"y": y} | family.means(m, **params)
+
+    def _check_own(self, idata: Any) -> None:
+        if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
+            raise TypeError("idata must be the result of fit(): a DataTree with a posterior group.")
+        check_mark(idata, self._mark, self._data.response.y)
+
+    def _draws(self, idata: xr.DataTree) -> Variables:
+        self._check_own(idata)
+        posterior = idata["posterior"].to_dataset()
+        return {name: _flat_draws(posterior, name, dims) for name, dims in self._shapes.items()}
 
 
 def load(path: storage.StrPath) -> tuple[Any, xr.DataTree]:
@@ -134,6 +204,11 @@ def load(path: storage.StrPath) -> tuple[Any, xr.DataTree]:
         With the rate and priors that it had; nothing is cross-validated again.
     idata : xarray.DataTree
 
+    Raises
+    ------
+    ValueError
+        If the file is damaged, is another program's, or has a newer format.
+
     Examples
     --------
     >>> glm.save("model.nc", idata)  # doctest: +SKIP
@@ -143,18 +218,12 @@ def load(path: storage.StrPath) -> tuple[Any, xr.DataTree]:
     if kind not in _KINDS:
         raise ValueError(f"{path} holds a {kind!r}, which this release lacks. Upgrade bayesdrop.")
     try:
-        return getattr(import_module(_KINDS[kind]), kind)._from_state(settings, arrays), idata
+        return getattr(import_module(_KINDS[kind]), kind)._from_file(settings, arrays), idata
     except KeyError as error:
         raise ValueError(f"{path} is damaged: its model lacks {error}.") from error
 
 
-def posterior_of(idata: Any) -> xr.Dataset:
-    if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
-        raise TypeError("idata must be the result of fit(): a DataTree with a posterior group.")
-    return idata["posterior"].to_dataset()
-
-
-def flat_draws(posterior: xr.Dataset, name: str, coords: Mapping[str, Sequence[Any]]) -> NDArray:
+def _flat_draws(posterior: xr.Dataset, name: str, coords: dict[str, Any]) -> NDArray:
     """A variable with chain and draw as one first axis, and `coords` as the others, in order."""
     if name not in posterior or set(posterior[name].dims) != {"chain", "draw", *coords}:
         raise ValueError(
@@ -174,28 +243,10 @@ def flat_draws(posterior: xr.Dataset, name: str, coords: Mapping[str, Sequence[A
     )
 
 
-def prediction_tree(
-    posterior: xr.Dataset,
-    values: Mapping[str, NDArray],
-    *,
-    new_rows: bool,
-    classes: Sequence[Label] | None = None,
-    index: Any = None,
-) -> xr.DataTree:
+def by_chain(idata: xr.DataTree, values: Variables) -> xr.Dataset:
     """Arrange arrays of (draws, rows) or (draws, rows, classes) with the posterior's chains."""
-    samples = (posterior.sizes["chain"], posterior.sizes["draw"])
-    dims = ("chain", "draw", "obs", "class")
-    group = xr.Dataset(
-        {
-            name: (dims[: v.ndim + 1], v.reshape(*samples, *v.shape[1:]))
-            for name, v in values.items()
-        }
-    )
-    coords = {dim: posterior[dim].to_numpy() for dim in ("chain", "draw")}
-    coords["obs"] = np.arange(group.sizes["obs"])
-    if index is not None:
-        group = group.assign_coords(index=("obs", index.to_numpy()))
-    if "class" in group.dims:
-        coords["class"] = np.array(classes)
-    name = "predictions" if new_rows else "posterior_predictive"
-    return xr.DataTree.from_dict({name: group.assign_coords(coords)})
+    coords = {dim: idata["posterior"][dim].to_numpy() for dim in ("chain", "draw")}
+    dims, samples = (*coords, "obs", "class"), tuple(map(len, coords.values()))
+    arrays = {k: (dims[: v.ndim + 1], v.reshape(*samples, *v.shape[1:])) for k, v in values.items()}
+    group = xr.Dataset(arrays, coords)
+    return group.assign_coords(obs=np.arange(group.sizes["obs"]))

@@ -6,9 +6,10 @@ from typing import Any
 
 from rich.progress import Progress
 
+from bayesdrop._builders.limits import check_classes
 from bayesdrop._kernel.laws import check_rate
-from bayesdrop._regression.conjugate import Linear
-from bayesdrop._regression.problem import Problem, Setting
+from bayesdrop._regression.blocks import Predictor
+from bayesdrop._regression.problem import Problem
 from bayesdrop._regression.search import RATES, search
 from bayesdrop._workflow.rate_selection import RateSelection, compare_rates
 
@@ -24,29 +25,27 @@ def read_rate(rate: Any, name: str = "rate") -> float:
     return float(value)
 
 
-def read_rate_or_cv(rate: Any) -> float | None:
+def choose_rate(
+    problem: Problem, predictor: Predictor, rate: Any, n_jobs: int | None, progressbar: bool
+) -> tuple[Predictor, RateSelection | None]:
+    """The predictor at the user's `rate`; for "cv", at the best one, with the scores of all."""
+    check_classes(problem)
     if not isinstance(rate, str):
-        return read_rate(rate)
+        return predictor.changed(0, rate=read_rate(rate)), None
     if rate != "cv":
         raise ValueError(
             f"`rate` must be 'cv', or the probability of dropping, in [0, 1); got {rate!r}."
         )
-    return None
-
-
-def choose_setting(
-    problem: Problem, linear: Linear | None, n_jobs: int | None, progressbar: bool
-) -> tuple[Setting, RateSelection]:
-    settings, scores = [], []
+    tried, scores = [], []
     progress, started = Progress(transient=True), time.monotonic()
     task = progress.add_task("Choosing the rate", total=len(RATES))
     with ExitStack() as stack:
-        for setting, pointwise in search(problem, linear, n_jobs):
-            settings.append(setting)
+        for best, pointwise in search(problem, predictor, n_jobs):
+            tried.append(best)
             scores.append(pointwise)
             progress.advance(task)
             if progressbar and time.monotonic() - started > _QUIET_SECONDS:
                 stack.enter_context(progress)
                 progressbar = False
-    selection = compare_rates(RATES, scores, scale=[setting.scale for setting in settings])
-    return settings[RATES.index(selection.rate)], selection
+    selection = compare_rates(RATES, scores, scale=[best.features.scale for best in tried])
+    return tried[RATES.index(selection.rate)], selection

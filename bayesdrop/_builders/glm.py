@@ -2,41 +2,36 @@
 
 from functools import cached_property
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
+import pandas as pd
 import xarray as xr
+from numpy.typing import NDArray
 
-from bayesdrop._builders import glm_draws, glm_predict
-from bayesdrop._builders.base import prediction_tree
-from bayesdrop._builders.cross_validation import choose_setting, read_rate, read_rate_or_cv
-from bayesdrop._builders.data.reading import read_inputs, read_training
-from bayesdrop._builders.data.values import Label
-from bayesdrop._builders.glm_state import GLMState
-from bayesdrop._builders.limits import check_classes, check_draws, check_size
+from bayesdrop._builders.base import Builder
+from bayesdrop._builders.cross_validation import choose_rate, read_rate
+from bayesdrop._builders.data.reading import read_training
+from bayesdrop._builders.limits import check_draws, check_size
+from bayesdrop._builders.mark import ATTRIBUTE, make_mark
+from bayesdrop._families.family import FAMILIES, coords_of
 from bayesdrop._graph.choices import EXPECTATIONS
-from bayesdrop._graph.turns import own_turn
+from bayesdrop._inference import results
 from bayesdrop._inference.methods import METHODS
-from bayesdrop._inference.results import (
-    Seed,
-    as_generator,
-    chain_count,
-    check_choice,
-    check_count,
-)
+from bayesdrop._inference.results import Seed, check_choice
+from bayesdrop._regression.blocks import Predictor, Variables
+from bayesdrop._regression.conjugate import Conjugate
 from bayesdrop._regression.objective import Likelihood
-from bayesdrop._regression.problem import FAMILIES, Setting, check_prior_scale
-from bayesdrop._workflow.elpd import leave_one_out
+from bayesdrop._regression.posterior import conjugate_draws, laplace_draws
+from bayesdrop._regression.problem import Problem
 from bayesdrop._workflow.rate_selection import RateSelection
-from bayesdrop.exceptions import UnsupportedModelError, _warn
-
-if TYPE_CHECKING:
-    import pymc as pm
+from bayesdrop.exceptions import ApproximationWarning, UnsupportedModelError, _warn
 
 # Its own fits first, then the rest of `bd.sample`'s.
 _METHODS = tuple(dict.fromkeys(("auto", "conjugate", "laplace", *METHODS)))
 
 
-class GLM(GLMState):
+class GLM(Builder):
     """A generalised linear model whose features are dropped at random.
 
     The test-stage predictor is ``intercept + X @ w``, in the units of the data.
@@ -50,7 +45,7 @@ class GLM(GLMState):
         One response for each row, paired by position.
     family : str
         ``"normal"``, ``"bernoulli"``, ``"binomial"``, ``"poisson"``, ``"negative_binomial"``,
-        ``"gamma"``, ``"ordinal"`` or ``"categorical"``.
+        ``"gamma"``, ``"exponential"``, ``"ordinal"`` or ``"categorical"``.
     rate : float or "cv"
         The probability of dropping a feature. ``"cv"`` chooses it by cross-validation, together
         with the prior's scale unless `prior_scale` is given.
@@ -72,6 +67,17 @@ class GLM(GLMState):
     progressbar : bool
         Whether a long cross-validation shows its progress.
 
+    Raises
+    ------
+    ValueError
+        If a value is missing or lies outside the family's support, or the arguments differ in
+        their numbers of rows.
+
+    See Also
+    --------
+    MLP : A small network with the same methods.
+    bayesdrop.Dropout : Dropout in a PyMC model of your own.
+
     Examples
     --------
     >>> import bayesdrop as bd
@@ -82,6 +88,8 @@ class GLM(GLMState):
     >>> glm.predict(idata, X[400:]).predictions["y"].shape
     (2, 1000, 42)
     """
+
+    _kind = "GLM"
 
     def __init__(
         self,
@@ -99,67 +107,25 @@ class GLM(GLMState):
         n_jobs: int | None = None,
         progressbar: bool = True,
     ) -> None:
-        check_choice("family", family, FAMILIES)
-        fixed_rate = read_rate_or_cv(rate)
-        self._prior_scale = check_prior_scale(prior_scale)
-        self._group_rate = read_rate(group_rate, "group_rate")
-        if self._group_rate and groups is None:
+        self._family = FAMILIES[check_choice("family", family, tuple(FAMILIES))]
+        if (group_rate := read_rate(group_rate, "group_rate")) and groups is None:
             raise ValueError("group_rate needs groups: one label for each row of X.")
-        if family == "categorical" and not (offset is None and groups is None):
+        if self._family.per_class and not (offset is None and groups is None):
             raise ValueError(
-                "family='categorical' takes no offset or groups: what is added to every class's "
+                f"family={family!r} takes no offset or groups: what is added to every class's "
                 "predictor cancels. Put the groups in X as a categorical column."
             )
-        self._family = family
-        self._data = read_training(
-            X,
-            y,
-            family,
-            center,
-            trials=trials,
-            offset=offset,
-            groups=groups,
-            prior_scale=self._prior_scale,
-        )
-        self._selection = None
-        check_classes(self._problem)
-        if fixed_rate is None:
-            linear = self._linear if family == "normal" else None
-            self._setting, self._selection = choose_setting(self._flat, linear, n_jobs, progressbar)
-        else:
-            self._setting = Setting(fixed_rate, self._problem.default_scale)
-
-    @property
-    def rate(self) -> float:
-        """The dropout rate in force."""
-        return self._setting.rate
+        by_row = {"trials": trials, "offset": offset, "groups": groups}
+        data = read_training(X, y, self._family, center, prior_scale, **by_row)
+        self._problem = problem = Problem(self._family, data.response, data.predictor.design())
+        predictor = data.predictor.changed(1, rate=group_rate)
+        predictor, self._selection = choose_rate(problem, predictor, rate, n_jobs, progressbar)
+        self._data = data._replace(predictor=predictor)
 
     @property
     def rate_selection(self) -> RateSelection | None:
         """The scores that chose the rate, with ``.table`` and ``.plot()``; None if it was given."""
         return self._selection
-
-    @property
-    def classes(self) -> list[Label] | None:
-        """The label that each code of ``y`` stands for, in the families that have classes."""
-        return None if self._classes is None else list(self._classes)
-
-    @cached_property
-    @own_turn()
-    def model(self) -> "pm.Model":
-        """The generative PyMC model."""
-        from bayesdrop._builders.glm_model import build_model
-
-        if not self._design.rows.in_memory:
-            raise UnsupportedModelError(
-                "A PyMC model would gather the Dask collection X. Use method='conjugate' or "
-                "'laplace', without groups, or pass X.compute()."
-            )
-        model = build_model(
-            self._problem, self._setting, self._coords, self._groups, self._group_rate
-        )
-        model._builder_mark = self._mark
-        return model
 
     def fit(
         self,
@@ -188,14 +154,19 @@ class GLM(GLMState):
         Returns
         -------
         xarray.DataTree
+            With the groups ``posterior`` and ``observed_data``.
+
+        Raises
+        ------
+        UnsupportedModelError
+            If the method or the expectation does not apply to this model.
         """
         check_choice("method", method, _METHODS)
         check_choice("expectation", expectation, EXPECTATIONS)
-        count = check_count("draws", draws) * chain_count(chains)
-        dims = glm_draws.variable_dims(self._family, grouped=self._groups is not None)
-        check_draws(count, dims, self._coords)
-        direct = self._groups is None and expectation in ("auto", "exact", "gaussian")
-        conjugate = direct and self._family == "normal"
+        count = results.check_count("draws", draws) * results.chain_count(chains)
+        check_draws(count, self._shapes)
+        direct = not self._data.predictor.factors and expectation in ("auto", "exact", "gaussian")
+        conjugate = direct and self._family.conjugate
         if method == "conjugate" and not conjugate:
             raise UnsupportedModelError(
                 "method='conjugate' needs family='normal', no groups and an exact expectation. "
@@ -247,66 +218,15 @@ class GLM(GLMState):
             The group ``predictions``, or ``posterior_predictive`` without `X`. It holds ``y``
             and its mean ``mu``. Classes are coded by their place in `classes`; their
             probabilities are ``mu`` for the categorical family and ``p`` for the ordinal.
+
+        Raises
+        ------
+        ValueError
+            If `idata` belongs to another model, or the new rows lack a column or an argument
+            that the model was built with.
         """
-        check_choice("noise", noise, ("loo", "posterior"))
-        posterior, rng = self._own_posterior(idata), as_generator(random_seed)
-        inputs = read_inputs(self._data, X, groups=groups, trials=trials, offset=offset)
-        design, groups, trials, offset = inputs.design, inputs.groups, inputs.trials, inputs.offset
-        variables = glm_draws.read_variables(posterior, self._family, self._coords)
-        rows, draws = design.shape[0], len(variables["w"])
-        check_size(
-            f"{draws:,} predictions for each of {rows:,} rows",
-            2 * draws * rows * max(self._problem.classes, 1),
-            "Predict fewer rows at a time, or thin the draws: idata.isel(draw=slice(100)).",
-        )
-        h = glm_predict.feature_predictor(design, variables, self.rate * dropout, rng)
-        h += 0.0 if offset is None else offset
-        unseen: Any = 0.0
-        if groups is not None:
-            rate = self._group_rate * dropout
-            seen, unseen = glm_predict.group_predictors(groups, variables, rate, rng)
-            h += seen
-        if self._family == "normal":
-            factor = self._noise_factor(variables) if noise == "loo" and not dropout else 1.0
-            values = glm_predict.normal_response(h, unseen, variables["sigma"], factor, rng)
-        else:
-            values = glm_predict.other_response(self._family, h + unseen, variables, trials, rng)
-        return prediction_tree(
-            posterior, values, new_rows=X is not None, classes=self._classes, index=inputs.index
-        )
-
-    def loo(self, idata: xr.DataTree) -> Any:
-        """Leave-one-out cross-validation of the test-stage model, as `bayesdrop.loo`.
-
-        Parameters
-        ----------
-        idata : xarray.DataTree
-            The result of `fit`.
-
-        Returns
-        -------
-        arviz.ELPDData
-            Pointwise, with Pareto k; ``az.compare`` accepts it.
-        """
-        posterior = self._own_posterior(idata)
-        variables = glm_draws.read_variables(posterior, self._family, self._coords)
-        points, rows = glm_draws.as_points(self._flat, variables), len(self._y)
-        check_size(
-            f"Leave-one-out for {len(points):,} draws and {rows:,} rows",
-            6 * len(points) * rows,
-            "Thin the draws, or read the held-out scores in .rate_selection of rate='cv'.",
-        )
-        # A row is removed by the same factor that put it in.
-        gaussian = posterior.attrs.get("expectation") == "gaussian"
-        expected, test_stage = (
-            prediction_tree(
-                posterior,
-                {"y": Likelihood(self._flat, rate, gaussian).pointwise(points)},
-                new_rows=True,
-            )["predictions"].to_dataset()["y"]
-            for rate in (self.rate, None)
-        )
-        return leave_one_out(expected, test_stage)
+        by_row = {"groups": groups, "trials": trials, "offset": offset}
+        return self._predict(idata, X, dropout, noise, random_seed, **by_row)
 
     def __repr__(self) -> str:
         return f"GLM({', '.join(f'{name}={value!r}' for name, value in self._summary().items())})"
@@ -319,11 +239,89 @@ class GLM(GLMState):
         return f"<table><caption>bayesdrop GLM</caption>{''.join(rows)}</table>"
 
     def _summary(self) -> dict[str, Any]:
-        rows, features = self._design.shape
-        summary = {"family": self._family, "rows": rows, "features": features, "rate": self.rate}
-        if self._groups is not None:
-            summary |= {"groups": len(self._group_labels), "group_rate": self._group_rate}
+        rows, features = self._data.predictor.features.design.shape
+        summary = {"family": self._family.name, "rows": rows, "features": features}
+        summary["rate"] = self.rate
+        for factor in self._data.predictor.factors:
+            summary |= {"groups": len(factor.labels), "group_rate": factor.rate}
         return summary
+
+    _shapes = cached_property(lambda self: self._problem.shapes(self._data.predictor))
+    _mark = cached_property(lambda self: make_mark(self._data, self._kind, self._family.name))
+
+    @cached_property
+    def _conjugate(self) -> Conjugate:
+        return Conjugate(self._problem, self._data.predictor)
+
+    def _build_model(self) -> Any:
+        from bayesdrop._builders.glm_model import build_model
+
+        return build_model(self._problem, self._data.predictor)
+
+    def _fit_directly(
+        self, method: str, expectation: str, count: int, chains: int, seed: Seed
+    ) -> xr.DataTree:
+        problem, family, rng = self._problem, self._family, results.as_generator(seed)
+        gaussian = expectation == "gaussian" and not family.conjugate
+        if family.per_class and self.rate and not gaussian:
+            gaussian = True
+            reason = f"The {family.name} likelihood of 'y' has no exact expectation"
+            if expectation == "exact":
+                raise UnsupportedModelError(f"{reason}. Use expectation='gaussian' or 'auto'.")
+            _warn(
+                f"{reason}, so Laplace's method used the Gaussian approximation. method='step' "
+                "corrects it; expectation='gaussian' accepts it.",
+                ApproximationWarning,
+            )
+        if family.conjugate:
+            draws, attrs = conjugate_draws(
+                problem, self._conjugate, method == "laplace", count, rng
+            )
+        else:
+            draws, attrs = laplace_draws(problem, self._data.predictor, gaussian, count, rng)
+        return results.make_result(
+            draws,
+            chains=chains,
+            method=method,
+            expectation="gaussian" if gaussian else "exact",
+            observed_data={"y": family.observed(problem.response)},
+            dims={name: list(dims) for name, dims in self._shapes.items()} | {"y": ["obs"]},
+            coords=coords_of(self._shapes),
+            attrs=attrs | {ATTRIBUTE: self._mark},
+        )
+
+    def _predict_h(self, predictor: Predictor, *how: Any) -> tuple[NDArray, Any]:
+        h, unseen = predictor.features.term(*how)
+        for fitted, new in (block.term(*how) for block in predictor[1:]):
+            h += fitted
+            unseen += new
+        return h, unseen
+
+    def _pointwise(self, draws: Variables, gaussian: bool) -> list[NDArray]:
+        problem, predictor = self._problem, self._data.predictor
+        points, rows = problem.as_points(predictor, draws), problem.design.shape[0]
+        check_size(
+            f"Leave-one-out for {len(points):,} draws and {rows:,} rows",
+            6 * len(points) * rows,
+            "Thin the draws, or read the held-out scores in .rate_selection of rate='cv'.",
+        )
+        return [Likelihood(problem, r, gaussian).pointwise(points) for r in (predictor.rates, None)]
+
+    def _noise_factor(self, draws: Variables) -> float:
+        predictor, sigma = self._data.predictor, draws["sigma"]
+        for place, factor in enumerate(predictor.factors, 1):
+            predictor = predictor.changed(place, scale=np.mean(draws[factor.sd] / sigma))
+        fit = Conjugate(self._problem, predictor) if predictor.factors else self._conjugate
+        return float(np.sqrt(fit.calibrated_variance() / np.mean(sigma**2)))
+
+    def _settings(self) -> dict[str, Any]:
+        chosen = self._selection
+        return {"rate_selection": chosen and chosen.table.reset_index().to_dict("list")}
+
+    def _restore(self, settings: dict[str, Any]) -> None:
+        self._problem = Problem(self._family, self._data.response, self._data.predictor.design())
+        table = settings["rate_selection"]
+        self._selection = table and RateSelection(pd.DataFrame(table).set_index("rate"))
 
 
 def _refuse_options(method: str, options: dict[str, Any]) -> None:

@@ -1,8 +1,8 @@
 """Refusing at once a result that cannot fit in memory."""
 
-from collections.abc import Mapping, Sequence, Sized
 from math import prod
 
+from bayesdrop._families.family import Shapes
 from bayesdrop._regression.problem import Problem
 
 MOST_VALUES = 500_000_000  # 4 GB of float64
@@ -16,9 +16,8 @@ def check_size(what: str, values: int, cure: str) -> None:
         )
 
 
-def check_draws(count: int, dims: Mapping[str, Sequence[str]], coords: Mapping[str, Sized]) -> None:
-    """`dims` has those of every variable."""
-    size = sum(prod(len(coords[dim]) for dim in own) for own in dims.values())
+def check_draws(count: int, shapes: Shapes) -> None:
+    size = sum(prod(map(len, dims.values())) for dims in shapes.values())
     check_size(
         f"{count:,} draws of {size:,} parameters",
         count * size,

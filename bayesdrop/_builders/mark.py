@@ -4,7 +4,6 @@ It ignores what leaves the posterior as it is: the order of the rows, the contai
 rounding in sums. So X enters through a few rounded projections, rather than by its bytes.
 """
 
-from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any
 
@@ -13,13 +12,17 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
-from bayesdrop._regression.design import Design
+from bayesdrop._builders.data.reading import Data
 
 ATTRIBUTE = "builder_mark"
 
 
-def make_mark(settings: Sequence[Any], design: Design, by_row: Sequence[NDArray | None]) -> str:
-    """A second part ties each row of X to its `by_row` values, unless that costs a Dask pass."""
+def make_mark(data: Data, *settings: Any) -> str:
+    """A second part ties each row of X to its other values, unless that costs a Dask pass."""
+    predictor, response, features = data.predictor, data.response, data.predictor.features
+    design, by_row = features.design, (response.y, response.trials, *(b.values for b in predictor))
+    settings += (features.scale, features.standardised, response.classes)
+    settings += tuple(part for b in predictor for part in (b.name, b.labels, b.rate))
     columns = {k: values + 0.0 for k, values in enumerate(by_row) if values is not None}
     hashes = pd.util.hash_pandas_object(pd.DataFrame(columns), index=False).to_numpy()
     weights = 1.5 + np.sin(np.arange(design.shape[1]))

@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    import pymc as pm
+from bayesdrop._families.family import FAMILIES, Shapes, coords_of
 
 # One draw of every variable.
 type Draw = Mapping[str, NDArray]
@@ -29,25 +28,21 @@ class Network:
     y_mean: float
     y_scale: float
 
-    def coords(self, features: list[Any]) -> dict[str, Any]:
-        units = {f"unit_{k}": list(range(width)) for k, width in enumerate(self.hidden, 1)}
-        return {"feature": features, **units}
+    def shapes(self, features: list[Any]) -> Shapes:
+        units = [(f"unit_{k}", list(range(width))) for k, width in enumerate(self.hidden, 1)]
+        shapes: Shapes = {"w": dict(units[-1:]), "intercept": {}}
+        for k, (before, own) in enumerate(pairwise([("feature", features), *units]), 1):
+            shapes |= {f"w_{k}": dict([before, own]), f"b_{k}": dict([own])}
+        return shapes | ({"sigma": {}} if FAMILIES[self.family].conjugate else {})
 
-    def dims(self) -> dict[str, tuple[str, ...]]:
-        layers = list(self.coords([]))
-        dims: dict[str, tuple[str, ...]] = {"w": (layers[-1],), "intercept": ()}
-        for k, (before, units) in enumerate(pairwise(layers), 1):
-            dims |= {f"w_{k}": (before, units), f"b_{k}": (units,)}
-        return dims | ({"sigma": ()} if self.family == "normal" else {})
-
-    def model(self, inputs: Any, y: NDArray, features: list[Any]) -> "pm.Model":
+    def model(self, inputs: Any, y: NDArray, shapes: Shapes) -> Any:
         import pymc as pm
 
         from bayesdrop._builders.glm_model import design_times
         from bayesdrop._graph.node import Dropout
 
-        dims, width = self.dims(), inputs.shape[1]
-        with pm.Model(coords=self.coords(features) | {"obs": range(len(y))}) as model:
+        dims, width = {name: tuple(own) for name, own in shapes.items()}, inputs.shape[1]
+        with pm.Model(coords=coords_of(shapes) | {"obs": range(len(y))}) as model:
             units = inputs
             for k, next_width in enumerate(self.hidden, 1):
                 w = pm.Normal(f"w_{k}", 0, self.prior_scale / np.sqrt(width), dims=dims[f"w_{k}"])
@@ -57,10 +52,8 @@ class Network:
                 width = next_width
             w = pm.Normal("w", 0, _OUTPUT_GAIN * self.prior_scale / np.sqrt(width), dims=dims["w"])
             h = self.y_mean + self.y_scale * (pm.Normal("intercept", 0, 2.5) + units @ w)
-            if self.family == "normal":
-                pm.Normal("y", h, pm.HalfNormal("sigma", self.y_scale), observed=y, dims="obs")
-            else:
-                pm.Bernoulli("y", logit_p=h, observed=y, dims="obs")
+            params = {"sigma": pm.HalfNormal("sigma", self.y_scale)} if "sigma" in shapes else {}
+            FAMILIES[self.family].observe(pm, h, **params, observed=y, dims="obs")
         return model
 
     def last_layer(self, inputs: Any, draw: Draw, rng: np.random.Generator | None) -> NDArray:

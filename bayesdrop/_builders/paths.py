@@ -7,10 +7,7 @@ import numpy as np
 
 from bayesdrop._builders.glm import GLM
 from bayesdrop._kernel.laws import check_rate
-from bayesdrop._regression.conjugate import Conjugate
-from bayesdrop._regression.mode import fit_mode
-from bayesdrop._regression.objective import Likelihood, LogPosterior
-from bayesdrop._regression.problem import Setting
+from bayesdrop._regression.posterior import mode
 from bayesdrop._workflow.plots import draw_paths
 
 _POINTS = 19
@@ -43,20 +40,19 @@ def plot_paths(glm: GLM, rates: Sequence[float] | None = None, *, axes: Any = No
     """
     if not isinstance(glm, GLM):
         raise TypeError(f"`glm` must be a bd.GLM; got {type(glm).__name__}.")
-    if glm._family == "categorical" or glm._groups is not None:
+    problem, predictor = glm._problem, glm._data.predictor
+    if problem.family.per_class or predictor.factors:
         raise ValueError("Paths need one coefficient per feature: no groups, and not categorical.")
+    rows, columns = problem.design.shape
+
+    def at(**setting: float) -> np.ndarray:
+        return (
+            mode(problem, predictor.changed(0, **setting))[1 : columns + 1] * problem.design.scale
+        )
+
     grid = np.linspace(0, 0.9, _POINTS) if rates is None else np.unique(check_rate(rates, "rates"))
     # From the model's own prior to one that outweighs the data ten times.
-    scale, rows = glm._setting.scale, glm._design.shape[0]
-    penalties = np.geomspace(min(scale**-2, rows), 10 * rows, _POINTS)
-    by_rate = np.array([_mode(glm, Setting(rate, scale)) for rate in grid])
-    by_penalty = np.array([_mode(glm, Setting(0.0, penalty**-0.5)) for penalty in penalties])
-    return draw_paths(glm._features.names, (grid, by_rate), (penalties, by_penalty), axes)
-
-
-def _mode(glm: GLM, setting: Setting) -> np.ndarray:
-    if glm._family == "normal":
-        point = Conjugate(glm._linear, setting).mean
-    else:
-        point = fit_mode(LogPosterior(Likelihood(glm._problem, setting.rate), setting)).point
-    return point[1 : glm._design.shape[1] + 1] * glm._design.scale
+    penalties = np.geomspace(min(predictor.features.scale**-2, rows), 10 * rows, _POINTS)
+    by_rate = np.array([at(rate=rate) for rate in grid])
+    by_penalty = np.array([at(rate=0.0, scale=penalty**-0.5) for penalty in penalties])
+    return draw_paths(predictor.features.labels, (grid, by_rate), (penalties, by_penalty), axes)

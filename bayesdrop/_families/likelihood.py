@@ -1,52 +1,26 @@
-"""A family's expected log-likelihood and its gradient, on NumPy arrays."""
+"""A family's log-likelihood averaged over masks, E log q(yᵢ | hᵢ), and its gradient.
+
+`expected_loglik` is the one way in: no fit looks at how a family's expectation is computed.
+"""
 
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
-from bayesdrop._families.family import FAMILIES, Curve, Expansion, Family
+from bayesdrop._families.family import FAMILIES, Curve, Expansion, Expected, Family
+from bayesdrop._families.formulas import NUMPY
+from bayesdrop._families.softmax import expected_log_softmax
 from bayesdrop._kernel import numba as kernel
 from bayesdrop._kernel.terms import Terms
-
-
-def _softplus(x: Any) -> Any:
-    positive = x > 0
-    return np.where(positive, x, 0) + special.log1p(np.exp(np.where(positive, -x, x)))
-
-
-# Each function keeps its digits on complex numbers too, which NumPy's own `log1p` does not.
-NUMPY = SimpleNamespace(
-    clip=np.clip,
-    exp=np.exp,
-    expm1=special.expm1,
-    log1p=special.log1p,
-    softplus=_softplus,
-    gammaln=special.loggamma,
-    log=np.log,
-    pick=lambda values, index: np.asarray(values)[index],
-    where=np.where,
-)
 
 # Parameters that describe the data, and so have no gradient.
 _FIXED = ("trials",)
 # An imaginary step this small gives a derivative to machine precision.
-_COMPLEX_STEP = 1e-30
+COMPLEX_STEP = 1e-30
 # Rows that weigh more than this need the digits that only a curve's gap keeps.
 _HEAVY = 16.0
-
-
-class Expected(NamedTuple):
-    """E log q(yᵢ | hᵢ) by row, and the gradient of its weighted sum."""
-
-    rows: np.ndarray
-    d_mu: np.ndarray  # by row, unweighted
-    curvature: np.ndarray  # −∂²/∂μ² by row, unweighted
-    d_w: np.ndarray  # through the dropout terms only, not through μ
-    d_params: dict[str, np.ndarray]
-    capped: int  # how many rows were past the kernel's cost cap
 
 
 class _CurveMean(NamedTuple):
@@ -74,14 +48,19 @@ def expected_loglik(
     """Average the log-likelihood over the masks of `terms`, whose weights are `w`.
 
     Without `terms` this is the plain log-likelihood at the test-stage predictor `mu`. With
-    `gaussian` each predictor is replaced by a normal variable, as in (10). Without `gradient`,
-    ``d_w`` and ``d_params`` are skipped. `y` and `params` must be in their domains.
+    `gaussian` each predictor is replaced by a normal variable of the same mean and variance.
+    Without `gradient`, ``d_w`` and ``d_params`` are skipped. `y` and `params` must be in their
+    domains.
     """
     family = FAMILIES[family] if isinstance(family, str) else family
     y, mu = np.asarray(y, dtype=float), np.asarray(mu, dtype=float)
     w = np.zeros(0) if w is None else np.asarray(w, dtype=float)
     counts = np.ones_like(mu) if row_weights is None else row_weights
     terms = terms if terms is not None and terms.matrix.shape[1] else None
+    if family.per_class:
+        return expected_log_softmax(y, mu, terms, w, counts)
+    if family.expand is None:
+        raise NotImplementedError(f"family={family.name!r} has no `expand`.")
     expansion = family.expand(NUMPY, y, **params)
     by_gaps = terms is None or expansion.constant is None or counts.max(initial=0) > _HEAVY
 
@@ -111,13 +90,13 @@ def expected_loglik(
         result = np.empty_like(value)
         for index in np.ndindex(value.shape):
             stepped = {**params, name: value.astype(complex)}
-            stepped[name][index] += 1j * _COMPLEX_STEP
+            stepped[name][index] += 1j * COMPLEX_STEP
             moved = family.expand(NUMPY, y, **stepped)
             change = np.imag(base(stepped, moved))
             for curve, mean in zip(moved.curves, means, strict=True):
                 change = change + np.imag(curve.weight) * mean.value
                 change = change + np.real(curve.weight) * np.imag(curve.shift) * mean.slope
-            result[index] = counts @ change / _COMPLEX_STEP
+            result[index] = counts @ change / COMPLEX_STEP
         return result
 
     d_params = {name: by_complex_step(name) for name in params if gradient and name not in _FIXED}

@@ -30,7 +30,7 @@ def is_worth_trying(density: MaskedDensity, expectations: dict[str, str]) -> boo
     """Whether the kernel is what NUTS would wait for, and the rows promise a normal posterior."""
     if set(expectations.values()) != {"exact"} or density.model.discrete_value_vars:
         return False
-    costly = [t for t in density.terms if recognise(t, density.affine).family.name != "normal"]
+    costly = [t for t in density.terms if not recognise(t, density.affine).family.conjugate]
     rows = [prod(shape_of(term.value)) for term in costly]
     entries = [sum(np.count_nonzero(mask.rates) for mask in term.masks) for term in costly]
     masks = {mask.name for mask in density.affine.masks.values()}

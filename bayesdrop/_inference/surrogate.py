@@ -28,7 +28,7 @@ def surrogate_density(density: MaskedDensity, target: FlatDensity) -> FlatDensit
 
 def _cheap(density: MaskedDensity, term: DensityTerm, correction: str) -> str:
     with suppress(NotApplicable):
-        if correction == "exact" and recognise(term, density.affine).family.name == "normal":
+        if correction == "exact" and recognise(term, density.affine).family.conjugate:
             return "exact"  # Here (10) is no approximation.
     with suppress(UnsupportedModelError):
         expected_logp(density, term, "gaussian")

@@ -54,7 +54,7 @@ def search_mode(
     distance = np.inf
     for _ in range(max_rounds):
         normal = Normal(climb(log_density, normal), normal.factor)
-        normal, trusted, uphill = _standardise(normal, curvature(log_density, normal))
+        normal, trusted, uphill = standardise(normal, curvature(log_density, normal))
         gradient = normal.standard_gradient(log_density(normal.mean)[1])
         distance = float(np.linalg.norm(gradient)) if trusted else np.inf
         if distance <= _MODE_TOLERANCE:
@@ -102,7 +102,7 @@ def curvature(log_density: LogDensity, frame: Normal) -> NDArray:
         return (result + result.T) / 2
 
 
-def _standardise(frame: Normal, precision: NDArray) -> tuple[Normal, bool, NDArray | None]:
+def standardise(frame: Normal, precision: NDArray) -> tuple[Normal, bool, NDArray | None]:
     """The frame in which `precision` is the identity, whether it was measured well enough to
     stand as the answer, and a direction of upward curvature if there is one."""
     own = precision if frame.is_diagonal else np.diag(precision)
@@ -116,8 +116,9 @@ def _standardise(frame: Normal, precision: NDArray) -> tuple[Normal, bool, NDArr
     correlation = precision / np.sqrt(np.outer(size, size))
     np.fill_diagonal(correlation, np.where(own < 0, -1.0, 1.0))
     values, vectors = np.linalg.eigh(correlation)
-    factor = factor @ vectors / np.sqrt(np.maximum(np.abs(values), 1e-8))
-    uphill = (np.arange(len(values)) == 0).astype(float) if values[0] < 0 else None
+    # The symmetric root is unique, so a seed gives the same draws whatever the rounding.
+    factor = factor @ (vectors / np.sqrt(np.maximum(np.abs(values), 1e-8))) @ vectors.T
+    uphill = vectors[:, 0] if values[0] < 0 else None
     return Normal(frame.mean, factor), trusted and values[0] > _SMALLEST_TRUSTED_EIGENVALUE, uphill
 
 

@@ -7,12 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from bayesdrop._numerics.rounding import is_constant
 from bayesdrop._regression.rows import Matrix, Rows, dense
 
 _COLUMNS_AT_ONCE = 16
-_ROUNDING = 16 * np.finfo(float).eps
-_SINGLE_ROUNDING = 8 * float(np.finfo(np.float32).eps)
-_LARGEST_SINGLE = 2**16  # Beyond this, round numbers are near enough to pass for float32 noise.
 _CONSTANT_UNIT = 1e-4  # of its size, or a huge constant would cancel the intercept's digits
 _DWARFED, _DWARFED_IF_RARE = 6, 30  # A few dozen counts vary more by chance.
 _RARE = 100
@@ -59,14 +57,6 @@ class Moments:
         share = np.where(varies, (1 - tied) * np.maximum(tied, 1 - tied), 1.0)
         constant = np.maximum(_CONSTANT_UNIT * np.abs(self.mean), 1.0)
         return np.where(varies, np.sqrt(self.squares / self.weight / share), constant)
-
-
-def is_constant(low: NDArray, high: NDArray) -> NDArray:
-    """Whether only rounding parts them: float32's, if both are float32 numbers in any dtype."""
-    ends = np.clip([low, high], -_LARGEST_SINGLE, _LARGEST_SINGLE)
-    single = np.all(ends.astype(np.float32) == np.array([low, high]), axis=0)
-    size = np.maximum(np.abs(low), np.abs(high))
-    return high <= low + size * np.where(single, _SINGLE_ROUNDING, _ROUNDING)
 
 
 def dwarfed(X: Matrix, scale: NDArray) -> NDArray:

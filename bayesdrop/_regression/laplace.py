@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import linalg
 
+from bayesdrop._numerics.laplace import laplace, standardise
 from bayesdrop._numerics.normal import Normal
 from bayesdrop._numerics.pareto import PARETO_DRAWS
 from bayesdrop._regression.curvature import Curvature
@@ -39,7 +39,8 @@ def draw_laplace(
     mode = fit_mode(density)
     scored = pareto_draws(density.design.shape[0], len(mode.point))
     likelihood = density.likelihood
-    rows_suffice = not (likelihood.drops or likelihood.outputs > 1 or len(density.own_curvature))
+    coupled = likelihood.drops or likelihood.outputs > 1 or len(density.own_curvature)
+    rows_suffice = not coupled and mode.at.curvature.min() >= 0
     if len(mode.point) <= MOST_FOR_EXACT_HESSIAN and not rows_suffice:
         points, log_q = _exact_normal(density, mode).draw(max(count, scored), rng)
         hessian = "exact"
@@ -68,9 +69,9 @@ def _exact_normal(density: LogPosterior, mode: Mode) -> Normal:
     for k, curvature in enumerate(_curvatures(density, mode)):
         axes[k:size:outputs, k:size:outputs] = Tall(curvature, density.odds, density.prior_sd).root
     axes[size:, size:] = np.diag(density.own_curvature**-0.5)
-    values, vectors = linalg.eigh(_curvature_along(density, mode, axes))
-    # The symmetric root is unique, so a seed gives the same draws whatever the rounding.
-    return Normal(mode.point, axes @ (vectors / np.sqrt(np.maximum(values, 1e-12))) @ vectors.T)
+    normal, _, uphill = standardise(Normal(mode.point, axes), _curvature_along(density, mode, axes))
+    # A density that is not log-concave may have led the quick search to a saddle.
+    return normal if uphill is None else laplace(lambda point: density(point)[:2], mode.point)
 
 
 def _draw_from_rows(

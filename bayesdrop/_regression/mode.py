@@ -78,11 +78,11 @@ def find_mode(density: LogPosterior, tolerance: float, guess: NDArray | None = N
 
 
 def _guide(density: LogPosterior, curvature: NDArray) -> Guide:
-    """Multiplication by a rough inverse of minus the Hessian."""
+    """Multiplication by a rough inverse of minus the Hessian, or of its size where it bends up."""
     design = density.design
     form = Tall if design.shape[1] <= _WIDEST_FACTORISED else Iterative
     outputs = [
-        form(Curvature(design, np.maximum(weights, 0.0)), density.odds, density.prior_sd)
+        form(Curvature(design, np.abs(weights)), density.odds, density.prior_sd)
         for weights in curvature.T
     ]
 

@@ -1,34 +1,25 @@
-"""The log density (9) of a GLM, and its gradient, summed over blocks of rows.
+"""The log density of a regression's dropout posterior and its gradient, summed over blocks of rows.
 
-A *point* holds θ, with a column for each output, then the logs of the family's own parameters.
+    log p(θ | y) = log prior(θ) + Σᵢ weightᵢ · E log q(yᵢ | hᵢ) + constant,
+
+where E averages over the masks that thin the terms of the predictor hᵢ.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bayesdrop._families.likelihood import Expected, expected_loglik
+from bayesdrop._families.family import Expected, Family, Parameter
+from bayesdrop._families.likelihood import COMPLEX_STEP, expected_loglik
 from bayesdrop._kernel.terms import Terms
-from bayesdrop._regression.problem import (
-    LOG_ALPHA_SD,
-    LOG_GAP_SD,
-    Problem,
-    Setting,
-    centred_cutpoints,
-)
+from bayesdrop._regression.blocks import Predictor, Variables
+from bayesdrop._regression.problem import Problem
 from bayesdrop._regression.rows import Matrix
-from bayesdrop._regression.softmax import expected_log_softmax
-
-# The name that a family's own positive parameter has in the posterior.
-OWN_PARAMETER = {
-    "normal": "sigma",
-    "negative_binomial": "alpha",
-    "gamma": "alpha",
-    "ordinal": "cutpoint_gaps",
-}
 
 
 class Evaluation(NamedTuple):
@@ -40,42 +31,32 @@ class Evaluation(NamedTuple):
 
 @dataclass(frozen=True)
 class _Form:
-    """All that a block needs to know besides its own rows."""
+    """All that a block of rows needs to know besides its own values."""
 
-    family: str
+    family: Family
+    parameters: Sequence[tuple[Parameter, slice, str]]  # with its place and its name in formulas
     outputs: int
     shift: NDArray
     gaussian: bool
 
     def split(self, points: NDArray) -> tuple[NDArray, NDArray]:
+        """θ, and the free values of the family's parameters."""
         size = (len(self.shift) + 1) * self.outputs
         theta = points[..., :size].reshape(*points.shape[:-1], -1, self.outputs)
         return theta, points[..., size:]
 
+    def params(self, free: NDArray) -> Variables:
+        return {name: p.variables(free[..., place])[name] for p, place, name in self.parameters}
+
     def expected(self, point: NDArray, gradient: bool, block: Any, *rows: Any) -> Expected:
         (Z, terms), (y, offset, trials, weights) = block, rows
-        theta, logs = self.split(point)
-        if self.family == "categorical":
-            mu = Z @ theta[1:] + (theta[0] - self.shift @ theta[1:])
-            return expected_log_softmax(y, mu, terms, theta[1:], weights)
-        w = theta[1:, 0]
-        mu = Z @ w + (theta[0, 0] - self.shift @ w) + offset
-        params: dict[str, Any] = {} if trials is None else {"trials": trials}
-        if self.family == "ordinal":
-            params["cutpoints"] = centred_cutpoints(np.exp(logs))
-        elif len(logs):
-            params[OWN_PARAMETER[self.family]] = np.exp(logs[0])
-        return expected_loglik(
-            self.family,
-            y,
-            mu,
-            params,
-            terms,
-            w,
-            row_weights=weights,
-            gaussian=self.gaussian,
-            gradient=gradient,
-        )
+        theta, free = self.split(point)
+        theta = theta if self.family.per_class else theta[:, 0]
+        w = theta[1:]
+        mu = Z @ w + (theta[0] - self.shift @ w) + (0.0 if self.family.per_class else offset)
+        params = self.params(free) | ({} if trials is None else {"trials": trials})
+        how = {"row_weights": weights, "gaussian": self.gaussian, "gradient": gradient}
+        return expected_loglik(self.family, y, mu, params, terms, w, **how)
 
     def evaluate(self, points: NDArray, gradient: bool, block: Any, *rows: Any) -> Evaluation:
         """Values and gradients at every point, and the curvature at the last."""
@@ -101,24 +82,30 @@ class _Form:
         d_mu = weights[:, None] * found.d_mu.reshape(len(weights), -1)
         total = d_mu.sum(axis=0)
         d_w = Z.T @ d_mu - self.shift[:, None] * total + found.d_w.reshape(-1, self.outputs)
-        d_own = np.ravel(next(iter(found.d_params.values()), []))
-        if self.family == "ordinal":
-            d_own = -np.cumsum(d_own - d_own.mean())[:-1]
-        return np.concatenate([total, d_w.ravel(), d_own * np.exp(self.split(point)[1])])
+        free = self.split(point)[1]
+        d_free = np.zeros(len(free))
+        for name, moved in self.params(free + 1j * COMPLEX_STEP * np.eye(len(free))).items():
+            d_free += moved.imag.reshape(len(free), -1) @ np.ravel(found.d_params[name])
+        return np.concatenate([total, d_w.ravel(), d_free / COMPLEX_STEP])
 
 
 class Likelihood:
-    """The expected log-likelihood at one rate; at None, that of the test stage."""
+    """The expected log-likelihood at a rate for each column; at None, that of the test stage."""
 
-    def __init__(self, problem: Problem, rate: float | None, gaussian: bool = False) -> None:
-        design = problem.design
-        self.problem = problem
-        self.outputs = problem.outputs
-        self._form = _Form(problem.family, self.outputs, design.shift, gaussian)
+    def __init__(self, problem: Problem, rates: NDArray | None, gaussian: bool = False) -> None:
+        design, response, parameters = problem.design, problem.response, problem.parameters
+        self.problem, self.outputs = problem, problem.outputs
+        self.starts = [parameter.start(response) for parameter in parameters]
+        ends = pairwise(accumulate((len(start) for start, _ in self.starts), initial=0))
+        self.parameters = [
+            (p, slice(*e), p.argument) for p, e in zip(parameters, ends, strict=True)
+        ]
+        self._form = _Form(problem.family, self.parameters, self.outputs, design.shift, gaussian)
         self.split = self._form.split
-        rates = np.zeros(1) if rate is None else problem.rates(rate)
-        self.drops = bool(rates.any())
-        self._blocks = design.rows.apply(partial(_with_terms, rates, design.entries))
+        self.drops = rates is not None and bool(rates.any())
+        with_terms = partial(_with_terms, rates if self.drops else None, design.entries)
+        self._blocks = design.rows.apply(with_terms)
+        self._by_row = response.y, response.offset, response.trials
 
     def evaluate(self, points: NDArray, weights: NDArray, gradient: bool = True) -> Evaluation:
         """At several points in one pass over the rows; the curvature is the last point's."""
@@ -126,7 +113,7 @@ class Likelihood:
         values: Any = 0.0
         gradients: Any = 0.0
         curvatures, capped = [], 0
-        for part in self._blocks.map(block_sums, *self._row_arrays(weights)):
+        for part in self._blocks.map(block_sums, *self._by_row, weights):
             values, gradients = values + part.value, gradients + part.gradient
             curvatures.append(part.curvature)
             capped += part.capped
@@ -135,41 +122,37 @@ class Likelihood:
     def pointwise(self, points: NDArray) -> NDArray:
         """Unweighted, as (points, rows)."""
         by_row = partial(self._form.pointwise, points)
-        return self._blocks.join(by_row, *self._row_arrays(self.problem.weights)).T
-
-    def _row_arrays(self, weights: NDArray) -> tuple[Any, ...]:
-        return self.problem.y, self.problem.offset, self.problem.trials, weights
+        return self._blocks.join(by_row, *self._by_row, self.problem.response.weights).T
 
 
-def _with_terms(rates: NDArray, entries: NDArray, Z: Matrix) -> tuple[Matrix, Terms | None]:
-    return Z, Terms.build(Z, rates, entries) if rates.any() else None
+def _with_terms(rates: NDArray | None, entries: NDArray, Z: Matrix) -> tuple[Matrix, Terms | None]:
+    return Z, None if rates is None else Terms.build(Z, rates, entries)
 
 
 class LogPosterior:
-    """Up to a constant, for any family but the normal, whose prior on w involves σ."""
+    """Up to a constant, for any family but the conjugate one, whose prior on θ involves σ."""
 
     def __init__(
-        self, likelihood: Likelihood, setting: Setting, weights: NDArray | None = None
+        self,
+        problem: Problem,
+        predictor: Predictor,
+        likelihood: Likelihood | None = None,
+        weights: NDArray | None = None,
     ) -> None:
-        problem = likelihood.problem
-        self.likelihood, self.design = likelihood, problem.design
-        self.weights = problem.weights if weights is None else weights
-        self.odds, self.prior_sd = problem.odds(setting.rate), problem.prior_sd(setting)
-        # A rough curvature for each of the family's own parameters, to start the search with.
-        logs, own_sd, self.own_curvature = np.zeros(0), 1.0, np.zeros(0)
-        if problem.family == "ordinal":
-            logs, own_sd = np.log(np.diff(problem.null_cutpoints)), LOG_GAP_SD
-            self.own_curvature = problem.class_counts[1:-1] + own_sd**-2
-        elif problem.family in OWN_PARAMETER:
-            logs, own_sd = np.zeros(1), LOG_ALPHA_SD
-            self.own_curvature = np.array([self.weights.sum() / 4 + own_sd**-2])
-        self._precision = np.r_[
-            np.repeat(self.prior_sd**-2.0, likelihood.outputs), np.full(len(logs), own_sd**-2)
-        ]
-        self._prior_mean = np.zeros(len(self._precision))
-        self._prior_mean[: likelihood.outputs] = problem.intercept_mean
-        self.start = self._prior_mean.copy()
-        self.start[len(self.start) - len(logs) :] = logs
+        self.likelihood = likelihood = likelihood or Likelihood(problem, predictor.rates)
+        self.design = problem.design
+        self.weights = problem.response.weights if weights is None else weights
+        self.odds, self.prior_sd = predictor.odds, problem.prior_sd(predictor)
+        sd = np.repeat(self.prior_sd, problem.outputs)
+        mean = np.zeros(len(sd))
+        mean[: problem.outputs] = problem.intercept_mean
+        # `own_curvature` is a rough one for each free value, to start the search with.
+        self.start, self.own_curvature = mean, np.zeros(0)
+        for own, (start, information) in zip(problem.parameters, likelihood.starts, strict=True):
+            mean, sd = np.r_[mean, [own.mean] * len(start)], np.r_[sd, [own.sd] * len(start)]
+            self.start = np.r_[self.start, start]
+            self.own_curvature = np.r_[self.own_curvature, information + own.sd**-2]
+        self._prior_mean, self._precision = mean, sd**-2.0
 
     def __call__(self, point: NDArray) -> Evaluation:
         found = self.at_many(point[None])

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from bayesdrop._regression.problem import FAMILIES
+from bayesdrop._families.family import FAMILIES
 
 EXACT_FAMILIES = [family for family in FAMILIES if family != "categorical"]
 
@@ -22,6 +22,7 @@ def response(family, h, rng):
         "bernoulli": lambda: rng.binomial(1, expit(h)),
         "poisson": lambda: rng.poisson(np.exp(h)),
         "negative_binomial": lambda: rng.poisson(rng.gamma(2, np.exp(h) / 2)),
+        "exponential": lambda: rng.exponential(np.exp(h)),
         "gamma": lambda: rng.gamma(3, np.exp(h) / 3),
     }
     return draw[family](), {}
@@ -47,6 +48,10 @@ def frame(family="normal", rows=60, seed=0):
         }
     )
     return X, *response(family, z @ [0.6, -0.4] + 0.5 * flag + 0.4 * (colour - 1), rng)
+
+
+def design_of(builder):
+    return builder._data.predictor.features.design
 
 
 def draws_of(idata, name="w", group="posterior"):

@@ -15,7 +15,7 @@ from distributed import Client, LocalCluster
 import bayesdrop as bd
 from bayesdrop._builders.data import partitions
 from bayesdrop.exceptions import UnsupportedModelError
-from tests.builders.data import EXACT_FAMILIES, draws_of, frame, table
+from tests.builders.data import EXACT_FAMILIES, design_of, draws_of, frame, table
 
 pytestmark = pytest.mark.filterwarnings("ignore:method='laplace' approximates")
 
@@ -85,7 +85,7 @@ def test_the_median_of_many_rows_is_a_samples(in_process, monkeypatch):
     X, y, _ = table(rows=4000)
     X = np.sort(X, axis=0)
     glm, found = fitted(da.from_array(X, (1000, 3)), y)
-    centre = glm._design.center
+    centre = design_of(glm).center
     assert 0 < np.abs(centre - np.median(X, axis=0)).max() < 4 * 1.25 / np.sqrt(400)
     np.testing.assert_allclose(draws_of(found), draws_of(fitted(X, y, center=centre)[1]))
 

@@ -87,8 +87,8 @@ def test_cross_validation_finds_the_groups_scale_and_keeps_them_sparse(spread):
     glm = bd.GLM(
         x, x + spread * rng.normal(size=300)[groups] + rng.normal(size=1500), groups=groups
     )
-    assert sparse.issparse(glm._flat.design.matrix())
-    assert glm._setting.group_scale == pytest.approx(spread, abs=0.3 + spread / 2)
+    assert sparse.issparse(glm._problem.design.matrix())
+    assert glm._data.predictor[1].scale == pytest.approx(spread, abs=0.3 + spread / 2)
 
 
 def test_dates_are_one_label_however_they_are_held():

@@ -9,10 +9,9 @@ import pytest
 from scipy import sparse, stats
 
 import bayesdrop as bd
-from bayesdrop._builders import glm_draws
-from bayesdrop._builders.glm_transforms import PartlyCentred, Standardised, Whitened
-from bayesdrop._regression.objective import Likelihood, LogPosterior
-from bayesdrop._regression.problem import FAMILIES
+from bayesdrop._builders.transforms import PartlyCentred, Standardised, Whitened
+from bayesdrop._families.family import FAMILIES
+from bayesdrop._regression.objective import LogPosterior
 from tests.builders.data import EXACT_FAMILIES, draws_of, frame, table
 
 pytestmark = pytest.mark.filterwarnings("ignore:method='laplace' approximates")
@@ -35,10 +34,9 @@ def model_log_densities(glm, variables):
 def test_fast_log_density_equals_the_averaged_models(family):
     X, y, arguments = frame(family)
     glm = bd.GLM(X, y, family=family, rate=0.3, offset=np.linspace(0, 1, len(y)), **arguments)
-    posterior = glm.fit(3, chains=1, method="laplace", random_seed=0).posterior
-    variables = glm_draws.read_variables(posterior, family, glm._coords)
-    density = LogPosterior(Likelihood(glm._problem, 0.3), glm._setting)
-    fast = density.at_many(glm_draws.as_points(glm._problem, variables)).value
+    variables = glm._draws(glm.fit(3, chains=1, method="laplace", random_seed=0))
+    density = LogPosterior(glm._problem, glm._data.predictor)
+    fast = density.at_many(glm._problem.as_points(glm._data.predictor, variables)).value
     assert np.ptp(fast - model_log_densities(glm, variables)) < 1e-5 < np.ptp(fast)
 
 
@@ -48,9 +46,9 @@ def test_conjugate_density_equals_the_averaged_models(hold):
     if hold == "sparse":
         X = sparse.random_array((len(y), 5), density=0.4, rng=np.random.default_rng(0))
     glm = bd.GLM(X, y, rate=0.3, offset=np.linspace(0, 1, len(y)))
-    variables = glm_draws.read_variables(glm.fit(3, chains=1).posterior, "normal", glm._coords)
+    variables = glm._draws(glm.fit(3, chains=1))
     fit, sigma = glm._conjugate, variables["sigma"]
-    theta = glm_draws.as_points(glm._problem, variables)[:, :-1]
+    theta = glm._problem.as_points(glm._data.predictor, variables)[:, :-1]
     standard = np.linalg.solve(fit.precision.root, (theta - fit.mean).T)
     fast = stats.norm.logpdf(standard, scale=sigma).sum(axis=0)
     fast += stats.invgamma.logpdf(sigma**2, fit.shape, scale=fit.rate) + 2 * np.log(sigma)
@@ -60,10 +58,9 @@ def test_conjugate_density_equals_the_averaged_models(hold):
 def test_categorical_density_equals_the_models_at_rate_zero():
     X, y, _ = frame("categorical")
     glm = bd.GLM(X, y, family="categorical", rate=0)
-    posterior = glm.fit(3, chains=1, method="laplace", random_seed=0).posterior
-    variables = glm_draws.read_variables(posterior, "categorical", glm._coords)
-    density = LogPosterior(Likelihood(glm._problem, 0), glm._setting)
-    fast = density.at_many(glm_draws.as_points(glm._problem, variables)).value
+    variables = glm._draws(glm.fit(3, chains=1, method="laplace", random_seed=0))
+    density = LogPosterior(glm._problem, glm._data.predictor)
+    fast = density.at_many(glm._problem.as_points(glm._data.predictor, variables)).value
     assert np.ptp(fast - model_log_densities(glm, variables)) < 1e-5
 
 

@@ -15,16 +15,16 @@ from sklearn.datasets import load_diabetes
 
 import bayesdrop as bd
 from bayesdrop._builders import cross_validation
-from bayesdrop._regression.problem import FAMILIES
+from bayesdrop._families.family import FAMILIES
 from bayesdrop.exceptions import ApproximationWarning, DropoutWarning, UnsupportedModelError
-from tests.builders.data import draws_of, frame, table
+from tests.builders.data import design_of, draws_of, frame, table
 
 pytestmark = pytest.mark.filterwarnings("ignore:method='laplace' approximates")
 
 
 def fit(glm, draws=200):
-    expectation = "gaussian" if glm._family == "categorical" else "auto"
-    method = "conjugate" if glm._family == "normal" else "laplace"
+    expectation = "gaussian" if glm._family.per_class else "auto"
+    method = "conjugate" if glm._family.conjugate else "laplace"
     return glm.fit(draws, chains=2, method=method, expectation=expectation, random_seed=0)
 
 
@@ -116,7 +116,7 @@ def test_masks_keep_the_mean_and_add_their_variance(normal):
     count = 20_000
     fixed = idata.isel(chain=[0], draw=[0] * count, missing_dims="ignore")
     plain, masked = (predicted(glm, fixed, X, "mu", dropout=flag) for flag in (False, True))
-    terms = glm._design.matrix() * draws_of(fixed)[0]
+    terms = design_of(glm).matrix() * draws_of(fixed)[0]
     variance = 0.3 / 0.7 * np.sum(np.add.reduceat(terms, [0, 1, 2, 5], axis=1) ** 2, axis=1)
     assert np.all(np.abs(masked.mean(axis=0) - plain[0]) <= 4.5 * np.sqrt(variance / count))
     np.testing.assert_allclose(masked.var(axis=0), variance, rtol=0.05)
@@ -150,7 +150,8 @@ def test_default_predictions_do_not_depend_on_units(family):
     moved = X.assign(year=(X.year - 1990) * 3e7, dose=X.dose * 1e4 - 5)
     a, c = (250.0, -1e4) if family == "normal" else (1, 0)
     first, second = bd.GLM(X, y, family=family), bd.GLM(moved, a * y + c, family=family)
-    assert first._setting == second._setting
+    one, other = (glm._data.predictor.features for glm in (first, second))
+    assert (one.rate, one.scale) == (other.rate, other.scale)
     for name in ("mu", "y") if family == "normal" else ("mu",):
         expected = a * predicted(first, fit(first), X, name) + c
         found = predicted(second, fit(second), moved, name)

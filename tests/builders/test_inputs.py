@@ -12,7 +12,7 @@ from pytensor.graph import ancestors
 from scipy import sparse
 
 import bayesdrop as bd
-from tests.builders.data import draws_of, frame, table
+from tests.builders.data import design_of, draws_of, frame, table
 
 pytestmark = pytest.mark.filterwarnings("ignore:method='laplace' approximates")
 
@@ -100,15 +100,15 @@ def test_levels_are_sorted_observed_and_dropped_to_the_commonest():
     glm = bd.GLM(data, y, rate=0.3)
     names = ["year", "dose", "colour[blue]", "colour[green]", "colour[red]", "flag"]
     assert list(glm.fit(2).posterior["feature"]) == names
-    assert list(glm._design.center[2:5]) == [0, 1, 0]
-    assert list(glm._design.entries) == [0, 1, 2, 2, 2, 3]
+    assert list(design_of(glm).center[2:5]) == [0, 1, 0]
+    assert list(design_of(glm).entries) == [0, 1, 2, 2, 2, 3]
 
 
 def test_many_levels_stay_sparse_and_an_identifier_is_refused():
     rng = np.random.default_rng(0)
     data = pd.DataFrame({"x": rng.normal(size=2500), "zip": pd.Categorical(np.arange(2500) % 150)})
     glm = bd.GLM(data, data.x, rate=0.3)
-    assert sparse.issparse(glm._design.matrix())
+    assert sparse.issparse(design_of(glm).matrix())
     assert np.isfinite(draws_of(glm.fit(5))).all()
     with pytest.raises(ValueError, match=r"'id' of X has 2,500 levels.*groups"):
         bd.GLM(data.assign(id=np.arange(2500).astype(str)), data.x)

@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 import bayesdrop as bd
+from bayesdrop._families.family import coords_of
 from bayesdrop.sklearn import BayesianDropoutClassifier, BayesianDropoutRegressor
-from tests.builders.data import draws_of
+from tests.builders.data import design_of, draws_of
 
 ROWS, NAMES = 30, ["continuous", "count", "flag", "constant"]
 HIDDEN = 3
@@ -39,18 +40,18 @@ def glm_mean(X, y, columns):
     glm = bd.GLM(X, y)
     idata, theta = glm.fit(1, chains=1), glm._conjugate.mean
     idata["posterior"]["w"][:] = theta[1:]
-    idata["posterior"]["intercept"][:] = theta[0] - glm._design.mean @ theta[1:]
+    idata["posterior"]["intercept"][:] = theta[0] - design_of(glm).mean @ theta[1:]
     return draws_of(glm.predict(idata, X), "mu", "predictions")[0]
 
 
 def mlp_mean(X, y, columns):
     """At made-up weights, which go with their columns."""
     mlp = bd.MLP(X.compute() if hasattr(X, "compute") else X, y, hidden=(HIDDEN,))
-    rng, coords = np.random.default_rng(0), mlp._network.coords(mlp._features.names)
+    rng, coords = np.random.default_rng(0), coords_of(mlp._shapes)
     draws = xr.Dataset(
         {
-            name: (dims, rng.random([len(coords[dim]) for dim in dims]))
-            for name, dims in mlp._network.dims().items()
+            name: (list(dims), rng.random([len(coords[dim]) for dim in dims]))
+            for name, dims in mlp._shapes.items()
         }
     )
     draws = draws.isel(feature=columns).assign_coords(coords).expand_dims(chain=[0], draw=[0])

@@ -14,11 +14,13 @@ import pytest
 import bayesdrop as bd
 from bayesdrop._builders.data.reading import read_inputs, read_training
 from bayesdrop._builders.data.response import place_groups
+from bayesdrop._families.family import FAMILIES
 from bayesdrop.exceptions import DropoutWarning
 from bayesdrop.sklearn import BayesianDropoutClassifier, BayesianDropoutRegressor
 from tests.builders.data import table
 
-X, CODES, _ = table("ordinal")
+NORMAL = FAMILIES["normal"]
+X, CODES, _ = table(FAMILIES["ordinal"])
 GRADES = ["poor", "fair", "good", "best"]
 ORDERED = pd.Categorical.from_codes(CODES, GRADES, ordered=True)
 ARROW = pa.DictionaryArray.from_arrays(CODES, GRADES, ordered=True)
@@ -43,9 +45,9 @@ DAYS = [date(2024, 1, day) for day in (1, 2, 3, 4)]
     ],
 )
 def test_an_ordinal_response_keeps_its_order(y, classes):
-    training = read_training(X, y, "ordinal")
-    assert training.classes == classes
-    np.testing.assert_array_equal(training.y, CODES)
+    training = read_training(X, y, FAMILIES["ordinal"])
+    assert training.response.classes == classes
+    np.testing.assert_array_equal(training.response.y, CODES)
 
 
 def test_a_gap_in_an_arrow_dictionary_is_missing():
@@ -53,9 +55,9 @@ def test_a_gap_in_an_arrow_dictionary_is_missing():
     series = pd.Series(pd.arrays.ArrowExtensionArray(y))
     for held in (y, pa.chunked_array([y]), pa.table({"y": y}), series):
         with pytest.raises(ValueError, match="missing or infinite in 1 row"):
-            read_training(X, held, "ordinal")
+            read_training(X, held, FAMILIES["ordinal"])
         with pytest.raises(ValueError, match="missing or infinite in 1 row"):
-            read_training(held, CODES, "normal")
+            read_training(held, CODES, NORMAL)
 
 
 NOON = pd.date_range("2024-01-01 12:00", periods=4, tz="UTC")
@@ -71,15 +73,15 @@ SPELLINGS = {
 @pytest.mark.parametrize("kind", SPELLINGS)
 def test_groups_match_in_every_spelling(kind):
     for old in SPELLINGS[kind]:
-        training = read_training(X[:4], CODES[:4], "normal", groups=old)
+        training = read_training(X[:4], CODES[:4], NORMAL, groups=old)
         for new in SPELLINGS[kind]:
-            assert list(read_inputs(training, X[:4], groups=new).groups) == [0, 1, 2, 3]
+            assert list(read_inputs(training, X[:4], groups=new)[0][1].values) == [0, 1, 2, 3]
 
 
 def test_levels_match_in_every_spelling():
     old, new = (pd.DataFrame({"day": pd.Categorical(days)}) for days in SPELLINGS["days"][:2])
-    training = read_training(old, CODES[:4], "normal", None)
-    np.testing.assert_array_equal(read_inputs(training, new).design.matrix(), np.eye(4))
+    training = read_training(old, CODES[:4], NORMAL, None)
+    np.testing.assert_array_equal(read_inputs(training, new)[0].features.design.matrix(), np.eye(4))
 
 
 def test_labels_as_the_first_file_format_holds_them_still_match():
@@ -95,7 +97,7 @@ def test_groups_that_are_all_new_are_warned_of():
 
 def test_numbers_of_mixed_types_are_one_numeric_column():
     column = pd.Series([Decimal("1.5"), 2, True, Fraction(1, 4)], name="x")
-    design = read_training(column, CODES[:4], "normal", None).inputs.design
+    design = read_training(column, CODES[:4], NORMAL, None).predictor.features.design
     np.testing.assert_array_equal(design.matrix()[:, 0], [1.5, 2, 1, 0.25])
 
 
@@ -121,7 +123,7 @@ def test_measurements_read_as_text_are_warned_of(column, cause):
 
 def test_codes_are_not_measurements():
     data = pd.DataFrame({"zip": [f"0{2130 + i % 8}" for i in range(40)], "n": ["1", "2+"] * 20})
-    assert len(read_training(data, CODES, "normal").features.names) == 10
+    assert len(read_training(data, CODES, NORMAL).encoding.names) == 10
 
 
 def test_a_labelled_centre_is_matched_by_name():

@@ -7,9 +7,10 @@ import pytest
 from scipy import sparse
 
 import bayesdrop as bd
+from bayesdrop._regression.posterior import mode
 from bayesdrop.exceptions import DropoutWarning
 from bayesdrop.sklearn import BayesianDropoutClassifier, BayesianDropoutRegressor
-from tests.builders.data import draws_of
+from tests.builders.data import design_of, draws_of
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(300, 2))
@@ -41,7 +42,7 @@ def test_a_column_that_varies_only_by_rounding_is_constant(pair, hold):
     assert mu.mean() == pytest.approx(expected, abs=0.2)
     assert mu.std() < 1.5
     assert BUILDERS["regressor"](data, Y).predict(new) == pytest.approx(expected, abs=0.01)
-    assert abs(bd.MLP(data, Y)._design.scale[2]) >= 1
+    assert abs(design_of(bd.MLP(data, Y)).scale[2]) >= 1
 
 
 @pytest.mark.parametrize("level", [1e7, 20240102, 1e13])
@@ -97,8 +98,6 @@ def test_units_that_cannot_be_squared_are_refused(builder, unit, word):
 @pytest.mark.parametrize(
     ("family", "y", "offset"),
     [
-        ("poisson", 0 * Y, None),
-        ("negative_binomial", 0 * Y, None),
         ("gamma", np.full(300, 2.0), None),
         ("gamma", np.tile([0.3, 0.1 + 0.2], 150), None),
         ("gamma", 2 * np.exp(X[:, 0]), X[:, 0]),
@@ -107,3 +106,11 @@ def test_units_that_cannot_be_squared_are_refused(builder, unit, word):
 def test_a_response_with_nothing_to_learn_from_is_refused(family, y, offset):
     with pytest.raises(ValueError, match="y does not vary"):
         bd.GLM(X, y, family=family, offset=offset)
+
+
+@pytest.mark.parametrize("family", ["poisson", "negative_binomial"])
+def test_counts_that_are_all_zero_are_fitted_with_a_warning(family):
+    with pytest.warns(DropoutWarning, match="y does not vary"):
+        glm = bd.GLM(X, 0 * Y, family=family, rate=0.2)
+    # No event in 300 rows puts the mean below 3/300, by the rule of three.
+    assert np.exp(mode(glm._problem, glm._data.predictor)[0]) < 0.01

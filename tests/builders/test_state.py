@@ -12,6 +12,7 @@ from dask.callbacks import Callback
 from scipy import sparse, special
 
 import bayesdrop as bd
+from bayesdrop._builders.mlp import _inputs
 from bayesdrop._workflow.elpd import leave_one_out
 
 pytestmark = pytest.mark.filterwarnings("ignore:Estimated shape parameter")
@@ -127,7 +128,7 @@ def made_up(shapes, dims, coords, **attrs):
 def network_draws(**attrs):
     shapes = {"w_1": (2, 3), "b_1": (3,), "w": (3,), "intercept": ()}
     dims = {"w_1": ["feature", "unit_1"], "b_1": ["unit_1"], "w": ["unit_1"]}
-    return made_up(shapes, dims, {"feature": glm()._features.names}, **attrs)
+    return made_up(shapes, dims, {"feature": glm()._data.encoding.names}, **attrs)
 
 
 def test_another_networks_draws_are_refused(tmp_path):
@@ -153,7 +154,7 @@ def gaussian_loo(mean, terms):
 
 def test_glm_loo_removes_a_row_by_the_gaussian_expectation_of_its_fit():
     builder = glm(y=LABELS, family="bernoulli", rate=0.5, center=None)
-    coords = {"feature": builder._features.names}
+    coords = {"feature": builder._data.encoding.names}
     draws = made_up(
         {"w": (2,), "intercept": ()}, {"w": ["feature"]}, coords, expectation="gaussian"
     )
@@ -168,7 +169,7 @@ def test_mlp_loo_removes_a_row_by_the_gaussian_expectation_of_its_fit():
     builder = bd.MLP(X, LABELS, hidden=(3,), family="bernoulli", rate=0.5)
     draws = network_draws(expectation="gaussian")
     at = {name: values.values for name, values in draws.posterior.data_vars.items()}
-    units = np.tanh(at["b_1"][:, :, None] + builder._inputs(None) @ at["w_1"])
+    units = np.tanh(at["b_1"][:, :, None] + _inputs(builder._data.predictor) @ at["w_1"])
     terms = units * at["w"][:, :, None]
     expected = gaussian_loo(at["intercept"][..., None] + terms.sum(-1), terms)
     np.testing.assert_allclose(builder.loo(draws).elpd_i, expected, atol=1e-5)

@@ -13,7 +13,7 @@ import xarray as xr
 from scipy import sparse
 
 import bayesdrop as bd
-from bayesdrop._regression.problem import FAMILIES
+from bayesdrop._families.family import FAMILIES
 from tests.builders.data import draws_of, frame, table
 
 pytestmark = pytest.mark.filterwarnings("ignore:method='laplace' approximates")

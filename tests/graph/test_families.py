@@ -24,6 +24,7 @@ rng = np.random.default_rng(1)
 X, W = rng.normal(size=(5, 4)), np.array([0.5, -0.8, 0.1, 0.02])
 RATES = np.array([0.3, 0.5, 0.3, 0.3])
 EXPOSURE = np.arange(1.0, 6.0)
+EXACT = [name for name, family in FAMILIES.items() if family.expand]
 sigmoid = pm.math.sigmoid
 
 # "family: how it is written" -> (h, parameters, observed=) -> the observed variable
@@ -60,7 +61,7 @@ def averaged_model(written, expectation="exact", **node):
 
 
 def test_every_family_is_covered():
-    assert set(FAMILIES) == set(LIKELIHOODS) <= set(WRITTEN)
+    assert set(EXACT) == set(LIKELIHOODS) <= set(WRITTEN)
 
 
 @pytest.mark.parametrize("written", WRITTEN)
@@ -89,7 +90,7 @@ def test_value_and_every_gradient_equal_enumeration(written):
         np.testing.assert_allclose(fast_gradients[name], wanted, atol=1e-6, rtol=0)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EXACT)
 @pytest.mark.parametrize(
     ("expectation", "noise"), [("gaussian", "bernoulli"), ("exact", "gaussian")]
 )

@@ -6,13 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
+from bayesdrop._families.family import FAMILIES
+from bayesdrop._families.normal import sigma_rate
+from bayesdrop._families.response import Response
 from bayesdrop._regression import conjugate, precision, rows, wide
-from bayesdrop._regression.conjugate import Conjugate, Linear
+from bayesdrop._regression.blocks import Features, Predictor
+from bayesdrop._regression.conjugate import Conjugate
 from bayesdrop._regression.design import Design
-from bayesdrop._regression.problem import Problem, Setting
+from bayesdrop._regression.problem import Problem
 from bayesdrop.exceptions import ConvergenceWarning
 
-SETTING = Setting(rate=0.3, scale=0.7)
+RATE, SCALE = 0.3, 0.7
 FORMS = [precision.Tall, wide.Wide, wide.Iterative]
 
 
@@ -28,17 +32,18 @@ def make_data(n=30, d=8):
 def make_fit(X, y, entries, monkeypatch, form, weights=None):
     monkeypatch.setattr(rows, "_BLOCK_VALUES", 1)
     monkeypatch.setattr(rows, "_FEWEST_BLOCK_ROWS", 7)
-    monkeypatch.setattr(conjugate, "form_for", lambda design: form)
+    monkeypatch.setattr(Problem, "form", form)
     weights = np.ones(len(y)) if weights is None else weights
     design = Design.build(X, "median", entries, weights)
-    problem = Problem(design, "normal", y, weights, 0 * y, prior_scale=SETTING.scale)
-    return problem, Conjugate(Linear(problem), SETTING)
+    problem = Problem(FAMILIES["normal"], Response(y, weights, 0 * y), design)
+    features = Features(design=design, labels=entries, rate=RATE, scale=SCALE, standardised=False)
+    return problem, Conjugate(problem, Predictor([features]))
 
 
 def formula(X, y, entries, center):
     """A, D and the centred response."""
     Z = X - center
-    D = np.diag(np.r_[1e-4, np.full(X.shape[1], SETTING.scale**-2)])
+    D = np.diag(np.r_[1e-4, np.full(X.shape[1], SCALE**-2)])
     D[1:, 1:] += 0.3 / 0.7 * (Z.T @ Z) * (entries[:, None] == entries)
     return np.c_[np.ones(len(y)), X - X.mean(axis=0)], D, y - y.mean()
 
@@ -53,7 +58,7 @@ def test_posterior_equals_the_formula(form, hold, d, monkeypatch):
     full = A.T @ A + D
     mean = np.linalg.solve(full, A.T @ target)
     np.testing.assert_allclose(fit.mean - np.eye(d + 1)[0] * y.mean(), mean, atol=1e-5)
-    rate = problem.sigma_rate + (target @ target - mean @ full @ mean) / 2
+    rate = sigma_rate(y.std()) + (target @ target - mean @ full @ mean) / 2
     np.testing.assert_allclose([fit.shape, fit.rate], [15.5, rate], rtol=1e-7)
 
     count = 5000
@@ -108,12 +113,10 @@ def test_a_weight_counts_rows(form, monkeypatch):
 
 def test_pooled_leverage_agrees_with_each_rows_own(monkeypatch):
     X, y, entries = make_data(n=12_000)
-    problem = Problem(Design.build(X, "median", entries), "normal", y, 1 + 0 * y, 0 * y)
-    linear = Linear(problem)
-    assert linear.pooled_leverage
-    pooled = Conjugate(linear, SETTING).score()
-    linear.pooled_leverage = False
-    assert pooled == pytest.approx(Conjugate(linear, SETTING).score(), abs=0.5)
+    _, pooled = make_fit(X, y, entries, monkeypatch, precision.Tall)
+    monkeypatch.setattr(conjugate, "_MANY_ROWS", 10**6)
+    _, own = make_fit(X, y, entries, monkeypatch, precision.Tall)
+    assert 0 < abs(pooled.score() - own.score()) < 0.5
 
 
 def test_unconverged_conjugate_gradients_warn(monkeypatch):

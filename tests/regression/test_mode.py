@@ -7,20 +7,20 @@ import pytest
 from scipy import optimize, sparse, special
 
 import bayesdrop as bd
+from bayesdrop._families.family import FAMILIES
+from bayesdrop._families.softmax import expected_log_softmax
 from bayesdrop._kernel.terms import Terms
 from bayesdrop._regression import laplace, mode, rows
-from bayesdrop._regression.objective import Likelihood, LogPosterior
-from bayesdrop._regression.problem import FAMILIES
-from bayesdrop._regression.softmax import expected_log_softmax
+from bayesdrop._regression.objective import LogPosterior
 from bayesdrop.exceptions import ConvergenceWarning
 from tests.builders.data import frame, table
 
-NOT_NORMAL = FAMILIES[1:]
+NOT_NORMAL = [name for name, family in FAMILIES.items() if not family.conjugate]
 
 
 def density_of(X, y, family, rate=0.3, **arguments):
     glm = bd.GLM(X, y, family=family, rate=rate, **arguments)
-    return LogPosterior(Likelihood(glm._flat, rate), glm._setting)
+    return LogPosterior(glm._problem, glm._data.predictor)
 
 
 def differences(function, point, step=1e-5):
@@ -39,7 +39,7 @@ def test_gradient_and_mode(family, monkeypatch):
     np.testing.assert_allclose(density(point).gradient, expected, atol=1e-3)
 
     def loss(x):
-        value, gradient, _ = density(x)
+        value, gradient, *_ = density(x)
         return -value, -gradient
 
     other = optimize.minimize(loss, density.start, jac=True, method="BFGS", tol=1e-7)

@@ -16,7 +16,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
-from bayesdrop._builders.data.features import Features, Table
+from bayesdrop._builders.data.encoding import Encoding, Table
 from bayesdrop._builders.data.values import is_dask
 from bayesdrop._regression.columns import medians
 from bayesdrop._regression.design import Design, check_center
@@ -53,34 +53,34 @@ class Partitions(Rows):
 
 
 def open_partitions(
-    X: Any, given: dict[str, Any], features: Features | None
-) -> tuple[Features, Rows, dict[str, Any], pd.Index | None]:
-    """The features, learned unless given; the encoded rows; `given` in memory; and the index."""
+    X: Any, given: dict[str, Any], encoding: Encoding | None
+) -> tuple[Encoding, Rows, dict[str, Any], pd.Index | None]:
+    """The encoding, learned unless given; the encoded rows; `given` in memory; and the index."""
     is_frame = not hasattr(X, "chunks")
     X = X.to_frame() if is_frame and X.ndim == 1 else X
     blocks = _blocks(X)
     lazy = _paired_blocks(given, blocks)
     tasks = _tasks(blocks)
     apart = [name for name, own in lazy.items() if tasks.isdisjoint(_tasks(own))]
-    describe = dask.delayed(partial(_describe, features is None))
+    describe = dask.delayed(partial(_describe, encoding is None))
     described, parts = dask.compute(list(map(describe, blocks)), lazy, optimize_graph=False)
     filled = [(block, *found) for block, found in zip(blocks, described, strict=True) if found]
     if not filled:
         raise ValueError("X needs at least one row.")
     kept, hashes, indexes, learned = zip(*filled, strict=True)
     index = None if indexes[0] is None else indexes[0].append(list(indexes[1:]))
-    if features and _named(tasks, _UNORDERED) and (index is None or not index.is_unique):
+    if encoding and _named(tasks, _UNORDERED) and (index is None or not index.is_unique):
         _warn(
             "Dask may order the rows of X anew in each computation, and X has no unique index "
             "to tell which prediction is whose. Call X.persist() first, or set a unique index."
         )
-    if features is None:
-        features = _merge(learned)
+    if encoding is None:
+        encoding = _merge(learned)
         dtypes = X.dtypes.items() if is_frame else []
-        features.warn_of_misread_numbers([str(name) for name, kind in dtypes if kind == "category"])
+        encoding.warn_of_misread_numbers([str(name) for name, kind in dtypes if kind == "category"])
     rows: Rows = Partitions(kept, list(map(len, hashes)))
-    rows = rows.apply(partial(_encode, features, apart), np.concatenate(hashes))
-    return features, rows, _joined(given, parts), index
+    rows = rows.apply(partial(_encode, encoding, apart), np.concatenate(hashes))
+    return encoding, rows, _joined(given, parts), index
 
 
 def gather_together(given: dict[str, Any], blocks: Sequence[Any] | None) -> dict[str, Any]:
@@ -157,11 +157,11 @@ def _join(parts: Sequence[Any]) -> Any:
     return (np.ma if any(map(np.ma.isMaskedArray, parts)) else np).concatenate(parts)
 
 
-def _describe(learn: bool, block: Any) -> tuple[NDArray, Any, Features | None] | None:
+def _describe(learn: bool, block: Any) -> tuple[NDArray, Any, Encoding | None] | None:
     table = Table(block)
     if not table.rows:
         return None
-    return _hashes(table), getattr(block, "index", None), Features.learn(table) if learn else None
+    return _hashes(table), getattr(block, "index", None), Encoding.learn(table) if learn else None
 
 
 def _hashes(table: Table) -> NDArray:
@@ -177,7 +177,7 @@ def _hashes(table: Table) -> NDArray:
     return bits @ factors
 
 
-def _merge(parts: Sequence[Features]) -> Features:
+def _merge(parts: Sequence[Encoding]) -> Encoding:
     levels = {
         column: sorted({level for part in parts for level in part.levels.get(column, [])})
         for column in parts[0].levels
@@ -185,12 +185,12 @@ def _merge(parts: Sequence[Features]) -> Features:
     return replace(parts[0], levels=levels)
 
 
-def _encode(features: Features, apart: list[str], block: Any, first: NDArray) -> Matrix:
+def _encode(encoding: Encoding, apart: list[str], block: Any, first: NDArray) -> Matrix:
     """In the order of the hashes `first`; the arguments `apart` were not read in X's graph."""
     table = Table(block)
     hashes = _hashes(table)
     if np.array_equal(hashes, first):
-        return features.encode(table)
+        return encoding.encode(table)
     if not np.array_equal(np.sort(hashes), np.sort(first)):
         raise ValueError(
             "A partition of X holds other rows or values than when it was first read. Call "
@@ -204,4 +204,4 @@ def _encode(features: Features, apart: list[str], block: Any, first: NDArray) ->
         )
     order = np.empty(len(first), int)
     order[np.argsort(first)] = np.argsort(hashes)
-    return features.encode(table)[order]
+    return encoding.encode(table)[order]

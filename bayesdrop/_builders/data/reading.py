@@ -1,117 +1,113 @@
-"""Reading X together with the arguments that hold one value for each of its rows."""
+"""Reading a user's X, and the arguments with a value for each of its rows, into blocks."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
+from numbers import Real
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from bayesdrop._builders.data.features import Features, Table
-from bayesdrop._builders.data.response import (
-    place_groups,
-    read_groups,
-    read_offset,
-    read_response,
-    read_trials,
-)
-from bayesdrop._builders.data.scales import check_columns, check_response
-from bayesdrop._builders.data.values import Label, is_dask
+from bayesdrop._builders.data.encoding import Encoding, Table
+from bayesdrop._builders.data.response import place_groups, read_offset, read_response, read_trials
+from bayesdrop._builders.data.scales import check_columns
+from bayesdrop._builders.data.values import as_vector, factorise, is_dask
+from bayesdrop._families.family import Family
+from bayesdrop._families.response import Response
+from bayesdrop._regression.blocks import Block, Factor, Features, Offset, Predictor
 from bayesdrop._regression.design import Design
 from bayesdrop._regression.rows import Rows
 
 
-@dataclass(frozen=True)
-class Inputs:
-    """Rows as a model sees them. Every array is in the order of the design's rows."""
+class Data(NamedTuple):
+    """All that a model keeps of the data that it was built on, in the order of X's rows."""
 
-    design: Design  # Z = X − center, with each feature's mean, scale and mask entry
-    trials: NDArray | None = None
-    offset: NDArray | None = None
-    groups: NDArray | None = None  # each row's place among the labels
-    index: pd.Index | None = None  # of a Dask frame, whose rows have no fixed positions
-
-
-@dataclass(frozen=True)
-class Training:
-    """All that a model keeps of the data that it was built on."""
-
-    features: Features
-    inputs: Inputs
-    y: NDArray
-    classes: list[Label] | None
-    group_labels: list[Label]
+    encoding: Encoding
+    predictor: Predictor
+    response: Response
+    labels: pd.Index | None = None  # the index of a Dask frame, whose rows have no fixed positions
 
 
 def read_training(
-    X: Any,
-    y: Any,
-    family: str,
-    center: Any = "median",
-    *,
-    trials: Any = None,
-    offset: Any = None,
-    groups: Any = None,
-    prior_scale: float | None = None,
-) -> Training:
-    given = {"y": y, "trials": trials, "offset": offset, "groups": groups}
-    features, matrix, given, index = _open(X, given, None)
+    X: Any, y: Any, family: Family, center: Any = "median", prior_scale: Any = None, **by_row: Any
+) -> Data:
+    """`by_row` may hold trials, offset and groups."""
+    encoding, matrix, given, index = _open(X, {"y": y} | by_row, None)
     rows = matrix.count if is_dask(X) else matrix.shape[0]
-    y, classes = read_response(given["y"], family, rows)
-    trials = read_trials(given["trials"], family, rows)
-    if trials is not None and (excess := (y > trials).sum()):
-        raise ValueError(f"y counts successes, but exceeds trials in {excess} of the rows.")
-    offset = None if offset is None else read_offset(given["offset"], rows)
-    groups, labels = (None, []) if groups is None else read_groups(given["groups"], rows)
-    check_response(y, family, offset)
-    center = features.by_name(center)
+    response = read_response(family, given, rows)
+    center = encoding.by_name(center)
     if is_dask(X):
         from bayesdrop._builders.data.partitions import design_over
 
-        design, matrix = design_over(matrix, center, features.entries)
+        design, matrix = design_over(matrix, center, encoding.entries)
     else:
-        design = Design.build(matrix, center, features.entries)
-    check_columns(design, matrix, features.names, prior_scale)
-    return Training(features, Inputs(design, trials, offset, groups, index), y, classes, labels)
+        design = Design.build(matrix, center, encoding.entries)
+    blocks: list[Block] = [feature_block(design, matrix, encoding.names, family, prior_scale)]
+    if given.get("groups") is not None:
+        places, labels = factorise(as_vector(given["groups"], "groups", rows), "groups")
+        blocks.append(Factor(name="group", labels=labels, values=places, scale=0.5))
+    if given.get("offset") is not None:
+        blocks.append(Offset(name="offset", values=response.offset))
+    return Data(encoding, Predictor(blocks), response, index)
 
 
-def read_inputs(
-    training: Training, X: Any, *, trials: Any = None, offset: Any = None, groups: Any = None
-) -> Inputs:
-    """New rows; without `X`, the training rows with any arguments that are given replaced."""
-    own, given = training.inputs, {"groups": groups, "trials": trials, "offset": offset}
+def feature_block(design: Design, X: Any, names: Any, family: Family, prior_scale: Any) -> Features:
+    """With the user's prior scale, or else the default. `X` holds the rows, or a sample."""
+    scale = read_prior_scale(prior_scale) or (10.0 if family.conjugate else 2.5)
+    features = Features(design=design, labels=names, scale=scale, standardised=prior_scale is None)
+    check_columns(features, X)
+    return features
+
+
+def read_prior_scale(prior_scale: Any) -> float | None:
+    if prior_scale is None:
+        return None
+    if not isinstance(prior_scale, Real) or not 0 < float(prior_scale) < np.inf:
+        raise ValueError(f"prior_scale must be None or a positive number, not {prior_scale!r}.")
+    return float(prior_scale)
+
+
+def read_inputs(data: Data, X: Any, **given: Any) -> tuple[Predictor, NDArray | None, Any]:
+    """The blocks, trials and index of new rows.
+
+    Without `X` they are the training rows, with any arguments that are given replaced.
+    """
+    (encoding, predictor, response, index), design = data, data.predictor.features.design
+    built_with = {"groups" if isinstance(block, Factor) else block.name for block in predictor}
+    built_with |= set() if response.trials is None else {"trials"}
     for name, values in given.items():
-        if getattr(own, name) is None and values is not None:
+        if name not in built_with and values is not None:
             raise ValueError(f"The model was built without {name}, so predict takes none.")
-        if getattr(own, name) is not None and values is None and X is not None:
+        if name in built_with and values is None and X is not None:
             raise ValueError(f"The model was built with {name}; pass {name}= for the new rows.")
     if X is None:
-        design, index, given = own.design, own.index, gather(given, own.design.rows)
+        given = gather(given, design.rows)
     else:
-        _, matrix, given, index = _open(X, given, training.features)
-        design = own.design.at(matrix if is_dask(X) else Rows.split(matrix))
-    rows, labels = design.shape[0], training.group_labels
-    return Inputs(
-        design,
-        own.trials if trials is None else read_trials(given["trials"], "binomial", rows),
-        own.offset if offset is None else read_offset(given["offset"], rows),
-        own.groups if groups is None else place_groups(given["groups"], rows, labels),
-        index,
-    )
+        _, matrix, given, index = _open(X, given, encoding)
+        design = design.at(matrix if is_dask(X) else Rows.split(matrix))
+    rows, blocks = design.shape[0], list(predictor.changed(0, design=design))
+    for place, block in enumerate(blocks):
+        if isinstance(block, Factor) and given.get("groups") is not None:
+            blocks[place] = replace(block, values=place_groups(given["groups"], rows, block.labels))
+        elif isinstance(block, Offset) and given.get("offset") is not None:
+            blocks[place] = replace(block, values=read_offset(given["offset"], rows))
+    trials = read_trials(given.get("trials"), rows)
+    return Predictor(blocks), response.trials if trials is None else trials, index
 
 
 def _open(
-    X: Any, given: dict[str, Any], features: Features | None
-) -> tuple[Features, Any, dict[str, Any], pd.Index | None]:
-    """The features, learned unless given; X encoded; the arguments in memory; and the index."""
+    X: Any, given: dict[str, Any], encoding: Encoding | None
+) -> tuple[Encoding, Any, dict[str, Any], pd.Index | None]:
+    """The encoding, learned unless given; X encoded; the arguments in memory; and the index."""
     if is_dask(X):
         from bayesdrop._builders.data.partitions import open_partitions
 
-        return open_partitions(X, given, features)
+        return open_partitions(X, given, encoding)
     table = Table(X)
-    if features is None:
-        features = Features.learn(table)
-        features.warn_of_misread_numbers([table.names[index] for index in table.categorical])
-    return features, features.encode(table), gather({"X": X} | given), None
+    if encoding is None:
+        encoding = Encoding.learn(table)
+        encoding.warn_of_misread_numbers([table.names[index] for index in table.categorical])
+    return encoding, encoding.encode(table), gather({"X": X} | given), None
 
 
 def gather(given: dict[str, Any], rows: Rows | None = None) -> dict[str, Any]:

@@ -4,48 +4,33 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import sparse
 
-from bayesdrop._regression.columns import dwarfed, is_constant
+from bayesdrop._families.family import Family
+from bayesdrop._families.response import Response
+from bayesdrop._regression.blocks import Features
+from bayesdrop._regression.columns import dwarfed
 from bayesdrop._regression.design import Design
-from bayesdrop._regression.problem import LOG_LINKED
 from bayesdrop._regression.rows import Matrix
 from bayesdrop.exceptions import _warn
 
 _LARGEST = 1e140  # Sums of squares, and their reciprocals, must fit a float64.
 _ROWS_CHECKED = 500
 _VALUES_CHECKED = 1_000_000
-_INTERCEPT_SD = 10.0
 
 
-def check_columns(
-    design: Design, X: Matrix, names: Sequence[Any], prior_scale: float | None = None
-) -> None:
+def check_columns(features: Features, X: Matrix) -> None:
     """`X` holds the design's rows, or a sample. A given `prior_scale` uses no column's unit."""
-    _check(X, design.mean, design.scale, "Column {!r} of X", names, prior_scale is None)
+    _check(X, features.design, "Column {!r} of X", features.labels, features.standardised)
 
 
-def check_response(y: NDArray, family: str, offset: NDArray | None = None) -> None:
-    shift = 0.0 if offset is None else offset
-    if family == "normal":
-        target = (y - shift)[:, None]
-        design = Design.build(target, None)
-        _check(target, design.mean, design.scale, "{}", ["y" if offset is None else "y − offset"])
-    elif family in LOG_LINKED:
-        level = y * np.exp(np.min(shift) - shift)
-        flat = is_constant(level.min(), level.max()) if family == "gamma" else not y.any()
-        if flat and len(y) > 1:
-            raise ValueError(
-                f"y does not vary, so family={family!r} has no "
-                f"{'spread' if family == 'gamma' else 'events'} to learn from. Check y, or add "
-                "rows in which it differs."
-            )
-    elif abs(np.mean(shift) - np.median(shift)) > _INTERCEPT_SD:
-        _warn(
-            f"Extreme values of offset move its mean to {np.mean(shift):.3g}, and the intercept's "
-            "prior with it. Correct them, or clip them: a logit of ±40 is already a certainty."
-        )
+def check_response(family: Family, response: Response) -> None:
+    family.check(response)
+    family.link.check(response)
+    if family.link.in_units_of_y:
+        target = (response.y - response.offset)[:, None]
+        name = "y − offset" if response.offset.any() else "y"
+        _check(target, Design.build(target, None), "{}", [name], True)
 
 
 def _sample(X: Matrix) -> Matrix:
@@ -56,9 +41,8 @@ def _sample(X: Matrix) -> Matrix:
     return X if size >= rows else X[np.random.default_rng(0).choice(rows, size, replace=False)]
 
 
-def _check(
-    X: Matrix, mean: NDArray, scale: NDArray, title: str, names: Sequence[Any], used: bool = True
-) -> None:
+def _check(X: Matrix, design: Design, title: str, names: Sequence[Any], used: bool) -> None:
+    mean, scale = design.mean, design.scale
     large = ~(np.maximum(np.abs(mean), scale) < _LARGEST)
     for j in np.flatnonzero(large | (used & (scale < 1 / _LARGEST))).tolist():
         raise ValueError(

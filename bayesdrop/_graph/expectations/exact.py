@@ -37,7 +37,9 @@ def recognise(term: DensityTerm, affine: AffineAnalysis) -> Likelihood:
     if isinstance(rv.owner.op, MinibatchRandomVariable):
         rv, scaling = rv.owner.inputs[0], get_scaling(rv.owner.inputs[1:], term.value.shape)
     op = rv.owner.op
-    family = next((f for f in FAMILIES.values() if f.distribution == getattr(op, "name", "")), None)
+    family = next(
+        (f for f in FAMILIES.values() if f.read and f.distribution == getattr(op, "name", "")), None
+    )
     if family is None:
         name = getattr(op, "_print_name", [op])[0]
         raise NotApplicable(f"its {name} distribution has no exact form")
@@ -51,7 +53,7 @@ def recognise(term: DensityTerm, affine: AffineAnalysis) -> Likelihood:
 
 
 def exact_logp(term: DensityTerm, affine: AffineAnalysis, *, as_normal: bool = False) -> Variable:
-    """The term's expected log density. With `as_normal` its predictor is normal, as in (10)."""
+    """The term's expected log density. With `as_normal` its predictor is taken as normal."""
     family, predictor, params, scaling = likelihood = recognise(term, affine)
     xp, y, shape = Symbolic(affine), as_float(term.value), shape_of(term.value)
     _check_data(term, likelihood, xp)

@@ -34,7 +34,7 @@ _BLOCK_ROWS = 8192
 
 def summed_logp(term: DensityTerm, affine: AffineAnalysis) -> Variable:
     family, predictor, params, scaling = recognise(term, affine)
-    if family.name != "normal" or term.data is None or np.prod(shape_of(params["sigma"])) != 1:
+    if not family.conjugate or term.data is None or np.prod(shape_of(params["sigma"])) != 1:
         raise NotApplicable("it is not a Normal with one σ and constant observations")
     xp, y, sigma = Symbolic(affine), as_float(term.data), params["sigma"].ravel()[0]
     [curve] = family.expand(xp, y, sigma).curves
@@ -45,7 +45,7 @@ def summed_logp(term: DensityTerm, affine: AffineAnalysis) -> Variable:
     for terms, weights, _ in affine.split(predictor, term.data.shape):
         squares += pt.dot(terms.odds * (terms.matrix**2).sum(axis=0), weights**2)
     total = term.data.size * family.log_density(xp, 0.0, 0.0, sigma) + curve.weight * squares
-    return pt.where(family.valid(xp, y, sigma), total, -np.inf) * scaling
+    return pt.where(family.valid(xp, y, sigma=sigma), total, -np.inf) * scaling
 
 
 def _compressed(residuals: Variable) -> Variable:

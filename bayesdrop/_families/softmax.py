@@ -1,4 +1,4 @@
-"""The categorical log-likelihood, averaged over masks by the Gaussian approximation (10).
+"""The categorical log-likelihood, averaged over masks by a Gaussian approximation.
 
 No exact form is known. Each row's vector of predictors is replaced by a normal one with the same
 mean and covariance, and the average is taken over fixed quasi-random points.
@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import linalg, special
 
-from bayesdrop._families.likelihood import Expected
+from bayesdrop._families.family import Expected
 from bayesdrop._kernel.laws import spread_uniforms
 from bayesdrop._kernel.terms import Terms
-from bayesdrop._regression.rows import squared
 
 # Added to every variance, so that a singular covariance has a smooth Cholesky factor. It lowers
 # a row's log-likelihood by less than half its own size.
@@ -34,7 +33,7 @@ def expected_log_softmax(
     contrasts, points = _contrasts_and_points(mu.shape[1])
     size = len(contrasts)
     u = terms.weights(w) @ contrasts.T
-    squares = squared(terms.matrix)
+    squares = terms.matrix**2
     products = (terms.odds[:, None, None] * u[:, :, None] * u[:, None, :]).reshape(len(u), -1)
     step = max(_VALUES_AT_ONCE // points.size, 1)
     covariance = (squares @ products).reshape(-1, size, size)

@@ -102,7 +102,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Features:
+class Encoding:
     """The columns that a model was built on, and how each becomes features."""
 
     columns: list[str]
@@ -122,7 +122,7 @@ class Features:
             raise ValueError(f"Two features of X would be named {repeated[0]!r}. Rename a column.")
 
     @classmethod
-    def learn(cls, table: Table) -> "Features":
+    def learn(cls, table: Table) -> "Encoding":
         if not table.rows or not table.names:
             shape = (table.rows, len(table.names))
             raise ValueError(f"X needs at least one row and one column; its shape is {shape}.")

@@ -1,0 +1,64 @@
+"""A builder's data as settings that JSON can hold and numeric arrays, and back."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from bayesdrop._builders.data.encoding import Encoding
+from bayesdrop._builders.data.reading import Data
+from bayesdrop._families.response import Response
+from bayesdrop._regression.blocks import Block, Factor, Features, Offset, Predictor
+from bayesdrop._regression.design import Design
+from bayesdrop._regression.rows import Rows
+
+_SUMMARIES, _CSR = ("center", "mean", "scale"), ("data", "indices", "indptr")
+
+
+def pack(data: Data) -> tuple[dict[str, Any], dict[str, NDArray]]:
+    features, response = data.predictor.features, data.response
+    if not features.design.rows.in_memory:
+        raise ValueError(
+            "A model built on a Dask collection cannot be saved, as the file holds X. Keep "
+            "the draws with idata.to_netcdf(path)."
+        )
+    settings: dict[str, Any] = {"features": asdict(data.encoding), "classes": response.classes}
+    settings |= {"rate": features.rate, "scale": features.scale, "group_rate": 0.0}
+    settings |= {"prior_scale": None if features.standardised else features.scale}
+    Z = features.design.matrix()
+    arrays = {f"Z_{part}": getattr(Z, part) for part in _CSR} if sparse.issparse(Z) else {"Z": Z}
+    arrays |= {name: getattr(features.design, name) for name in _SUMMARIES}
+    arrays |= {"y": response.y, "trials": response.trials}
+    settings["group_labels"] = []
+    for block in data.predictor[1:]:
+        arrays["groups" if isinstance(block, Factor) else block.name] = block.values
+        if isinstance(block, Factor):
+            settings |= {"group_rate": block.rate, "group_labels": block.labels}
+    return settings, {name: values for name, values in arrays.items() if values is not None}
+
+
+def unpack(settings: dict[str, Any], arrays: dict[str, NDArray]) -> Data:
+    encoding, y = Encoding(**settings["features"]), arrays["y"]
+    Z: Any = arrays.get("Z")
+    if Z is None:
+        parts = tuple(arrays[f"Z_{part}"] for part in _CSR)
+        Z = sparse.csr_array(parts, shape=(len(y), len(arrays["center"])))
+        Z.check_format()
+    center, mean, scale = (arrays[name] for name in _SUMMARIES)
+    features = Features(
+        design=Design(Rows.split(Z), center, mean, scale, encoding.entries),
+        labels=encoding.names,
+        standardised=settings.get("prior_scale") is None,
+        **{name: settings[name] for name in ("rate", "scale") if name in settings},
+    )
+    blocks: list[Block] = [features]
+    if "groups" in arrays:
+        labels, rate = settings["group_labels"], settings["group_rate"]
+        blocks.append(Factor(name="group", labels=labels, values=arrays["groups"], rate=rate))
+    if "offset" in arrays:
+        blocks.append(Offset(name="offset", values=arrays["offset"]))
+    offset = arrays.get("offset", np.zeros(len(y)))
+    response = Response(y, np.ones(len(y)), offset, arrays.get("trials"), settings["classes"])
+    return Data(encoding, Predictor(blocks), response)

@@ -1,0 +1,48 @@
+"""Measurements: y ~ N(h, σ), with an inverse-gamma prior on σ²."""
+
+import math
+from typing import Any
+
+from bayesdrop._families.family import Curve, Expansion, Family, Parameter
+from bayesdrop._families.response import IDENTITY, REAL
+
+SIGMA_SHAPE = 0.5
+_SIGMA_FLOOR = 1e-3  # The prior finds σ unlikely only below this share of y's sd.
+
+
+def sigma_rate(spread: float) -> float:
+    """With `SIGMA_SHAPE`, the inverse-gamma prior of σ² for a y of this sd."""
+    return SIGMA_SHAPE * (_SIGMA_FLOOR * spread) ** 2
+
+
+class _Sigma(Parameter):
+    """`mean` is the log of y's sd."""
+
+    def prior(self, pm: Any) -> Any:
+        spread = math.exp(self.mean)
+        return pm.CustomDist(
+            self.name,
+            SIGMA_SHAPE,
+            sigma_rate(spread),
+            dist=lambda a, b, size: pm.math.sqrt(pm.InverseGamma.dist(a, b, size=size)),
+            support_point=lambda sigma, size, a, b: pm.math.full_like(sigma, spread),
+            class_name="RootInverseGamma",
+            default_transform=pm.distributions.transforms.log,
+        )
+
+
+FAMILY = Family(
+    "normal",
+    REAL,
+    IDENTITY,
+    log_density=lambda xp, y, h, sigma: (
+        -(((y - h) / sigma) ** 2 + math.log(2 * math.pi)) / 2 - xp.log(sigma)
+    ),
+    draw=lambda rng, mu, sigma: rng.standard_normal(mu.shape) * sigma + mu,
+    observe=lambda pm, h, sigma, **data: pm.Normal("y", h, sigma, **data),
+    parameters=lambda response: [_Sigma("sigma", math.log(response.spread))],
+    expand=lambda xp, y, sigma: Expansion(0.0, [Curve("square", -0.5 / sigma**2, shift=-y)]),
+    distribution="normal",
+    read=lambda xp, mu, sigma: (mu, {"sigma": sigma}),
+    conjugate=True,
+)

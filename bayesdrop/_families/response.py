@@ -1,0 +1,99 @@
+"""The observations, the values that they may take, and the links that lead to them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import special
+
+from bayesdrop.exceptions import _warn
+
+MOST_CLASSES = 100
+INTERCEPT_SD = 10.0
+
+
+@dataclass(frozen=True)
+class Response:
+    """y, and what else is known of each row before a fit."""
+
+    y: NDArray  # floats; a class is coded by its place in `classes`
+    weights: NDArray  # positive; a row of weight k counts as k rows
+    offset: NDArray
+    trials: NDArray | None = None
+    classes: list[Any] | None = None
+
+    def average(self, values: Any) -> float:
+        return float(np.average(values, weights=self.weights))
+
+    @cached_property
+    def class_counts(self) -> NDArray:
+        return np.bincount(self.y.astype(int), self.weights, len(self.classes or []))
+
+    @cached_property
+    def spread(self) -> float:
+        """The sd of y − offset, or its size if it is constant."""
+        target = self.y - self.offset
+        if np.ptp(target) == 0:
+            return float(abs(target[0])) or 1.0
+        return self.average((target - self.average(target)) ** 2) ** 0.5
+
+
+class Support(NamedTuple):
+    """The values that y may take, which also say how a user's column is read."""
+
+    words: str  # as in "y must be positive"
+    contains: Callable[[Any], Any]  # of an array or a PyTensor variable
+    whole: bool = False
+    classes: range | None = None  # If y holds labels, how many distinct ones it may have.
+    ordered: bool = False
+
+
+REAL = Support("finite", lambda y: True)
+POSITIVE = Support("positive", lambda y: y > 0)
+COUNTS = Support("counts", lambda y: y >= 0, whole=True)
+BINARY = Support("0 or 1", lambda y: (y >= 0) & (y <= 1), whole=True, classes=range(2, 3))
+
+
+class Link(NamedTuple):
+    """The scale on which the predictor lives."""
+
+    inverse: Callable[[NDArray], NDArray]
+    # About the predictor of a fit with no features: the centre of the intercept's prior.
+    level: Callable[[Response], Any]
+    # Warns of data for which that centre is of no use.
+    check: Callable[[Response], None] = lambda response: None
+    in_units_of_y: bool = False  # If so, the default priors follow the spread of y.
+
+
+def _log_level(r: Response) -> float:
+    return np.log(r.weights @ r.y or 0.5) - special.logsumexp(r.offset, b=r.weights)
+
+
+def _logit_level(r: Response) -> float:
+    tries = r.weights.sum() if r.trials is None else r.weights @ r.trials
+    return special.logit((r.weights @ r.y + 0.5) / (tries + 1)) - r.average(r.offset)
+
+
+def _check_events(r: Response) -> None:
+    if len(r.y) > 1 and not r.y.any():
+        _warn(
+            "y does not vary: it is 0 in every row, so only the prior keeps the fitted mean "
+            "above 0. Check y, or add rows in which it differs."
+        )
+
+
+def _check_offset(r: Response) -> None:
+    if abs(np.mean(r.offset) - np.median(r.offset)) > INTERCEPT_SD:
+        _warn(
+            f"Extreme values of offset move its mean to {np.mean(r.offset):.3g}, and the "
+            "intercept's prior with it. Correct them, or clip them: a logit of ±40 is already a "
+            "certainty."
+        )
+
+
+IDENTITY = Link(lambda h: h, lambda r: r.average(r.y - r.offset), in_units_of_y=True)
+LOG = Link(np.exp, _log_level, _check_events)
+LOGIT = Link(special.expit, _logit_level, _check_offset)

@@ -1,0 +1,134 @@
+"""A predictor as a sum of blocks: the features, the effects of each factor, and an offset.
+
+    h = intercept + center·w + (X − center)·w̃ + Σ effect̃[group] + offset
+
+A tilde marks a thinned value, such as w̃ = w·m/p for a mask m that keeps with probability p.
+"""
+
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bayesdrop._families.family import Shapes
+from bayesdrop._regression.design import Design
+
+# Draws of each variable, along the first axis.
+type Variables = dict[str, NDArray]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block:
+    """Coefficients with one dropout rate and one scale of their normal prior. Here, none."""
+
+    name: str
+    labels: Any = ()  # one for each coefficient
+    values: Any = None  # one for each row
+    rate: float = 0.0
+    scale: float = 1.0
+
+    def shapes(self) -> Shapes:
+        """Its variables in the posterior, the coefficients first."""
+        return {}
+
+    def prior_sd(self, unit: float) -> NDArray:
+        """Of each coefficient, where `unit` is a large change in the predictor."""
+        return np.full(len(self.labels), self.scale * unit)
+
+    def appended_to(self, design: Design) -> Design:
+        return design
+
+    def term(self, draws: Variables, dropout: bool, rng: np.random.Generator) -> tuple[Any, Any]:
+        """Its share of h, as (draws, rows): what was fitted, and what new groups add to that."""
+        raise NotImplementedError
+
+    def _thinning(self, shape: tuple[int, ...], rng: np.random.Generator) -> NDArray:
+        return (rng.random(shape) >= self.rate) / (1 - self.rate)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features(Block):
+    design: Design
+    name: str = "feature"
+    standardised: bool = True  # whether `scale` is per unit of each column, or in the data's own
+
+    def shapes(self) -> Shapes:
+        return {"w": {self.name: self.labels}, "intercept": {}}
+
+    def prior_sd(self, unit: float) -> NDArray:
+        if self.standardised:
+            return super().prior_sd(unit) / self.design.scale
+        return super().prior_sd(1.0)
+
+    def term(self, draws: Variables, dropout: bool, rng: np.random.Generator) -> tuple[Any, Any]:
+        design, w = self.design, np.moveaxis(draws["w"], 0, 1)
+        level = draws["intercept"] + np.tensordot(design.center, w, 1)
+        if dropout and self.rate:  # Each draw gets one mask, shared by all rows.
+            mask = self._thinning((design.entries[-1] + 1, w.shape[1]), rng)[design.entries]
+            w = w * (mask if w.ndim == 2 else mask[..., None])
+        flat = np.ascontiguousarray(w).reshape(len(w), -1)
+        h = design.rows.join(lambda Z: Z @ flat).reshape(design.shape[0], *w.shape[1:])
+        h += level
+        return np.ascontiguousarray(np.moveaxis(h, 0, 1)), 0.0
+
+
+class Factor(Block):
+    """A varying intercept. `values` are places among the `labels`, or past them for new groups.
+
+    The model gives the effects' sd a prior, so `scale` only stands in for it during a search.
+    """
+
+    effect = property(lambda self: f"{self.name}_effect")
+    sd = property(lambda self: f"{self.name}_sd")
+
+    def shapes(self) -> Shapes:
+        return {self.effect: {self.name: self.labels}, self.sd: {}}
+
+    def appended_to(self, design: Design) -> Design:
+        return design.with_groups(self.values, len(self.labels))
+
+    def term(self, draws: Variables, dropout: bool, rng: np.random.Generator) -> tuple[Any, Any]:
+        fitted, places = draws[self.effect], self.values
+        count, known = fitted.shape
+        new = rng.standard_normal((count, max(places.max(initial=0) + 1 - known, 0)))
+        effects = np.hstack([fitted, draws[self.sd][:, None] * new])
+        if dropout and self.rate:
+            effects *= self._thinning(effects.shape, rng)
+        by_row = effects[:, places]
+        return by_row * (places < known), by_row * (places >= known) if new.size else 0.0
+
+
+class Offset(Block):
+    def term(self, draws: Variables, dropout: bool, rng: np.random.Generator) -> tuple[Any, Any]:
+        return self.values, 0.0
+
+
+class Predictor(tuple[Block, ...]):
+    """The blocks, of which the features come first."""
+
+    @property
+    def features(self) -> Features:
+        return self[0]  # type: ignore[return-value]
+
+    @property
+    def factors(self) -> list[Factor]:
+        return [block for block in self if isinstance(block, Factor)]
+
+    @property
+    def rates(self) -> NDArray:
+        """Of each column of `design`."""
+        return np.repeat([block.rate for block in self], [len(block.labels) for block in self])
+
+    @property
+    def odds(self) -> NDArray:
+        """The variance of each column's m/p."""
+        return self.rates / (1 - self.rates)
+
+    def design(self) -> Design:
+        """The columns of all the blocks, side by side."""
+        return reduce(lambda design, block: block.appended_to(design), self, self.features.design)
+
+    def changed(self, place: int, **changes: Any) -> Self:
+        return type(self)(replace(b, **changes) if k == place else b for k, b in enumerate(self))

@@ -1,0 +1,141 @@
+"""Every registered family goes through the whole workflow, and nothing else knows its name."""
+
+import ast
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pymc as pm
+import pytest
+import xarray as xr
+from scipy import special, stats
+
+import bayesdrop as bd
+from bayesdrop._families.family import FAMILIES, Curve, Expansion, Family, Parameter
+from bayesdrop._families.response import LOG, POSITIVE
+from bayesdrop._inference.methods import OPTIONS
+from bayesdrop._regression.objective import LogPosterior
+from tests.builders.data import draws_of, table
+
+# The reciprocal of a gamma variable with the mean exp(−h). Its shape is written as a product, to
+# have two further parameters, one on each scale.
+INVERSE_GAMMA = Family(
+    "inverse_gamma",
+    POSITIVE,
+    LOG,
+    log_density=lambda xp, y, h, size, share: (
+        size * share * (xp.log(size * share) + h - xp.log(y) - xp.exp(h) / y)
+        - xp.gammaln(size * share)
+        - xp.log(y)
+    ),
+    draw=lambda rng, m, size, share: m * size * share / rng.gamma(size * share, 1 + 0 * m),
+    observe=lambda pm, h, size, share, **data: pm.InverseGamma(
+        "y", size * share, size * share * pm.math.exp(h), **data
+    ),
+    parameters=lambda response: [Parameter("size", 2, 1), Parameter("share", 0.5, 0.3, "logit")],
+    expand=lambda xp, y, size, share: Expansion(
+        size * share, [Curve("exp", -size * share, -xp.log(y))]
+    ),
+    distribution="invgamma",
+    read=lambda xp, a, b: (xp.log(b) - xp.log(a), {"size": a, "share": 1.0}),
+)
+NAMES = [*FAMILIES, INVERSE_GAMMA.name]
+QUICK = {"chains": 1, "random_seed": 0, "progressbar": False}
+
+
+@pytest.fixture(autouse=True)
+def registered(monkeypatch):
+    monkeypatch.setitem(FAMILIES, INVERSE_GAMMA.name, INVERSE_GAMMA)
+
+
+def data(family):
+    return table("gamma" if family == INVERSE_GAMMA.name else family, rows=150, columns=2)
+
+
+@pytest.mark.filterwarnings("ignore:method='.*' approximates", "ignore:.*Gaussian approximation")
+@pytest.mark.parametrize("family", NAMES)
+def test_search_fit_predict_loo_and_save(family, tmp_path):
+    X, y, arguments = data(family)
+    glm = bd.GLM(X, y, family=family, **arguments)
+    idata = glm.fit(500, method="laplace", **QUICK)
+    # The two differ by the noise of the folds, and by averaging over the posterior.
+    assert glm.loo(idata).elpd == pytest.approx(glm.rate_selection.table.elpd.max(), rel=0.03)
+    glm.save(tmp_path / "model.nc", idata)
+    expected = glm.predict(idata, X, random_seed=0, **arguments)
+    for other, draws in (bd.load(tmp_path / "model.nc"), (pickle.loads(pickle.dumps(glm)), idata)):
+        xr.testing.assert_equal(other.predict(draws, X, random_seed=0, **arguments), expected)
+    drawn = draws_of(expected, "y", "predictions")
+    assert np.all(FAMILIES[family].support.contains(drawn))
+    low, high = np.quantile(drawn, [0.05, 0.95], axis=0)
+    assert np.mean((low <= y) & (y <= high)) > 0.9 - 4 * np.sqrt(0.09 / len(y))
+
+
+@pytest.mark.filterwarnings("ignore::bayesdrop.exceptions.DropoutWarning")
+@pytest.mark.parametrize("family", NAMES)
+def test_every_method_finds_the_same_coefficients(family):
+    X, y, arguments = data(family)
+    glm = bd.GLM(X, y, family=family, rate=0.2, prior_scale=1, **arguments)
+    reference = draws_of(glm.fit(2000, method="laplace", **QUICK))
+    for method, options in OPTIONS.items():
+        short = {"tune": 150} if "tune" in options else {}
+        if method == "split_hmc" and FAMILIES[family].per_class:
+            with pytest.raises(bd.exceptions.UnsupportedModelError):
+                glm.fit(method=method)
+            continue
+        w = draws_of(glm.fit(150, method=method, **short, **QUICK))
+        # Four standard errors at 30 effective draws.
+        assert np.all(abs(w.mean(0) - reference.mean(0)) < 0.75 * reference.std(0)), method
+
+
+def test_parameters_on_both_scales_have_one_density_in_the_fast_path_and_the_model():
+    X, y, _ = data(INVERSE_GAMMA.name)
+    glm = bd.GLM(X, y, family=INVERSE_GAMMA.name, rate=0, prior_scale=1)
+    density = LogPosterior(glm._problem, glm._data.predictor)
+    model = pm.model.transform.conditioning.remove_value_transforms(bd.without_dropout(glm.model))
+    logp = model.compile_logp(mode="FAST_COMPILE")
+
+    def by_hand(point):
+        h, size, share = point[0] + (X - X.mean(0)) @ point[1:3], np.exp(point[3]), point[4]
+        a = size * special.expit(share)
+        prior = stats.norm.logpdf(point, [np.log(y.mean()), 0, 0, 2, 0.5], [10, 1, 1, 1, 0.3])
+        return stats.invgamma.logpdf(y, a, scale=a * np.exp(h)).sum() + prior.sum()
+
+    gaps = []
+    for point in np.random.default_rng(0).normal(size=(3, 5)):
+        steps = 1e-6 * np.eye(5)
+        slopes = [(by_hand(point + e) - by_hand(point - e)) / 2e-6 for e in steps]
+        np.testing.assert_allclose(density(point).gradient, slopes, rtol=1e-5)
+        size, share = np.exp(point[3]), special.expit(point[4])
+        named = {"w": point[1:3], "intercept": point[0] - X.mean(0) @ point[1:3]}
+        in_model = logp(named | {"size": size, "share": share}) + np.log(size * share * (1 - share))
+        assert in_model == pytest.approx(by_hand(point))
+        gaps.append(density(point).value - by_hand(point))
+    assert np.ptp(gaps) < 1e-6
+
+
+def compared_names(source):
+    tests = (n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Compare | ast.MatchValue))
+    constants = (n.value for test in tests for n in ast.walk(test) if isinstance(n, ast.Constant))
+    return [value for value in constants if value in FAMILIES]
+
+
+def test_nothing_outside_the_families_compares_a_familys_name():
+    assert compared_names("a = f.name == 'gamma' or f in ('poisson', 3)") == ["gamma", "poisson"]
+    paths = [p for p in Path(bd.__file__).parent.rglob("*.py") if "_families" not in p.parts]
+    found = {path.name: compared_names(path.read_text(encoding="utf-8")) for path in paths}
+    assert "glm.py" in found
+    assert {name: names for name, names in found.items() if names} == {}
+
+
+def test_the_estimators_fit_and_predict_without_pymc():
+    code = (
+        "import sys, numpy as np\n"
+        "from bayesdrop.sklearn import BayesianDropoutClassifier, BayesianDropoutRegressor\n"
+        "X = np.random.default_rng(0).normal(size=(30, 2))\n"
+        "BayesianDropoutRegressor().fit(X, X[:, 0]).predict(X, return_std=True)\n"
+        "BayesianDropoutClassifier(0.2).fit(X, X[:, 0] > 0).predict_proba(X)\n"
+        "print(sorted({'pymc', 'pytensor', 'numpy'} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "['numpy']"
