@@ -22,6 +22,7 @@ nav:
   - limits.md
   - api.md
   - architecture.md
+  - extending.md
 plugins:
   - search
   - mkdocstrings:

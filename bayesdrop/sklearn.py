@@ -18,11 +18,10 @@ from bayesdrop._families.family import FAMILIES
 from bayesdrop._families.response import Response
 from bayesdrop._regression.blocks import Predictor
 from bayesdrop._regression.conjugate import Conjugate
-from bayesdrop._regression.curvature import Curvature
 from bayesdrop._regression.design import Design
 from bayesdrop._regression.mode import fit_mode
 from bayesdrop._regression.objective import LogPosterior
-from bayesdrop._regression.precision import Tall
+from bayesdrop._regression.precision import Curvature, Tall
 from bayesdrop._regression.problem import Problem
 from bayesdrop._regression.rows import LARGEST_FACTOR
 
@@ -99,6 +98,10 @@ class BayesianDropoutRegressor(RegressorMixin, _Estimator):
     rate_selection_ : RateSelection or None
         With ``rate="cv"``, the score of every rate.
 
+    See Also
+    --------
+    bayesdrop.GLM : The same model, with draws from its posterior.
+
     Examples
     --------
     >>> from bayesdrop.sklearn import BayesianDropoutRegressor
@@ -163,6 +166,14 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
     rate_ : float
     rate_selection_ : RateSelection or None
         With ``rate="cv"``, the score of every rate.
+
+    See Also
+    --------
+    bayesdrop.GLM : The same model, with draws from its posterior.
+
+    References
+    ----------
+    MacKay (1992), The evidence framework applied to classification networks.
 
     Examples
     --------

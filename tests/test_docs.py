@@ -56,7 +56,7 @@ def test_a_public_name_has_an_example_that_holds_and_is_in_the_reference(name):
 
 
 def test_the_family_that_the_manual_adds_is_exact(monkeypatch):
-    monkeypatch.setitem(FAMILIES, "geometric", run(ROOT / "docs/architecture.md")["geometric"])
+    monkeypatch.setitem(FAMILIES, "geometric", run(ROOT / "docs/extending.md")["geometric"])
     with pm.Model():
         pm.Geometric("y", pm.math.sigmoid(bd.Dropout("t", pm.Flat("w"), 0.3)), observed=4)
         row, _ = rows_and_gradient(bd.average_masks(expectation="exact"), {"w": 0.8})

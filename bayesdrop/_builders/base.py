@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from bayesdrop._builders import storage
 from bayesdrop._builders.data.reading import Data, read_inputs
 from bayesdrop._builders.data.values import Label
-from bayesdrop._builders.limits import check_size
+from bayesdrop._builders.limits import check_rows
 from bayesdrop._builders.mark import check_mark
 from bayesdrop._builders.packing import pack, unpack
 from bayesdrop._families.family import FAMILIES, Family
@@ -159,12 +159,8 @@ class Builder:
         rng: Any,
     ) -> Variables:
         family, classes = self._family, len(self.classes or [])
-        count, rows = len(draws["w"]), predictor.features.design.shape[0]
-        check_size(
-            f"{count:,} predictions for each of {rows:,} rows",
-            2 * count * rows * (classes if classes > 2 or family.per_class else 1),
-            "Predict fewer rows at a time, or thin the draws: idata.isel(draw=slice(100)).",
-        )
+        width = classes if classes > 2 or family.per_class else 1
+        check_rows(len(draws["w"]), predictor.features.design.shape[0], 2 * width)
         h, unseen = self._predict_h(predictor, draws, dropout, rng)
         rescaled = family.conjugate and noise == "loo" and not dropout
         middle = h.mean(axis=0) + unseen if rescaled else None

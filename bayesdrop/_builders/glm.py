@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from bayesdrop._builders.base import Builder
 from bayesdrop._builders.cross_validation import choose_rate, read_rate
 from bayesdrop._builders.data.reading import read_training
-from bayesdrop._builders.limits import check_draws, check_size
+from bayesdrop._builders.limits import check_draws, check_rows
 from bayesdrop._builders.mark import ATTRIBUTE, make_mark
 from bayesdrop._families.family import FAMILIES, coords_of
 from bayesdrop._graph.choices import EXPECTATIONS
@@ -21,8 +21,8 @@ from bayesdrop._inference.methods import METHODS
 from bayesdrop._inference.results import Seed, check_choice
 from bayesdrop._regression.blocks import Predictor, Variables
 from bayesdrop._regression.conjugate import Conjugate
+from bayesdrop._regression.laplace import laplace_draws
 from bayesdrop._regression.objective import Likelihood
-from bayesdrop._regression.posterior import conjugate_draws, laplace_draws
 from bayesdrop._regression.problem import Problem
 from bayesdrop._workflow.rate_selection import RateSelection
 from bayesdrop.exceptions import ApproximationWarning, UnsupportedModelError, _warn
@@ -273,12 +273,10 @@ class GLM(Builder):
                 "corrects it; expectation='gaussian' accepts it.",
                 ApproximationWarning,
             )
-        if family.conjugate:
-            draws, attrs = conjugate_draws(
-                problem, self._conjugate, method == "laplace", count, rng
-            )
-        else:
+        if method == "laplace":
             draws, attrs = laplace_draws(problem, self._data.predictor, gaussian, count, rng)
+        else:
+            draws, attrs = self._conjugate.draw(count, rng), {}
         return results.make_result(
             draws,
             chains=chains,
@@ -299,12 +297,8 @@ class GLM(Builder):
 
     def _pointwise(self, draws: Variables, gaussian: bool) -> list[NDArray]:
         problem, predictor = self._problem, self._data.predictor
-        points, rows = problem.as_points(predictor, draws), problem.design.shape[0]
-        check_size(
-            f"Leave-one-out for {len(points):,} draws and {rows:,} rows",
-            6 * len(points) * rows,
-            "Thin the draws, or read the held-out scores in .rate_selection of rate='cv'.",
-        )
+        check_rows(len(draws["w"]), problem.design.shape[0], 6)
+        points = problem.as_points(predictor, draws)
         return [Likelihood(problem, r, gaussian).pointwise(points) for r in (predictor.rates, None)]
 
     def _noise_factor(self, draws: Variables) -> float:

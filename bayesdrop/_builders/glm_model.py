@@ -12,8 +12,7 @@ from bayesdrop._builders.transforms import PartlyCentred, Standardised, Whitened
 from bayesdrop._families.family import coords_of
 from bayesdrop._graph.node import Dropout
 from bayesdrop._regression.blocks import Factor, Predictor
-from bayesdrop._regression.curvature import Curvature
-from bayesdrop._regression.precision import Tall
+from bayesdrop._regression.precision import Curvature, Tall
 from bayesdrop._regression.problem import GROUP_SD_SCALE, Problem
 from bayesdrop.exceptions import UnsupportedModelError
 

@@ -8,7 +8,7 @@ from bayesdrop._regression.problem import Problem
 MOST_VALUES = 500_000_000  # 4 GB of float64
 
 
-def check_size(what: str, values: int, cure: str) -> None:
+def check_size(what: str, values: float, cure: str) -> None:
     if values > MOST_VALUES:
         raise ValueError(
             f"{what} would take {values * 8 / 1e9:,.1f} GB; the limit is "
@@ -18,11 +18,14 @@ def check_size(what: str, values: int, cure: str) -> None:
 
 def check_draws(count: int, shapes: Shapes) -> None:
     size = sum(prod(map(len, dims.values())) for dims in shapes.values())
-    check_size(
-        f"{count:,} draws of {size:,} parameters",
-        count * size,
-        "Ask for fewer draws, with chains=1.",
-    )
+    cure = "Ask for fewer draws, with chains=1."
+    check_size(f"{count:,} draws of {size:,} parameters", count * size, cure)
+
+
+def check_rows(draws: int, rows: int, copies: float) -> None:
+    """For predictions and leave-one-out, which hold several arrays of draws × rows."""
+    cure = "Thin the draws, as in idata.isel(draw=slice(100)), or predict fewer rows at a time."
+    check_size(f"{draws:,} draws for each of {rows:,} rows", copies * draws * rows, cure)
 
 
 def check_classes(problem: Problem) -> None:

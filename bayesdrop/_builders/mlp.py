@@ -14,7 +14,7 @@ from bayesdrop._builders.base import Builder, by_chain
 from bayesdrop._builders.cross_validation import read_rate
 from bayesdrop._builders.data.reading import read_prior_scale, read_training
 from bayesdrop._builders.data.values import is_dask
-from bayesdrop._builders.limits import check_draws, check_size
+from bayesdrop._builders.limits import check_draws, check_rows, check_size
 from bayesdrop._builders.mark import make_mark
 from bayesdrop._builders.network import Draw, Network
 from bayesdrop._families.family import FAMILIES
@@ -197,10 +197,8 @@ class MLP(Builder):
         return self._forward(_inputs(predictor), draws, rng if dropout else None), 0.0
 
     def _forward(self, inputs: Any, draws: Variables, rng: Any = None) -> NDArray:
-        check_size(
-            f"{len(draws['w']):,} predictions for each of {inputs.shape[0]:,} rows",
-            (4 * len(draws["w"]) + max(self._network.hidden)) * inputs.shape[0],
-            "Use fewer rows at a time, or thin the draws: idata.isel(draw=slice(100)).",
+        check_rows(
+            len(draws["w"]), inputs.shape[0], 4 + max(self._network.hidden) / len(draws["w"])
         )
         return np.array([self._network.predictor(inputs, draw, rng) for draw in _each(draws)])
 

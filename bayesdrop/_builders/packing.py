@@ -10,7 +10,7 @@ from scipy import sparse
 from bayesdrop._builders.data.encoding import Encoding
 from bayesdrop._builders.data.reading import Data
 from bayesdrop._families.response import Response
-from bayesdrop._regression.blocks import Block, Factor, Features, Offset, Predictor
+from bayesdrop._regression.blocks import Block, Factor, Features, Predictor
 from bayesdrop._regression.design import Design
 from bayesdrop._regression.rows import Rows
 
@@ -58,7 +58,7 @@ def unpack(settings: dict[str, Any], arrays: dict[str, NDArray]) -> Data:
         labels, rate = settings["group_labels"], settings["group_rate"]
         blocks.append(Factor(name="group", labels=labels, values=arrays["groups"], rate=rate))
     if "offset" in arrays:
-        blocks.append(Offset(name="offset", values=arrays["offset"]))
+        blocks.append(Block(name="offset", values=arrays["offset"]))
     offset = arrays.get("offset", np.zeros(len(y)))
     response = Response(y, np.ones(len(y)), offset, arrays.get("trials"), settings["classes"])
     return Data(encoding, Predictor(blocks), response)

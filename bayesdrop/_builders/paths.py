@@ -7,7 +7,9 @@ import numpy as np
 
 from bayesdrop._builders.glm import GLM
 from bayesdrop._kernel.laws import check_rate
-from bayesdrop._regression.posterior import mode
+from bayesdrop._regression.conjugate import Conjugate
+from bayesdrop._regression.mode import fit_mode
+from bayesdrop._regression.objective import LogPosterior
 from bayesdrop._workflow.plots import draw_paths
 
 _POINTS = 19
@@ -32,6 +34,11 @@ def plot_paths(glm: GLM, rates: Sequence[float] | None = None, *, axes: Any = No
     -------
     pair of matplotlib.axes.Axes
 
+    Raises
+    ------
+    ValueError
+        If the model has groups, or several coefficients for each feature.
+
     Examples
     --------
     >>> import bayesdrop as bd
@@ -46,9 +53,9 @@ def plot_paths(glm: GLM, rates: Sequence[float] | None = None, *, axes: Any = No
     rows, columns = problem.design.shape
 
     def at(**setting: float) -> np.ndarray:
-        return (
-            mode(problem, predictor.changed(0, **setting))[1 : columns + 1] * problem.design.scale
-        )
+        fit = problem, predictor.changed(0, **setting)
+        mode = Conjugate(*fit).mean if problem.family.conjugate else fit_mode(LogPosterior(*fit))[0]
+        return mode[1 : columns + 1] * problem.design.scale
 
     grid = np.linspace(0, 0.9, _POINTS) if rates is None else np.unique(check_rate(rates, "rates"))
     # From the model's own prior to one that outweighs the data ten times.

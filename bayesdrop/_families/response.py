@@ -51,7 +51,7 @@ class Support(NamedTuple):
     ordered: bool = False
 
 
-REAL = Support("finite", lambda y: True)
+REAL = Support("finite", lambda y: np.array(True))
 POSITIVE = Support("positive", lambda y: y > 0)
 COUNTS = Support("counts", lambda y: y >= 0, whole=True)
 BINARY = Support("0 or 1", lambda y: (y >= 0) & (y <= 1), whole=True, classes=range(2, 3))

@@ -21,7 +21,10 @@ type Variables = dict[str, NDArray]
 
 @dataclass(frozen=True, kw_only=True)
 class Block:
-    """Coefficients with one dropout rate and one scale of their normal prior. Here, none."""
+    """Coefficients with one dropout rate and one scale of their normal prior.
+
+    As it stands it has none, and its `values` are added to h: that is an offset.
+    """
 
     name: str
     labels: Any = ()  # one for each coefficient
@@ -42,7 +45,7 @@ class Block:
 
     def term(self, draws: Variables, dropout: bool, rng: np.random.Generator) -> tuple[Any, Any]:
         """Its share of h, as (draws, rows): what was fitted, and what new groups add to that."""
-        raise NotImplementedError
+        return self.values, 0.0
 
     def _thinning(self, shape: tuple[int, ...], rng: np.random.Generator) -> NDArray:
         return (rng.random(shape) >= self.rate) / (1 - self.rate)
@@ -98,11 +101,6 @@ class Factor(Block):
             effects *= self._thinning(effects.shape, rng)
         by_row = effects[:, places]
         return by_row * (places < known), by_row * (places >= known) if new.size else 0.0
-
-
-class Offset(Block):
-    def term(self, draws: Variables, dropout: bool, rng: np.random.Generator) -> tuple[Any, Any]:
-        return self.values, 0.0
 
 
 class Predictor(tuple[Block, ...]):

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayesdrop._families.normal import SIGMA_SHAPE, sigma_rate
-from bayesdrop._regression.blocks import Predictor
+from bayesdrop._regression.blocks import Predictor, Variables
 from bayesdrop._regression.precision import Tall
 from bayesdrop._regression.problem import Problem
 
@@ -42,13 +42,13 @@ class Conjugate:
         self.shape = SIGMA_SHAPE + self._total / 2
         self.rate = sigma_rate(self._spread) + self._spread**2 * (self._squares + penalty) / 2
 
-    def draw(self, count: int, rng: np.random.Generator) -> tuple[NDArray, NDArray]:
-        """Independent draws of θ, one in each row, and of σ."""
+    def draw(self, count: int, rng: np.random.Generator) -> Variables:
+        """Independent draws."""
         sigma = np.sqrt(self.rate / rng.gamma(self.shape, size=count))
         theta, _ = self.precision.draw(count, rng)
         theta *= sigma[:, None]
         theta += self.mean
-        return theta, sigma
+        return self._problem.coefficients(theta) | {"sigma": sigma}
 
     def draw_laplace(
         self, count: int, rng: np.random.Generator

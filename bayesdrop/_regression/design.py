@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from bayesdrop._regression.columns import Moments, medians
-from bayesdrop._regression.rows import Matrix, Rows, dense, scale_rows, squared, stack
+from bayesdrop._regression.rows import Matrix, Rows, dense, scale_rows, stack
 
 
 @dataclass(frozen=True)
@@ -29,25 +29,23 @@ class Design:
         cls,
         X: Matrix,
         center: Any = "median",
-        entries: NDArray | None = None,
+        entries: Any = None,
         weights: NDArray | None = None,
+        rows: Rows | None = None,
     ) -> "Design":
-        """From a finite matrix, dense or canonical CSR, of any real dtype."""
-        weights = np.ones(X.shape[0]) if weights is None else weights
-        center = check_center(center, X.shape[1], sparse.issparse(X))
-        median = medians(X, weights) if isinstance(center, str) and center == "median" else None
-        return cls.from_rows(Rows.split(X), center, median, entries, weights)
+        """From a finite matrix, dense or canonical CSR, of any real dtype.
 
-    @classmethod
-    def from_rows(
-        cls, X: Rows, center: Any, median: Any, entries: NDArray | None, weights: NDArray
-    ) -> "Design":
-        moments = Moments.of(X, weights)
-        mean = moments.mean
-        entries = np.arange(len(mean)) if entries is None else entries
-        if isinstance(center, str):
-            center = mean if center == "mean" else _commonest_levels(median, mean, entries)
-        return cls(X.apply(partial(_subtract, center)), center, mean, moments.scale(), entries)
+        Given `rows`, it is those that make the design, and `X` is a sample of them for the median.
+        """
+        rows, center = rows or Rows.split(X), _check_center(center, X.shape[1], sparse.issparse(X))
+        weights = np.ones(rows.count) if weights is None else weights
+        entries = np.arange(X.shape[1]) if entries is None else entries
+        moments = Moments.of(rows, weights)
+        if isinstance(center, str) and center == "median":
+            center = _commonest_levels(medians(X, weights[: X.shape[0]]), moments.mean, entries)
+        center = moments.mean if isinstance(center, str) else center
+        Z = rows.apply(partial(_subtract, center))
+        return cls(Z, center, moments.mean, moments.scale(), entries)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -106,7 +104,7 @@ class Design:
         return diagonal, blocks
 
 
-def check_center(center: Any, columns: int, is_sparse: bool) -> Any:
+def _check_center(center: Any, columns: int, is_sparse: bool) -> Any:
     """``"median"``, ``"mean"``, or one number for each column."""
     if center is None:
         return np.zeros(columns)
@@ -176,4 +174,4 @@ def _block_gram(shift: NDArray, Z: Matrix, weights: NDArray, y: NDArray | None) 
 
 def _block_penalty(runs: list[slice], Z: Matrix, weights: NDArray) -> list[NDArray]:
     levels = (Z[:, run] for run in runs)
-    return [weights @ squared(Z), *(dense(z.T @ scale_rows(z, weights)) for z in levels)]
+    return [weights @ Z**2, *(dense(z.T @ scale_rows(z, weights)) for z in levels)]

@@ -1,17 +1,19 @@
 """Draws from Laplace's approximation to a GLM's dropout posterior, at any width."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bayesdrop._numerics.laplace import laplace, standardise
 from bayesdrop._numerics.normal import Normal
-from bayesdrop._numerics.pareto import PARETO_DRAWS
-from bayesdrop._regression.curvature import Curvature
+from bayesdrop._numerics.pareto import PARETO_DRAWS, report_pareto_k
+from bayesdrop._regression.blocks import Predictor, Variables
+from bayesdrop._regression.conjugate import Conjugate
 from bayesdrop._regression.mode import Mode, fit_mode
-from bayesdrop._regression.objective import LogPosterior
-from bayesdrop._regression.precision import Tall
+from bayesdrop._regression.objective import Likelihood, LogPosterior
+from bayesdrop._regression.precision import Curvature, Tall
+from bayesdrop._regression.problem import Problem
 from bayesdrop._regression.wide import form_for
 
 MOST_FOR_EXACT_HESSIAN = 400  # Each parameter costs one more gradient.
@@ -30,6 +32,27 @@ class Draws(NamedTuple):
 
 def pareto_draws(rows: int, parameters: int) -> int:
     return int(np.clip(_PARETO_WORK / (rows + parameters), _FEWEST_PARETO_DRAWS, PARETO_DRAWS))
+
+
+def laplace_draws(
+    problem: Problem, predictor: Predictor, gaussian: bool, count: int, rng: np.random.Generator
+) -> tuple[Variables, dict[str, Any]]:
+    """Draws by name, and what the result should say of them."""
+    if problem.family.conjugate:
+        total, hessian = max(count, pareto_draws(*problem.design.shape)), "exact"
+        theta, sigma, ratios = Conjugate(problem, predictor).draw_laplace(total, rng)
+        draws = problem.coefficients(theta[:count]) | {"sigma": sigma[:count]}
+    else:
+        likelihood = Likelihood(problem, predictor.rates, gaussian)
+        # Pareto k is taken against the exact expectation, even if the mode is the Gaussian one's.
+        target = LogPosterior(problem, predictor) if gaussian else None
+        density = LogPosterior(problem, predictor, likelihood)
+        points, ratios, hessian = draw_laplace(density, count, rng, target)
+        theta, free = likelihood.split(points)
+        draws = problem.coefficients(theta if problem.family.per_class else theta[..., 0])
+        for parameter, place, _ in likelihood.parameters:
+            draws |= parameter.variables(free[:, place])
+    return draws, {"pareto_k": report_pareto_k(ratios, "laplace"), "hessian": hessian}
 
 
 def draw_laplace(

@@ -11,9 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bayesdrop._regression.curvature import Curvature
 from bayesdrop._regression.objective import Evaluation, LogPosterior
-from bayesdrop._regression.precision import Tall
+from bayesdrop._regression.precision import Curvature, Tall
 from bayesdrop._regression.wide import Iterative
 from bayesdrop.exceptions import ApproximationWarning, ConvergenceWarning, _warn
 

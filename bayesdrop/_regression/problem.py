@@ -15,9 +15,8 @@ from numpy.typing import NDArray
 from bayesdrop._families.family import Family, Parameter, Shapes
 from bayesdrop._families.response import INTERCEPT_SD, Response
 from bayesdrop._regression.blocks import Predictor, Variables
-from bayesdrop._regression.curvature import Curvature
 from bayesdrop._regression.design import Design
-from bayesdrop._regression.precision import Precision, Tall
+from bayesdrop._regression.precision import Curvature, Precision, Tall
 from bayesdrop._regression.wide import form_for
 
 GROUP_SD_SCALE = 2.5  # of the half-normal prior of a factor's sd, in the family's units

@@ -77,9 +77,3 @@ def scale_rows(matrix: Matrix, factors: NDArray) -> Matrix:
         return matrix * factors[:, None]
     data = matrix.data * np.repeat(factors, np.diff(matrix.indptr))
     return sparse.csr_array((data, matrix.indices, matrix.indptr), shape=matrix.shape)
-
-
-def squared(matrix: Matrix) -> Matrix:
-    if not sparse.issparse(matrix):
-        return matrix * matrix
-    return sparse.csr_array((matrix.data**2, matrix.indices, matrix.indptr), shape=matrix.shape)

@@ -4,10 +4,16 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from bayesdrop._regression.curvature import Curvature
 from bayesdrop._regression.design import Design
-from bayesdrop._regression.precision import JITTER, VALUES_AT_ONCE, Precision, Tall, inverse_root
-from bayesdrop._regression.rows import LARGEST_FACTOR, Matrix, dense, squared
+from bayesdrop._regression.precision import (
+    JITTER,
+    VALUES_AT_ONCE,
+    Curvature,
+    Precision,
+    Tall,
+    inverse_root,
+)
+from bayesdrop._regression.rows import LARGEST_FACTOR, Matrix, dense
 from bayesdrop.exceptions import ConvergenceWarning, _warn
 
 _CG_TOLERANCE = 1e-6
@@ -45,7 +51,7 @@ class Wide(Precision):
 
     def variance(self, new: Design) -> NDArray:
         own, (rows, first) = self._whitened(self._design), self._whitened(new)
-        result = squared(rows).sum(axis=1) + 2 * (rows @ first) + first @ first
+        result = (rows**2).sum(axis=1) + 2 * (rows @ first) + first @ first
         step = VALUES_AT_ONCE // self._design.shape[0]
         for start in range(0, len(result), step):
             cross = _inner_products((rows[start : start + step], first), own)

@@ -17,10 +17,10 @@ from bayesdrop._builders.data.response import place_groups
 from bayesdrop._families.family import FAMILIES
 from bayesdrop.exceptions import DropoutWarning
 from bayesdrop.sklearn import BayesianDropoutClassifier, BayesianDropoutRegressor
-from tests.builders.data import table
+from tests.builders.data import design_of, table
 
 NORMAL = FAMILIES["normal"]
-X, CODES, _ = table(FAMILIES["ordinal"])
+X, CODES, _ = table("ordinal")
 GRADES = ["poor", "fair", "good", "best"]
 ORDERED = pd.Categorical.from_codes(CODES, GRADES, ordered=True)
 ARROW = pa.DictionaryArray.from_arrays(CODES, GRADES, ordered=True)
@@ -129,7 +129,9 @@ def test_codes_are_not_measurements():
 def test_a_labelled_centre_is_matched_by_name():
     data = pd.DataFrame(X + np.arange(3), columns=["a", "b", "c"])
     centre = data.mean()
-    np.testing.assert_array_equal(bd.GLM(data, CODES, center=centre[::-1])._design.center, centre)
+    np.testing.assert_array_equal(
+        design_of(bd.GLM(data, CODES, center=centre[::-1])).center, centre
+    )
     fits = [
         BayesianDropoutRegressor(0.5, center=c).fit(data, CODES) for c in (centre[::-1], "mean")
     ]

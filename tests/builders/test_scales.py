@@ -7,7 +7,6 @@ import pytest
 from scipy import sparse
 
 import bayesdrop as bd
-from bayesdrop._regression.posterior import mode
 from bayesdrop.exceptions import DropoutWarning
 from bayesdrop.sklearn import BayesianDropoutClassifier, BayesianDropoutRegressor
 from tests.builders.data import design_of, draws_of
@@ -108,9 +107,10 @@ def test_a_response_with_nothing_to_learn_from_is_refused(family, y, offset):
         bd.GLM(X, y, family=family, offset=offset)
 
 
+@pytest.mark.filterwarnings("ignore:method='laplace' approximates")
 @pytest.mark.parametrize("family", ["poisson", "negative_binomial"])
 def test_counts_that_are_all_zero_are_fitted_with_a_warning(family):
     with pytest.warns(DropoutWarning, match="y does not vary"):
         glm = bd.GLM(X, 0 * Y, family=family, rate=0.2)
     # No event in 300 rows puts the mean below 3/300, by the rule of three.
-    assert np.exp(mode(glm._problem, glm._data.predictor)[0]) < 0.01
+    assert np.exp(np.median(draws_of(glm.fit(method="laplace", random_seed=0), "intercept"))) < 0.01

@@ -18,8 +18,6 @@ from scipy import sparse
 
 from bayesdrop._builders.data.encoding import Encoding, Table
 from bayesdrop._builders.data.values import is_dask
-from bayesdrop._regression.columns import medians
-from bayesdrop._regression.design import Design, check_center
 from bayesdrop._regression.rows import Matrix, Rows, stack
 from bayesdrop.exceptions import _warn
 
@@ -90,15 +88,12 @@ def gather_together(given: dict[str, Any], blocks: Sequence[Any] | None) -> dict
     return _joined(given, *dask.compute(_paired_blocks(given, blocks), optimize_graph=False))
 
 
-def design_over(X: Rows, center: Any, entries: NDArray) -> tuple[Design, Matrix]:
-    """And the rows that gave the median: a fixed random sample, if they are many."""
-    size = min(_MOST_SAMPLED_ROWS, max(_MOST_SAMPLED_VALUES // len(entries), 1000), X.count)
+def sample_rows(X: Rows, columns: int) -> Matrix:
+    """All of them, or a fixed random sample if they are many."""
+    size = min(_MOST_SAMPLED_ROWS, max(_MOST_SAMPLED_VALUES // columns, 1000), X.count)
     chosen = np.zeros(X.count, bool)
     chosen[np.random.default_rng(0).choice(X.count, size, replace=False)] = True
-    sample = stack(list(X.map(lambda block, rows: block[rows], chosen)))
-    center = check_center(center, len(entries), sparse.issparse(sample))
-    median = medians(sample, np.ones(size))
-    return Design.from_rows(X, center, median, entries, np.ones(X.count)), sample
+    return stack(list(X.map(lambda block, rows: block[rows], chosen)))
 
 
 def _blocks(collection: Any) -> list[Any]:

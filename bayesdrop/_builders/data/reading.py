@@ -14,7 +14,7 @@ from bayesdrop._builders.data.scales import check_columns
 from bayesdrop._builders.data.values import as_vector, factorise, is_dask
 from bayesdrop._families.family import Family
 from bayesdrop._families.response import Response
-from bayesdrop._regression.blocks import Block, Factor, Features, Offset, Predictor
+from bayesdrop._regression.blocks import Block, Factor, Features, Predictor
 from bayesdrop._regression.design import Design
 from bayesdrop._regression.rows import Rows
 
@@ -33,21 +33,19 @@ def read_training(
 ) -> Data:
     """`by_row` may hold trials, offset and groups."""
     encoding, matrix, given, index = _open(X, {"y": y} | by_row, None)
-    rows = matrix.count if is_dask(X) else matrix.shape[0]
+    rows, lazy = (matrix.count, matrix) if is_dask(X) else (matrix.shape[0], None)
     response = read_response(family, given, rows)
-    center = encoding.by_name(center)
-    if is_dask(X):
-        from bayesdrop._builders.data.partitions import design_over
+    if lazy:
+        from bayesdrop._builders.data.partitions import sample_rows
 
-        design, matrix = design_over(matrix, center, encoding.entries)
-    else:
-        design = Design.build(matrix, center, encoding.entries)
+        matrix = sample_rows(lazy, len(encoding.entries))
+    design = Design.build(matrix, encoding.by_name(center), encoding.entries, rows=lazy)
     blocks: list[Block] = [feature_block(design, matrix, encoding.names, family, prior_scale)]
     if given.get("groups") is not None:
         places, labels = factorise(as_vector(given["groups"], "groups", rows), "groups")
         blocks.append(Factor(name="group", labels=labels, values=places, scale=0.5))
     if given.get("offset") is not None:
-        blocks.append(Offset(name="offset", values=response.offset))
+        blocks.append(Block(name="offset", values=response.offset))
     return Data(encoding, Predictor(blocks), response, index)
 
 
@@ -89,7 +87,7 @@ def read_inputs(data: Data, X: Any, **given: Any) -> tuple[Predictor, NDArray | 
     for place, block in enumerate(blocks):
         if isinstance(block, Factor) and given.get("groups") is not None:
             blocks[place] = replace(block, values=place_groups(given["groups"], rows, block.labels))
-        elif isinstance(block, Offset) and given.get("offset") is not None:
+        elif block.name == "offset" and given.get("offset") is not None:
             blocks[place] = replace(block, values=read_offset(given["offset"], rows))
     trials = read_trials(given.get("trials"), rows)
     return Predictor(blocks), response.trials if trials is None else trials, index
