@@ -12,6 +12,7 @@ from bambi.families.univariate import Gamma
 from bambi.utils import get_aliased_name
 
 from bayesdrop._builders.cross_validation import read_rate
+from bayesdrop._compat.bambi import in_bambis_form
 from bayesdrop._graph.evaluation import substitute
 from bayesdrop._graph.mask import is_mask, mask_mean
 from bayesdrop._graph.transforms import add_dropout, without_dropout
@@ -87,7 +88,7 @@ def fit(
     ]
     names = list(dict.fromkeys(names + (wanted or [])))
     idata = sample(model=model, var_names=names, **sample_kwargs)
-    idata = backend._clean_results(idata, wanted is None, include_response_params=False)
+    idata = in_bambis_form(backend, idata, omit_offsets=wanted is None)
     if wanted is not None:
         idata["posterior"] = idata["posterior"].to_dataset()[wanted]
     return idata

@@ -1,4 +1,10 @@
-"""Building the model whose posterior is (9)."""
+"""Building the model whose posterior is the dropout posterior,
+
+    p(θ | y) ∝ q(θ) · exp E[log q(y | θ̃)],
+
+where q is the user's model and E averages over the masks, drawn from their own law. Each density
+term that a mask reaches is replaced by its expectation, and the rest of the model stays as it is.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,6 +16,7 @@ import pytensor.tensor as pt
 from pymc.model.fgraph import model_potential
 from pytensor.graph import FunctionGraph, Variable
 
+from bayesdrop._compat.pymc import clone_model_graph
 from bayesdrop._graph.averaged_model import AveragedModel, AveragedRV
 from bayesdrop._graph.choices import EXPECTATIONS
 from bayesdrop._graph.density import DensityTerm, MaskedDensity
@@ -24,6 +31,7 @@ from bayesdrop._graph.expectations.strategies import (
 )
 from bayesdrop._graph.expectations.summed import summed_logp
 from bayesdrop._graph.model_graph import named_outputs, remove_nodes, resolve_model, to_model
+from bayesdrop._numerics.arguments import check_choice, check_n_masks
 from bayesdrop.exceptions import ApproximationWarning, UnsupportedModelError, _warn
 
 N_MASKS = 1024
@@ -32,28 +40,48 @@ N_MASKS = 1024
 def average_masks(
     model: pm.Model | None = None, *, expectation: str = "auto", n_masks: int = N_MASKS
 ) -> AveragedModel:
-    """Return a model whose log density is averaged over the masks, so its posterior is (9).
+    """Return a model whose log density is averaged over the masks.
 
-    `pm.sample`, `pm.fit` and `pm.find_MAP` work on it unchanged. Its Deterministics and its
-    forward draws are at the test stage. Its data are frozen, so `pm.set_data` on it raises.
+    Its posterior is the dropout posterior, p(θ | y) ∝ prior(θ) · exp E[log likelihood(θ̃)], where
+    θ̃ is θ thinned by a mask and E averages over the masks. `pm.sample`, `pm.fit` and `pm.find_MAP`
+    work on it unchanged. Its Deterministics and its forward draws are at the test stage, where
+    every mask takes its mean. It holds a frozen copy of the data, so `pm.set_data` on it raises.
 
     Parameters
     ----------
     model : pm.Model, optional
         A model with dropout nodes; the enclosing one by default. It is not changed.
     expectation : {"auto", "exact", "gaussian", "enumerate", "monte_carlo"}
-        How each density term is averaged. ``"auto"`` takes the exact form, else enumerates
-        if that is cheap, else warns and uses Monte Carlo. Any other raises where it does not
-        apply.
+        How each density term is averaged. ``"gaussian"`` replaces each linear predictor by a
+        normal variable, ``"enumerate"`` sums over every mask, and ``"monte_carlo"`` averages a
+        fixed sample of masks. ``"auto"`` takes the exact form where there is one. Otherwise it
+        enumerates if that is cheap, and failing that it warns and uses Monte Carlo.
     n_masks : int
         How many fixed scrambled-Sobol masks Monte Carlo uses: a power of two.
 
     Returns
     -------
     pm.Model
-        With the same free variables less the masks. Its ``expectations`` maps each term to the
-        expectation used, and ``expectation_error(point)`` is the Monte Carlo standard error of
-        its log density.
+        It has the same free variables, less the masks. Its attribute ``expectations`` says which
+        expectation each term uses. Its method ``expectation_error(point)`` gives the Monte Carlo
+        standard error of the log density.
+
+    Raises
+    ------
+    bayesdrop.exceptions.UnsupportedModelError
+        If an `expectation` other than ``"auto"`` does not apply to a term. The message names the
+        variable and the reason.
+    ValueError
+        If the observations lie outside their likelihood's support, or have the wrong shape.
+
+    See Also
+    --------
+    sample : Average the masks and draw from the posterior in one call.
+    without_dropout : The model that predicts.
+
+    References
+    ----------
+    Herlau, Mørup and Schmidt, "Bayesian Dropout", arXiv:1508.02905.
 
     Examples
     --------
@@ -64,9 +92,8 @@ def average_masks(
     >>> bd.average_masks(model).expectations
     {'y': 'exact'}
     """
-    check_expectation(expectation)
-    if not isinstance(n_masks, int | np.integer) or n_masks < 2 or n_masks & (n_masks - 1):
-        raise ValueError(f"`n_masks` must be a power of two, such as 1024; got {n_masks!r}.")
+    check_choice("expectation", expectation, EXPECTATIONS)
+    check_n_masks(n_masks)
     density = MaskedDensity(resolve_model(model))
     averaged = build_average(density, expectation, n_masks)
     if expectation == "auto" and (reasons := fallback_reasons(density)):
@@ -77,11 +104,6 @@ def average_masks(
             ApproximationWarning,
         )
     return averaged
-
-
-def check_expectation(expectation: Any) -> None:
-    if not isinstance(expectation, str) or expectation not in EXPECTATIONS:
-        raise ValueError(f"`expectation` must be one of {EXPECTATIONS}; got {expectation!r}.")
 
 
 def best_expectations(density: MaskedDensity) -> dict[str, str]:
@@ -146,9 +168,7 @@ def expected_logp(
 
 def with_logps(density: MaskedDensity, logps: Mapping[str, Variable]) -> pm.Model:
     """The test-stage model, with the given log density for each of the density's terms."""
-    graph, twins = density.graph.clone_get_equiv(check_integrity=False, attach_feature=False)
-    graph._coords = dict(density.graph._coords)
-    graph._dim_lengths = dict(density.graph._dim_lengths)
+    graph, twins = clone_model_graph(density.graph)
     parents = {stand_in: twins[var] for stand_in, var in density.parents.items()}
     for term in density.terms:
         # Inputs that lend only their shape may still name a mask.

@@ -1,6 +1,5 @@
 """The model whose log density is averaged over the masks, and what it can tell of itself."""
 
-import traceback
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
@@ -8,11 +7,11 @@ from typing import Any, NoReturn
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.distribution import SymbolicRandomVariable, _support_point, support_point
-from pymc.logprob.abstract import _logprob
+from pymc.distributions.distribution import support_point
 from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors, toposort
 
+from bayesdrop._compat import pymc as compat
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import substitute
 from bayesdrop._graph.expectations.kernel_op import CurveMean
@@ -24,11 +23,10 @@ type Point = Mapping[str, np.ndarray]
 _SCRAMBLES = 8
 
 
-class AveragedRV(SymbolicRandomVariable):
+class AveragedRV(compat.NamedRV):
     """An observed variable that draws at the test stage, but has the expected log density."""
 
-    _print_name = ("Averaged", "\\operatorname{Averaged}")
-    default_output = 0
+    label, default_output = "Averaged", 0
     logp: Variable
     stand_ins: list[Variable]  # for the value, then for each parent
 
@@ -51,11 +49,9 @@ class AveragedRV(SymbolicRandomVariable):
         return hash(type(self))
 
 
-@_logprob.register(AveragedRV)
+@compat.register_logp(AveragedRV)
 def _expected_logp(op: AveragedRV, values: Any, rv: Variable, *parents: Any, **kwargs: Any) -> Any:
-    # PyMC asks a plain copy of the model, as a sampler might, so only the caller tells them apart.
-    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
-    if "compute_log_likelihood" in callers:
+    if compat.is_computing_log_likelihood():
         _warn(
             "This log-likelihood is averaged over the dropout masks, so `az.loo` and `az.compare` "
             "would not score the model that predicts. Use `bd.loo(idata, model=model)`."
@@ -64,7 +60,7 @@ def _expected_logp(op: AveragedRV, values: Any, rv: Variable, *parents: Any, **k
     return substitute(op.logp, {own: given.astype(own.dtype) for own, given in bound})
 
 
-@_support_point.register(AveragedRV)
+@compat.register_support_point(AveragedRV)
 def _test_stage_point(op: AveragedRV, out: Variable, rv: Variable, *parents: Any) -> Variable:
     return support_point(rv)
 
@@ -85,8 +81,15 @@ class AveragedModel(pm.Model):
     def expectation_error(self, point: Point) -> float:
         """The Monte Carlo standard error of the log density at `point`; 0 without Monte Carlo.
 
-        It is the standard deviation over independent scrambles of the Sobol masks. `point` maps
-        value variables to values, as for ``compile_logp()``.
+        Parameters
+        ----------
+        point : dict
+            A value for each value variable, as for ``compile_logp()``.
+
+        Returns
+        -------
+        float
+            The log density's standard deviation over independent scrambles of the Sobol masks.
         """
         return float(self._replicates([point]).std(ddof=1))
 

@@ -15,7 +15,14 @@ from pytensor.graph.rewriting.basic import in2out
 from pytensor.tensor.random.op import RandomVariable
 
 from bayesdrop._graph.affine.analysis import AffineAnalysis, Mask
-from bayesdrop._graph.evaluation import constant_value, downstream, shape_of, shapes_of, substitute
+from bayesdrop._graph.evaluation import (
+    constant_value,
+    downstream,
+    joint_shape,
+    shape_of,
+    shapes_of,
+    substitute,
+)
 from bayesdrop._graph.indices import check_indices
 from bayesdrop._graph.mask import SUFFIX
 from bayesdrop._graph.model_graph import mask_outputs, named_outputs, to_graph
@@ -144,11 +151,7 @@ def _check_shape(rv: Variable, data: Variable) -> None:
             return
     else:
         return
-    try:
-        fits = np.prod(np.broadcast_shapes(own, *others)) == np.prod(own)
-    except ValueError:
-        fits = False
-    if not fits:
+    if (joint := joint_shape(own, *others)) is None or np.prod(joint) != np.prod(own):
         raise ValueError(
             f"The observations of {rv.name!r} have shape {own}, but its parameters have shapes "
             f"{others}. Give them one shape, with `.ravel()` for a column."

@@ -1,6 +1,7 @@
 """What can be known of a graph without compiling it: constants, shapes, dependence."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,13 @@ def shape_of(var: Variable) -> tuple[int, ...]:
     return shapes_of([var])[0]
 
 
+def joint_shape(*shapes: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The shape to which they all broadcast, if there is one."""
+    with suppress(ValueError):
+        return np.broadcast_shapes(*shapes)
+    return None
+
+
 def current_value(var: Variable) -> Any:
     """The value of a graph of constants and data."""
     data = {v: v.get_value(borrow=True) for v in ancestors([var]) if isinstance(v, SharedVariable)}
@@ -90,18 +98,12 @@ def perform(node: Apply, inputs: Sequence[Any]) -> list[Any]:
 def _interpret(var: Variable, known: dict[Variable, Any], fold_shapes: bool) -> Any:
     roots = [v for v in ancestors([var]) if v.owner is None and v not in known]
     varying = [v for v in roots if not isinstance(v, Constant)]
-    if var in (downstream(varying, [var]) if fold_shapes else varying):
-        return None
-    if varying and not fold_shapes:
+    if varying and (not fold_shapes or var in downstream(varying, [var])):
         return None
     values = known | {v: v.data for v in roots if isinstance(v, Constant)}
     for node in toposort([var]):
-        if all(v in values for v in node.inputs):
-            values.update(
-                zip(node.outputs, perform(node, [values[v] for v in node.inputs]), strict=True)
-            )
-        elif all(v in values for v in value_inputs(node)):
-            # The other inputs lend only their shapes.
+        if all(v in values for v in value_inputs(node)):
+            # Any other inputs lend only their shapes.
             inputs = [values[v] if v in values else _blank(v) for v in node.inputs]
             values.update(zip(node.outputs, perform(node, inputs), strict=True))
     return values[var]

@@ -1,14 +1,14 @@
 """The mask: a random variable that can be drawn but has no density for data to act on."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import pytensor.tensor as pt
-from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
-from pymc.logprob.abstract import _logprob
 from pymc.pytensorf import normalize_rng_param
 from pytensor.graph import Variable
 from pytensor.tensor.random.utils import normalize_size_param
 
+from bayesdrop._compat.pymc import NamedRV, register_logp, register_support_point
 from bayesdrop._kernel.laws import MASK_LAWS, MaskLaw
 from bayesdrop.exceptions import UnaveragedMaskError
 
@@ -16,10 +16,9 @@ from bayesdrop.exceptions import UnaveragedMaskError
 SUFFIX = "_mask"
 
 
-class MaskRV(SymbolicRandomVariable):
-    name = "dropout_mask"
+class MaskRV(NamedRV):
+    name, label = "dropout_mask", "DropoutMask"
     extended_signature = "[rng],[size],()->[rng],()"
-    _print_name = ("DropoutMask", "\\operatorname{DropoutMask}")
     noise: str
 
     @classmethod
@@ -44,18 +43,23 @@ def is_mask(var: Variable) -> bool:
     return var.owner is not None and isinstance(var.owner.op, MaskRV)
 
 
+def node_names(variables: Iterable[Variable]) -> set[str]:
+    """The name of each mask among the variables, and that of its thinned variable."""
+    return {n for v in filter(is_mask, variables) for n in (v.name, v.name.removesuffix(SUFFIX))}
+
+
 def mask_mean(mask: Variable) -> Variable:
     """The value that a mask takes at the test stage."""
     _, size, rate = mask.owner.inputs
     return mask.type.filter_variable(pt.alloc(1.0 - rate, *(size[i] for i in range(mask.ndim))))
 
 
-@_support_point.register(MaskRV)
+@register_support_point(MaskRV)
 def _keep_everything(op: MaskRV, rv: Variable, rng: Any, size: Any, rate: Any) -> Variable:
     return pt.ones([size[i] for i in range(rv.ndim)])
 
 
-@_logprob.register(MaskRV)
+@register_logp(MaskRV)
 def _refuse_density(op: MaskRV, values: Any, *inputs: Any, **kwargs: Any) -> Variable:
     # Every PyMC sampler and optimiser passes through here, which a step's competence does not.
     raise UnaveragedMaskError(

@@ -15,6 +15,7 @@ from pymc.pytensorf import toposort_replace
 from pytensor.compile import view_op
 from pytensor.graph import FunctionGraph, Variable
 
+from bayesdrop._compat.pymc import without_initvals
 from bayesdrop._graph.evaluation import current_value
 from bayesdrop._graph.mask import SUFFIX, is_mask, mask_mean
 
@@ -31,9 +32,7 @@ def to_graph(model: pm.Model, *, frozen: bool = False, inlined: bool = False) ->
 
     A Deterministic's marker is a side branch, unless `inlined` puts it before its users.
     """
-    # PyMC rejects initial values, and a shallow twin hides them without touching the original.
-    bare = object.__new__(pm.Model)
-    bare.__dict__.update(vars(model), rvs_to_initial_values=dict.fromkeys(model.free_RVs))
+    bare = without_initvals(model)
     return fgraph_from_model(freeze_dims_and_data(bare) if frozen else bare, inlined)[0]
 
 

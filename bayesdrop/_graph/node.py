@@ -1,4 +1,4 @@
-"""The dropout node θ → θ̃."""
+"""The dropout node, which turns θ into the thinned θ̃ = center + (θ − center)·m/p."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +9,11 @@ import pytensor.tensor as pt
 from pymc.pytensorf import constant_fold
 from pytensor.graph import Variable
 
-from bayesdrop._graph.evaluation import as_float, current_value, is_random, shape_of
+from bayesdrop._graph.evaluation import as_float, current_value, is_random, joint_shape, shape_of
 from bayesdrop._graph.location import random_location
 from bayesdrop._graph.mask import SUFFIX, MaskRV
 from bayesdrop._kernel.laws import MASK_LAWS, check_rate
+from bayesdrop._numerics.arguments import check_choice
 from bayesdrop.exceptions import _warn
 
 type Dims = tuple[str, ...]
@@ -32,9 +33,12 @@ def Dropout(
 ) -> Variable:
     """Add a dropout node to the enclosing model.
 
-    Adds the random variable ``{name}_mask``, m, and the Deterministic `name`,
-    center + (x − center)·m/p, where p = 1 − rate. Data never teach the mask: fit the model
-    with `bayesdrop.sample`, or hand `bayesdrop.average_masks` of it to PyMC.
+    The node adds two variables. The mask m is a random variable called ``{name}_mask``, whose
+    entries are 0 with probability `rate` and otherwise 1. The thinned variable is a Deterministic
+    called `name`, equal to center + (x − center)·m/p, where p = 1 − rate.
+
+    Dropout averages over the mask, and never learns it from the data. So fit the model with
+    `bayesdrop.sample`, or pass it through `bayesdrop.average_masks` before PyMC's own methods.
 
     Parameters
     ----------
@@ -50,8 +54,8 @@ def Dropout(
     noise : {"bernoulli", "gaussian"}
         A mask of zeros and ones, or normal noise with the same mean and variance.
     rescale : bool
-        Divide by p, so that the test stage is the model without the node. If False the test
-        stage multiplies by p instead.
+        Whether to divide by p. The thinned variable then has mean `x`, so the model that predicts
+        (the test stage) is the one without the node. If False, that model multiplies by p.
     mask_shape : int or tuple of int, optional
         The mask's shape, which broadcasts against `x`; that of `x` by default. ``(k, 1)`` drops
         whole rows of a matrix.
@@ -65,6 +69,22 @@ def Dropout(
     -------
     TensorVariable
         The thinned variable, to use in place of `x`.
+
+    Raises
+    ------
+    TypeError
+        If there is no enclosing model, or `rate` is a random variable or not a number.
+    ValueError
+        If `rate` is outside [0, 1), the name is taken, or the shapes do not broadcast.
+
+    See Also
+    --------
+    add_dropout : Add nodes to a model that is already written.
+    select_rate : Choose the rate by predictive score.
+
+    References
+    ----------
+    Herlau, Mørup and Schmidt, "Bayesian Dropout", arXiv:1508.02905.
 
     Examples
     --------
@@ -85,12 +105,12 @@ def Dropout(
     entries = None if mask_entries is None else _entries(mask_entries, shape_of(x))
 
     size = _mask_size(model, x, mask_shape, dims, entries)
-    mask = MaskRV.rv_op(rate, noise=noise, size=size) if _fits(rate, size) else None
-    if mask is None:
+    if joint_shape(shape_of(rate), _lengths(size)) != _lengths(size):
         raise ValueError(
             f"`rate` has shape {shape_of(rate)}, which does not broadcast to the mask's shape "
             f"{_lengths(size)}. Give one rate, or one for each mask entry."
         )
+    mask = MaskRV.rv_op(rate, noise=noise, size=size)
     factor = _aligned(mask / (1.0 - rate) if rescale else mask, x, x_dims, dims, entries)
     _check_broadcast(x, factor, "mask_dims" if dims else "mask_shape")
     if origin is None:
@@ -113,8 +133,7 @@ def _check_options(model: pm.Model, name: str, noise: str, rescale: bool) -> Non
     for taken in (name, name + SUFFIX):
         if model.name_for(taken) in model.root.named_vars:
             raise ValueError(f"`name`: the model already has a variable called {taken!r}.")
-    if noise not in MASK_LAWS:
-        raise ValueError(f"`noise` must be one of {list(MASK_LAWS)}; got {noise!r}.")
+    check_choice("`noise`", noise, MASK_LAWS)
     if not isinstance(rescale, bool | np.bool_):
         raise TypeError(f"`rescale` must be True or False; got {rescale!r}.")
 
@@ -191,11 +210,6 @@ def _lengths(size: Any) -> tuple[int, ...]:
     return tuple(int(current_value(n) if isinstance(n, Variable) else n) for n in size)
 
 
-def _fits(rate: Variable, size: Any) -> bool:
-    own, target = shape_of(rate)[::-1], _lengths(size)[::-1]
-    return len(own) <= len(target) and all(n in (1, m) for n, m in zip(own, target, strict=False))
-
-
 def _aligned(
     factor: Variable, x: Variable, x_dims: Dims | None, dims: Dims | None, entries: Any
 ) -> Variable:
@@ -207,13 +221,11 @@ def _aligned(
 
 
 def _check_broadcast(x: Variable, other: Variable, argument: str) -> None:
-    try:
-        np.broadcast_shapes(shape_of(x), shape_of(other))
-    except ValueError:
+    if joint_shape(shape_of(x), shape_of(other)) is None:
         raise ValueError(
             f"`{argument}` gives the shape {shape_of(other)}, which does not broadcast against "
             f"the shape {shape_of(x)} of `x`."
-        ) from None
+        )
 
 
 def _warn_if_located(name: str, x: Variable) -> None:

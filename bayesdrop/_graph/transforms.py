@@ -27,7 +27,10 @@ from bayesdrop.exceptions import _warn
 
 
 def without_dropout(model: pm.Model | None = None) -> pm.Model:
-    """Return the test-stage model, in which every mask takes its mean.
+    """Return the model that predicts, in which every mask takes its mean.
+
+    This is called the test stage. With the default ``rescale=True`` it is the model as it would
+    be written without the dropout nodes.
 
     Parameters
     ----------
@@ -38,6 +41,10 @@ def without_dropout(model: pm.Model | None = None) -> pm.Model:
     -------
     pm.Model
         A copy without the masks and the thinned variables. Its data can still be set.
+
+    See Also
+    --------
+    predict : Draw predictions from this model.
 
     Examples
     --------
@@ -58,7 +65,8 @@ def without_dropout(model: pm.Model | None = None) -> pm.Model:
 def learn_masks(model: pm.Model | None = None) -> pm.Model:
     """Return the standard Bayesian reading of a model, in which data do teach the masks.
 
-    This is a spike-and-slab model, not dropout. It is here for comparison and teaching.
+    The data then decide which weights to keep, so this is a spike-and-slab model and not dropout.
+    It is here for comparison and teaching.
 
     Parameters
     ----------
@@ -69,6 +77,10 @@ def learn_masks(model: pm.Model | None = None) -> pm.Model:
     -------
     pm.Model
         A copy whose masks are ordinary Bernoulli or Normal variables, for `pm.sample`.
+
+    See Also
+    --------
+    average_masks : The dropout reading of the same model.
 
     Examples
     --------
@@ -100,13 +112,24 @@ def add_dropout(model: pm.Model | None, rates: Mapping[str, Any]) -> pm.Model:
     model : pm.Model or None
         The model; None means the enclosing one. It is not changed.
     rates : dict
-        For each free variable or Deterministic, its rate, or a dict of `Dropout`'s arguments.
-        There `center` and `rate` may name a variable of the model.
+        Each key names a free variable or a Deterministic. Its value is the rate, or a dict of
+        `Dropout`'s arguments. In such a dict, `center` and `rate` may name variables of the model.
 
     Returns
     -------
     pm.Model
         A copy in which everything that used ``w`` uses ``w_tilde``.
+
+    Raises
+    ------
+    ValueError
+        If a name is not in the model, or is that of a discrete variable, or if `Dropout` refuses
+        the arguments.
+
+    See Also
+    --------
+    Dropout : The node, and its arguments.
+    without_dropout : Take the nodes out again.
 
     Examples
     --------

@@ -1,5 +1,7 @@
 """PyMC's ADVI, run until it has converged.
 
+It finds the normal r that maximises E_r[log p(θ) − log r(θ)], by stochastic gradients.
+
 ADVI sees the log density in the standard coordinates of the best normal so far. One learning
 rate then suits parameters in any units, and the model is not compiled a second time.
 """

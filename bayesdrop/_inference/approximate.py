@@ -15,7 +15,7 @@ from bayesdrop._inference.advi import advi
 from bayesdrop._inference.checks import report_mask_error, telling_draws, warn_if_capped
 from bayesdrop._inference.flat import FlatDensity
 from bayesdrop._inference.memory import check_memory
-from bayesdrop._inference.options import warn_of_unused_masks
+from bayesdrop._inference.options import take
 from bayesdrop._inference.results import make_result
 from bayesdrop._numerics.laplace import LogDensity, laplace, search_mode
 from bayesdrop._numerics.normal import Normal
@@ -37,7 +37,6 @@ def approximate(
         raise TypeError(f"method={method!r} starts from one point: `initvals` must be a dict.")
     check_memory(density.model, options, mcmc=False)
     flat = FlatDensity(density, expectations)
-    warn_of_unused_masks(options.get("n_masks"), expectations)
     diagonal = _is_diagonal(method, options.get("covariance"), flat.size)
     count = options.get("n_masks") or _default_count(flat)
     columns = SpinnerColumn(), TextColumn(f"Fitting by {method}"), TimeElapsedColumn()
@@ -98,9 +97,7 @@ def _fit(
     if method == "laplace":
         return laplace(log_density, start, diagonal=diagonal)
     first = _first_normal(log_density, start, diagonal)
-    limits: dict[str, Any] = {
-        name: options[name] for name in ("tolerance", "max_iterations") if name in options
-    }
+    limits = take(options, "tolerance", "max_iterations")
     if method == "advi":
         return advi(log_density, first, rng, **limits)
     if flat.sampled:
@@ -121,7 +118,7 @@ def _first_normal(log_density: LogDensity, start: NDArray, diagonal: bool) -> No
 def _log_ratios(
     normal: Normal, density: MaskedDensity, flat: FlatDensity, count: int, rng: np.random.Generator
 ) -> NDArray:
-    """Against (9) by the best expectation there is, whichever one the fit used."""
+    """log p − log normal at fresh draws. p uses the best expectation, whichever the fit used."""
     best = best_expectations(density)
     is_best = all(
         used in ("exact", "enumerate") or used == best[name]
@@ -147,6 +144,4 @@ def _variables(flat: FlatDensity, points: NDArray, names: list[str] | None) -> d
     # A few thousand calls in Python take less time than compiling.
     evaluate = pm.compile(model.value_vars, graphs, mode="FAST_COMPILE", on_unused_input="ignore")
     draws = [evaluate(**flat.unravel(point)) for point in points]
-    return {
-        name: np.stack(each) for name, each in zip(names, zip(*draws, strict=True), strict=True)
-    }
+    return dict(zip(names, map(np.stack, zip(*draws, strict=True)), strict=True))

@@ -1,4 +1,12 @@
-"""One chain of the step: NUTS on the surrogate, the correction, and the tuning of both."""
+"""One chain of the step: NUTS on the surrogate, the correction, and the tuning of both.
+
+With ℓ the log of the dropout posterior and ℓ* its cheap surrogate, NUTS on ℓ* proposes a move from
+θ to θ′. It is accepted with probability min(1, exp Δ), where
+
+    Δ = [ℓ(θ′) − ℓ*(θ′)] − [ℓ(θ) − ℓ*(θ)].
+
+So the draws follow ℓ, and ℓ* affects only the speed.
+"""
 
 from typing import Any, NamedTuple
 
@@ -9,6 +17,7 @@ from pymc.blocking import RaveledVars
 from pymc.exceptions import SamplingError
 from pymc.step_methods.hmc.quadpotential import QuadPotentialDiagAdapt
 
+from bayesdrop._compat.pymc import as_logp_dlogp_func
 from bayesdrop._inference.flat import FlatDensity
 from bayesdrop._inference.surrogate import BATCHES, Surrogate
 from bayesdrop._numerics.penalty import Correction
@@ -37,9 +46,9 @@ _MOST_FIXED_MASKS = 256
 
 
 class Settings(NamedTuple):
-    target_accept: float
-    max_treedepth: int
-    n_masks: int | None
+    target_accept: float = 0.8
+    max_treedepth: int = 10
+    n_masks: int | None = None
 
 
 class _Record(NamedTuple):
@@ -118,7 +127,7 @@ class Chain:
         size, depth = len(point), self._settings.max_treedepth
         nuts = pm.NUTS(
             model=self._target.model,
-            logp_dlogp_func=self.surrogate,
+            logp_dlogp_func=as_logp_dlogp_func(self.surrogate),
             initial_point=self._target.template,
             potential=QuadPotentialDiagAdapt(size, point, np.ones(size), 10, dtype="float64"),
             target_accept=self._settings.target_accept,

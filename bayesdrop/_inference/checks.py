@@ -1,4 +1,4 @@
-"""Warnings for when the log density behind a result was not quite that of (9)."""
+"""Warnings for when the log density behind a result was not quite the dropout posterior's."""
 
 from collections.abc import Iterable, Sequence
 

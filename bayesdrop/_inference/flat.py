@@ -8,6 +8,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from numpy.typing import NDArray
+from pymc.blocking import DictToArrayBijection, RaveledVars
 from pymc.data import MinibatchOp
 from pymc.initial_point import make_initial_point_fn
 from pymc.pytensorf import join_nonshared_inputs, rewrite_pregrad
@@ -39,10 +40,10 @@ def refuse_minibatches(density: MaskedDensity) -> None:
 
 
 class FlatDensity:
-    """(9) under the given expectations. Its "monte_carlo" terms take masks as an argument.
+    """ℓ(θ) = log q(θ) + E log q(y | θ̃), with each term averaged as `expectations` says.
 
-    `model` has the variables of the result, and the helpers of an averaged model; where there
-    are `sampled` terms, its own log density is not the one to use.
+    The "monte_carlo" terms take their masks as an argument, and are held in `sampled`. `model` has
+    the variables of the result. If there are sampled terms, its own log density is not ℓ.
     """
 
     def __init__(self, density: MaskedDensity, expectations: Mapping[str, str]) -> None:
@@ -61,17 +62,14 @@ class FlatDensity:
             self._fixed = with_logps(density, self.model._logps | nothing)
         self._density = density
         self.template = self.model.initial_point(0)
-        self.size = sum(value.size for value in self.template.values())
+        vector, self._places = DictToArrayBijection.map(self.template)
+        self.size = len(vector)
 
     def ravel(self, point: Mapping[str, NDArray]) -> NDArray:
         return np.concatenate([np.ravel(point[name]) for name in self.template], dtype=float)
 
     def unravel(self, vector: NDArray) -> dict[str, NDArray]:
-        ends = np.cumsum([value.size for value in self.template.values()])
-        return {
-            name: vector[end - like.size : end].reshape(like.shape).astype(like.dtype)
-            for (name, like), end in zip(self.template.items(), ends, strict=True)
-        }
+        return DictToArrayBijection.rmap(RaveledVars(vector, self._places))
 
     def start(self, initvals: Mapping[str, Any] | None, rng: np.random.Generator) -> NDArray:
         make_point = make_initial_point_fn(model=self.model, overrides=initvals)

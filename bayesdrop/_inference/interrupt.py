@@ -8,8 +8,9 @@ from typing import Any
 import pymc as pm
 from xarray import DataTree
 
+from bayesdrop._compat.pymc import NO_DRAWS
+from bayesdrop._compat.pytensor import forget_ops
 from bayesdrop._graph.turns import own_turn
-from bayesdrop._inference.memory import forget_ops
 from bayesdrop.exceptions import ConvergenceWarning, _warn
 
 
@@ -39,7 +40,7 @@ def sample_interruptibly(model: pm.Model, options: dict[str, Any]) -> DataTree:
     try:
         idata = pm.sample(model=model, **options)
     except ValueError as error:
-        if "Not enough samples to build a trace" in str(error):
+        if NO_DRAWS in str(error):
             raise KeyboardInterrupt from None
         raise
 

@@ -15,11 +15,12 @@ from bayesdrop._graph.average import N_MASKS, build_average
 from bayesdrop._graph.averaged_model import AveragedModel
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import substitute
+from bayesdrop._inference.chain import Settings
 from bayesdrop._inference.checks import report_mask_error, telling_draws, warn_if_capped
 from bayesdrop._inference.interrupt import sample_interruptibly
 from bayesdrop._inference.memory import check_memory
-from bayesdrop._inference.options import warn_of_unused_masks
-from bayesdrop._inference.step import DropoutStep, check_step_options
+from bayesdrop._inference.options import take
+from bayesdrop._inference.step import DropoutStep
 from bayesdrop.exceptions import ConvergenceWarning, _warn
 
 _ERROR_POINTS = 16
@@ -29,10 +30,8 @@ def run_nuts(
     density: MaskedDensity, expectations: dict[str, str], options: dict[str, Any]
 ) -> DataTree:
     check_memory(density.model, options, mcmc=True)
-    n_masks = options.pop("n_masks", None)
-    warn_of_unused_masks(n_masks, expectations)
-    model = build_average(density, expectations, n_masks or N_MASKS, summed=True)
-    if tuning := _take(options, "target_accept", "max_treedepth"):
+    model = build_average(density, expectations, options.pop("n_masks", N_MASKS), summed=True)
+    if tuning := take(options, "target_accept", "max_treedepth"):
         if twice := tuning.keys() & options.get("nuts", {}).keys():
             raise TypeError(f"{twice.pop()!r} is given both by itself and inside `nuts`.")
         options["nuts"] = options.get("nuts", {}) | tuning
@@ -43,15 +42,9 @@ def run_step(
     density: MaskedDensity, expectations: dict[str, str], options: dict[str, Any]
 ) -> DataTree:
     check_memory(density.model, options, mcmc=True)
-    own = _take(options, "target_accept", "max_treedepth", "n_masks")
-    step, model = DropoutStep._at_test_stage(
-        density, expectations, check_step_options("auto", **own)
-    )
+    settings = Settings(**take(options, *Settings._fields))
+    step, model = DropoutStep._at_test_stage(density, expectations, settings)
     return run_chains(model, "step", options | {"step": step})
-
-
-def _take(options: dict[str, Any], *names: str) -> dict[str, Any]:
-    return {name: options.pop(name) for name in names if name in options}
 
 
 def run_chains(model: AveragedModel, method: str, options: dict[str, Any]) -> DataTree:
@@ -109,11 +102,8 @@ def _value_points(model: pm.Model, draws: Mapping[str, np.ndarray]) -> list[dict
 def warn_if_unconverged(idata: DataTree, names: list[str]) -> None:
     """Warn of gross failures, which PyMC only logs, and under nutpie does not look for."""
     faults = []
-    if (
-        "diverging" in idata.sample_stats
-        and (share := idata.sample_stats["diverging"].mean()) > 0.02
-    ):
-        faults.append(f"{float(share):.0%} of the draws diverged")
+    if (share := float(np.mean(idata.sample_stats.get("diverging", 0)))) > 0.02:
+        faults.append(f"{share:.0%} of the draws diverged")
     sizes = idata.posterior.sizes
     if sizes["chain"] > 1 and sizes["draw"] >= 100:
         with np.errstate(all="ignore"):

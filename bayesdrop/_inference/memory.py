@@ -1,24 +1,21 @@
-"""What a fit needs of memory beforehand, and what it gives back afterwards."""
+"""What a fit needs of memory at least, checked before it starts."""
 
-import gc
 from collections.abc import Mapping
 from math import prod
 from typing import Any
 
 import psutil
 import pymc as pm
-from pytensor.graph.rewriting.basic import OpToRewriterTracker
 
 from bayesdrop._graph.evaluation import shape_of
-from bayesdrop._graph.mask import SUFFIX, is_mask
+from bayesdrop._graph.mask import node_names
 
 _SAMPLER_STATISTICS = 16  # About as many as a chain records beside each draw.
 
 
 def check_memory(model: pm.Model, options: Mapping[str, Any], *, mcmc: bool) -> None:
     """Count the free variables and the Deterministics that are kept, in tuning too."""
-    masks = {rv.name for rv in model.free_RVs if is_mask(rv)}
-    hidden = masks | {name.removesuffix(SUFFIX) for name in masks}
+    hidden = node_names(model.free_RVs)
     wanted = options.get("var_names", model.named_vars)
     kept = [*model.free_RVs, *(var for var in model.deterministics if var.name in wanted)]
     sizes = {var.name: _size(var) for var in kept if var.name not in hidden}
@@ -38,11 +35,3 @@ def _size(var: Any) -> int:
         return prod(shape_of(var))
     except Exception:  # Only running the model would tell, which must not bar it from running.
         return prod(length or 1 for length in var.type.shape)
-
-
-def forget_ops() -> None:
-    """PyTensor's rewriters remember every Op for good, and ours hold a copy of the data."""
-    # They have no registry, but each refers to its class.
-    for referrer in gc.get_referrers(OpToRewriterTracker):
-        if type(referrer) is OpToRewriterTracker:
-            referrer.get_trackers.cache_clear()

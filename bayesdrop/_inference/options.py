@@ -7,9 +7,11 @@ from typing import Any
 import pymc as pm
 from pymc.util import get_untransformed_name, is_transformed_name
 
-from bayesdrop._graph.mask import SUFFIX, is_mask
+from bayesdrop._graph.choices import EXPECTATIONS
+from bayesdrop._graph.mask import node_names
 from bayesdrop._inference.methods import OPTIONS
-from bayesdrop._inference.results import check_choice, check_count
+from bayesdrop._inference.surrogate import BATCHES
+from bayesdrop._numerics.arguments import check_choice, check_count, check_n_masks
 from bayesdrop.exceptions import _warn
 
 # Leaving these behind when switching methods cannot change a result, so it only warns.
@@ -30,8 +32,9 @@ def check_options(method: str, given: Mapping[str, Any], model: pm.Model) -> dic
     for name, least in (("tune", 0), ("cores", 1), ("max_treedepth", 1), ("max_iterations", 1)):
         check_count(name, options.get(name, least), least)
     check_choice("covariance", options.get("covariance", "full"), ("full", "diagonal"))
-    check_target_accept(options.get("target_accept", 0.8))
-    check_n_masks(options.get("n_masks"), 2)
+    check_n_masks(options.get("n_masks", BATCHES), BATCHES if method == "step" else 2)
+    if not (isinstance(goal := options.get("target_accept", 0.8), Real) and 0 < float(goal) < 1):
+        raise ValueError(f"target_accept must be a number between 0 and 1, not {goal!r}.")
     if not (isinstance(tolerance := options.get("tolerance", 1), Real) and float(tolerance) > 0):
         raise ValueError(f"tolerance must be a positive number of sds, not {tolerance!r}.")
     if method == "step" and options.get("nuts_sampler", "pymc") != "pymc":
@@ -42,14 +45,17 @@ def check_options(method: str, given: Mapping[str, Any], model: pm.Model) -> dic
     return options | _by_name(options, model)
 
 
-def check_target_accept(value: Any) -> None:
-    if not (isinstance(value, Real) and 0 < float(value) < 1):
-        raise ValueError(f"target_accept must be a number between 0 and 1, not {value!r}.")
+def check_expectation(expectation: Any, method: str) -> None:
+    if check_choice("expectation", expectation, EXPECTATIONS) == "gaussian" and method == "step":
+        raise ValueError(
+            "expectation='gaussian' would make the step's correction an approximation. Use "
+            "'auto', or `bd.sample(method='nuts', expectation='gaussian')` to approximate."
+        )
 
 
-def check_n_masks(value: Any, least: int) -> None:
-    if value is not None and check_count("n_masks", value, least).bit_count() > 1:
-        raise ValueError(f"n_masks must be a power of two, such as 256, not {value!r}.")
+def take(options: dict[str, Any], *names: str) -> dict[str, Any]:
+    """Remove those of the names that are among the options, and return them."""
+    return {name: options.pop(name) for name in names if name in options}
 
 
 def warn_of_unused_masks(n_masks: int | None, expectations: Mapping[str, str]) -> None:
@@ -59,8 +65,7 @@ def warn_of_unused_masks(n_masks: int | None, expectations: Mapping[str, str]) -
 
 def _by_name(options: Mapping[str, Any], model: pm.Model) -> dict[str, Any]:
     """Options that name variables, checked and made to outlive the copying of the model."""
-    masks = {rv.name for rv in model.free_RVs if is_mask(rv)}
-    hidden = masks | {name.removesuffix(SUFFIX) for name in masks}
+    hidden = node_names(model.free_RVs)
     free = [rv.name for rv in model.free_RVs if rv.name not in hidden]
     if not free:
         raise ValueError("The model has no free variable to infer, apart from any masks.")

@@ -1,7 +1,6 @@
 """What every method shares without PyMC: seeds, counts, and the form of the result."""
 
 from collections.abc import Mapping, Sequence
-from numbers import Integral
 from typing import Any
 
 import joblib
@@ -9,6 +8,9 @@ import numpy as np
 from arviz_base import from_dict
 from numpy.typing import ArrayLike
 from xarray import DataTree
+
+from bayesdrop._numerics.arguments import check_choice as check_choice
+from bayesdrop._numerics.arguments import check_count as check_count
 
 Seed = int | np.random.Generator | None
 
@@ -22,18 +24,6 @@ def as_generator(random_seed: Seed) -> np.random.Generator:
             "random_seed must be None, a non-negative integer or a numpy Generator, "
             f"not {random_seed!r}."
         ) from None
-
-
-def check_count(name: str, value: Any, minimum: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
-        raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
-    return int(value)
-
-
-def check_choice(name: str, value: Any, choices: Sequence[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-    return value
 
 
 def chain_count(chains: int | None) -> int:

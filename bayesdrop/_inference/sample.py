@@ -7,7 +7,6 @@ import pymc as pm
 from xarray import DataTree
 
 from bayesdrop._graph.average import N_MASKS, expected_logp, fallback_reasons
-from bayesdrop._graph.choices import EXPECTATIONS
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.expectations.batching import largest_intermediate
 from bayesdrop._graph.mark import mark_of
@@ -17,10 +16,10 @@ from bayesdrop._inference.flat import refuse_minibatches, term_expectations
 from bayesdrop._inference.interrupt import plain_interrupts
 from bayesdrop._inference.mcmc import run_nuts, run_step
 from bayesdrop._inference.methods import METHODS, OPTIONS
-from bayesdrop._inference.options import check_options
-from bayesdrop._inference.results import Seed, as_generator, chain_count, check_choice, check_count
+from bayesdrop._inference.options import check_expectation, check_options, warn_of_unused_masks
+from bayesdrop._inference.results import Seed, as_generator, chain_count
 from bayesdrop._inference.split import is_worth_trying, run_split_hmc
-from bayesdrop._inference.step import check_step_options
+from bayesdrop._numerics.arguments import check_choice, check_count
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
 _MOST_WORK_FOR_NUTS = 2**18
@@ -45,6 +44,9 @@ def sample(
 ) -> DataTree:
     """Draw from the dropout posterior of a model, or from an approximation of it.
 
+    The dropout posterior is p(θ | y) ∝ prior(θ) · exp E[log likelihood(θ̃)], where θ̃ is θ thinned
+    by a mask and E averages over the masks.
+
     Parameters
     ----------
     draws : int
@@ -57,13 +59,14 @@ def sample(
     model : pm.Model, optional
         The enclosing model by default. It is not changed.
     method : {"auto", "nuts", "step", "split_hmc", "laplace", "regression_vb", "advi"}
-        ``"auto"`` is NUTS, or the step where some term needs sampled masks or a large
-        enumeration, or split HMC where rows are many and the posterior is close to normal. The
-        last three fit a normal in unconstrained space.
+        NUTS, the step and split HMC draw from the posterior itself. The last three methods fit a
+        normal to it, in unconstrained space. ``"auto"`` is usually NUTS. It is the step if some
+        term needs sampled masks or a large enumeration, and split HMC if there are many rows and
+        the posterior is close to normal.
     expectation : {"auto", "exact", "gaussian", "enumerate", "monte_carlo"}
         How each density term is averaged over the masks, as in `average_masks`.
     covariance : {"full", "diagonal"}, optional
-        The family of an approximation: full, unless the model is too large for that.
+        The covariance of a fitted normal. By default it is full, unless the model is too large.
     random_seed : int or numpy.random.Generator, optional
         Equal seeds give equal draws.
     progressbar : bool
@@ -80,8 +83,27 @@ def sample(
     xarray.DataTree
         ``posterior`` holds the free variables and the Deterministics at the test stage. Its
         ``attrs`` name the ``method`` and ``expectation`` used, and give an approximation's
-        ``pareto_k``. By their ``model_mark``, `loo` and `predict` know the model that was
-        fitted. There is no ``log_likelihood``: use `loo`.
+        ``pareto_k``. They also hold a ``model_mark``, with which `loo` and `predict` check that
+        they are given the model that was fitted. There is no ``log_likelihood`` group: use `loo`.
+
+    Raises
+    ------
+    bayesdrop.exceptions.UnsupportedModelError
+        If the method or the expectation does not apply to the model. The message says why.
+    TypeError
+        If an option is not one of the method's.
+    ValueError
+        If an argument is out of range, or the draws would not fit in memory.
+
+    See Also
+    --------
+    average_masks : The same posterior as a model, for PyMC's own methods.
+    predict : Predictions from the result.
+    loo : Its leave-one-out score.
+
+    References
+    ----------
+    Herlau, Mørup and Schmidt, "Bayesian Dropout", arXiv:1508.02905.
 
     Examples
     --------
@@ -94,7 +116,7 @@ def sample(
     (['w'], 'exact')
     """
     check_choice("method", method, METHODS)
-    check_choice("expectation", expectation, EXPECTATIONS)
+    check_expectation(expectation, method)
     rng = as_generator(random_seed)
     common = {
         "draws": check_count("draws", draws),
@@ -102,8 +124,6 @@ def sample(
         "random_seed": rng,
         "progressbar": progressbar,
     }
-    if method == "step":
-        check_step_options(expectation)
     model = resolve_model(model)
     density = MaskedDensity(model)
     refuse_minibatches(density)
@@ -111,6 +131,7 @@ def sample(
     is_sampled = "monte_carlo" in expectations.values()
     chosen = _fastest(density, expectations, kwargs) if method == "auto" else method
     options = check_options(chosen, kwargs | {"tune": tune, "covariance": covariance}, model)
+    warn_of_unused_masks(options.get("n_masks"), expectations)
     # Whoever names the step or regression VB has asked for fresh masks, which carry no bias.
     if is_sampled and expectation == "auto" and method not in ("step", "regression_vb"):
         _warn(f"{fallback_reasons(density)} {_FALLBACKS[chosen == 'step']}", ApproximationWarning)
@@ -155,7 +176,6 @@ def _fastest(density: MaskedDensity, expectations: dict[str, str], options: dict
         for term in density.terms
         if expectations[term.name] == "enumerate"
     )
-    step_applies = not density.model.discrete_value_vars and given <= OPTIONS["step"] - {
-        "nuts_sampler"
-    }
-    return "step" if work > _MOST_WORK_FOR_NUTS and step_applies else "nuts"
+    suits_step = given <= OPTIONS["step"] - {"nuts_sampler"}
+    is_continuous = not density.model.discrete_value_vars
+    return "step" if work > _MOST_WORK_FOR_NUTS and suits_step and is_continuous else "nuts"

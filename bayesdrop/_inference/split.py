@@ -5,9 +5,9 @@ from math import prod
 from typing import Any, ClassVar
 
 import numpy as np
-from pymc.step_methods.compound import BlockedStep
 from xarray import DataTree
 
+from bayesdrop._compat.pymc import Step
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import shape_of
 from bayesdrop._graph.expectations.exact import recognise
@@ -88,7 +88,7 @@ def _only_peak(
     return normal
 
 
-class _SplitStep(BlockedStep):
+class _SplitStep(Step):
     """Lends the sampler PyMC's parallel chains and traces. Chains start from the normal."""
 
     name = "split_hmc"
@@ -118,7 +118,3 @@ class _SplitStep(BlockedStep):
             "n_steps": self._sampler.steps,
         }
         return point | self._flat.unravel(self._sampler.normal.at(self._state.z)), [stats]
-
-    @staticmethod
-    def _make_progressbar_update_functions() -> tuple[Any]:
-        return (lambda stats: {"failing": stats["diverging"]},)

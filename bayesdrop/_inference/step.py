@@ -1,36 +1,36 @@
 """The step method that samples a generative model's dropout posterior."""
 
-import hashlib
 import os
 from typing import Any, ClassVar
 
 import numpy as np
 import pymc as pm
-from pymc.step_methods.compound import BlockedStep
-from rich.progress import TextColumn
-from rich.table import Column
 
-from bayesdrop._graph.choices import EXPECTATIONS
+from bayesdrop._compat.pymc import Step
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import current_value
+from bayesdrop._graph.mark import digest
 from bayesdrop._graph.model_graph import resolve_model
 from bayesdrop._inference.chain import NUTS_STATS, Chain, Settings
 from bayesdrop._inference.flat import FlatDensity, refuse_minibatches, term_expectations
-from bayesdrop._inference.options import check_n_masks, check_target_accept, warn_of_unused_masks
-from bayesdrop._inference.results import check_choice, check_count
-from bayesdrop._inference.surrogate import BATCHES, Surrogate, surrogate_density
+from bayesdrop._inference.options import check_expectation, check_options, warn_of_unused_masks
+from bayesdrop._inference.surrogate import Surrogate, surrogate_density
 from bayesdrop.exceptions import ConvergenceWarning, _warn
 
 type Point = dict[str, np.ndarray]
 
 
-class DropoutStep(BlockedStep):
+class DropoutStep(Step):
     """A PyMC step method whose draws follow the dropout posterior.
 
-    It owns every variable of the model. Each iteration runs NUTS on a cheap surrogate and
-    accepts the move by the exact expectation or, where there is none, by fresh masks and the
-    penalty method. The masks in the trace are fresh draws from their law, and the Deterministics
-    in it are computed under them; `bd.sample(method="step")` returns the test stage instead.
+    The step updates every variable of the model. Each iteration proposes a move by NUTS on a cheap
+    surrogate of the log density, and then corrects for the surrogate's error with a Metropolis
+    test. The test uses the exact expectation where there is one. Otherwise it uses fresh masks,
+    and the penalty method allows for their noise.
+
+    The masks in the trace are fresh draws from their own law, and the Deterministics in the trace
+    are computed under those masks. `bd.sample(method="step")` returns the test stage instead, in
+    which every mask takes its mean.
 
     Parameters
     ----------
@@ -45,11 +45,26 @@ class DropoutStep(BlockedStep):
     model : pm.Model, optional
         The enclosing model by default. Its variables must be continuous.
 
+    Raises
+    ------
+    bayesdrop.exceptions.UnsupportedModelError
+        If the model has a discrete free variable or minibatches, or if `expectation` does not
+        apply to a term.
+
+    See Also
+    --------
+    sample : Runs this step with ``method="step"``.
+
     Notes
     -----
-    ``sample_stats`` gains ``accepted`` and ``acceptance_rate`` for the correction, its log ratio
-    ``correction``, ``correction_variance`` and ``n_masks``. A chain whose correction is too noisy
+    ``sample_stats`` describes the Metropolis test. ``accepted`` is its verdict, ``acceptance_rate``
+    its probability and ``correction`` its log ratio. With fresh masks, ``n_masks`` counts them and
+    ``correction_variance`` is the variance that they cause. A chain whose correction is too noisy
     to trust ends with a `ConvergenceWarning`.
+
+    References
+    ----------
+    Ceperley and Dewing, "The penalty method for random walks with uncertain energies", 1999.
 
     Examples
     --------
@@ -72,6 +87,12 @@ class DropoutStep(BlockedStep):
         "correction_variance": (np.float64, []),
         "n_masks": (np.int64, []),
     }
+    shown: ClassVar[dict[str, tuple[str, str]]] = {
+        "divergences": ("Divergences", ""),
+        "step_size": ("Step size", ".3f"),
+        "tree_size": ("Grad evals", ""),
+        "acceptance_rate": ("Acceptance", ".2f"),
+    }
 
     def __init__(
         self,
@@ -82,22 +103,24 @@ class DropoutStep(BlockedStep):
         n_masks: int | None = None,
         model: pm.Model | None = None,
     ) -> None:
-        settings = check_step_options(expectation, target_accept, max_treedepth, n_masks)
-        model = resolve_model(model)
+        check_expectation(expectation, "step")
+        model, given = resolve_model(model), Settings(target_accept, max_treedepth, n_masks)
+        settings = Settings(**check_options("step", given._asdict(), model))
         density = MaskedDensity(model)
         refuse_minibatches(density)
         self._prepare(density, term_expectations(density, expectation), settings)
+        warn_of_unused_masks(n_masks, self._target.expectations)
         self.vars = model.value_vars
         self._masks = list(density.affine.masks.values())
         data = (*model.data_vars, *model.dim_lengths.values())
-        self._data = {var: _snapshot(var) for var in data}
+        self._data = {var: digest(current_value(var)) for var in data}
 
     @classmethod
     def _at_test_stage(
         cls, density: MaskedDensity, expectations: dict[str, str], settings: Settings
     ) -> tuple["DropoutStep", pm.Model]:
         """The step for a model with neither masks nor thinned variables, and that model."""
-        step = BlockedStep.__new__(cls, model=density.model)
+        step = pm.step_methods.BlockedStep.__new__(cls, model=density.model)
         step._prepare(density, expectations, settings)
         step.vars, step._masks, step._data = step._target.model.value_vars, [], {}
         return step, step._target.model
@@ -107,7 +130,6 @@ class DropoutStep(BlockedStep):
     ) -> None:
         self._target = FlatDensity(density, expectations)
         self._base = surrogate_density(density, self._target)
-        warn_of_unused_masks(settings.n_masks, expectations)
         self._target.compile(estimates=True)
         self._base.compile()
         self._settings, self._process = settings, os.getpid()
@@ -115,7 +137,7 @@ class DropoutStep(BlockedStep):
 
     def setup_chain(self, rng: np.random.Generator, tune: int, draws: int) -> None:
         """Begin a chain. PyMC calls this; nothing is kept from an earlier chain."""
-        if any(_snapshot(var) != value for var, value in self._data.items()):
+        if any(digest(current_value(var)) != value for var, value in self._data.items()):
             raise ValueError("The model's data have changed: make a new `bd.DropoutStep()`.")
         super().setup_chain(rng, tune, draws)
         surrogate = Surrogate(self._base, self._target, self.rng)
@@ -127,11 +149,10 @@ class DropoutStep(BlockedStep):
         if self._chain is None:
             raise RuntimeError("Pass the step to `pm.sample`, or call `setup_chain` first.")
         vector, stats = self._chain.advance(self._target.ravel(point))
-        masks = {
-            mask.name: mask.law.quantile(np.asarray(self.rng.random(mask.rates.shape)), mask.rates)
-            for mask in self._masks
-        }
-        masks = {name: np.asarray(value, point[name].dtype) for name, value in masks.items()}
+        point = point | self._target.unravel(vector)
+        for mask in self._masks:
+            drawn = mask.law.quantile(np.asarray(self.rng.random(mask.rates.shape)), mask.rates)
+            point[mask.name] = np.asarray(drawn, point[mask.name].dtype)
         self._left -= 1
         stats["warning"] = None
         if self._left == 0 and (complaint := self._chain.complaint()):
@@ -139,19 +160,7 @@ class DropoutStep(BlockedStep):
                 _warn(complaint, ConvergenceWarning)
             else:
                 stats["warning"] = _WarnsOnArrival(complaint)
-        return point | self._target.unravel(vector) | masks, [stats]
-
-    @staticmethod
-    def _progressbar_config(n_chains: int = 1) -> tuple[list[Any], dict[str, Any]]:
-        columns, stats = pm.NUTS._progressbar_config(n_chains)
-        header = Column("Acceptance", ratio=1)
-        accepted = TextColumn("{task.fields[acceptance_rate]:0.2f}", table_column=header)
-        return [*columns, accepted], stats | {"acceptance_rate": [0] * n_chains}
-
-    @staticmethod
-    def _make_progressbar_update_functions() -> tuple[Any]:
-        [of_nuts] = pm.NUTS._make_progressbar_update_functions()
-        return (lambda stats: of_nuts(stats) | {"acceptance_rate": stats["acceptance_rate"]},)
+        return point, [stats]
 
 
 class _WarnsOnArrival:
@@ -162,21 +171,3 @@ class _WarnsOnArrival:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _warn, (self.message, ConvergenceWarning)
-
-
-def check_step_options(
-    expectation: str, target_accept: float = 0.8, max_treedepth: int = 10, n_masks: Any = None
-) -> Settings:
-    if check_choice("expectation", expectation, EXPECTATIONS) == "gaussian":
-        raise ValueError(
-            "expectation='gaussian' would make the step's correction an approximation. Use "
-            "'auto', or `bd.sample(method='nuts', expectation='gaussian')` for equation (10)."
-        )
-    check_target_accept(target_accept)
-    check_n_masks(n_masks, BATCHES)
-    return Settings(target_accept, check_count("max_treedepth", max_treedepth), n_masks)
-
-
-def _snapshot(var: Any) -> tuple[Any, ...]:
-    value = np.asarray(current_value(var))
-    return value.shape, hashlib.sha256(value.tobytes()).digest()

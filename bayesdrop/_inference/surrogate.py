@@ -1,7 +1,6 @@
 """The step's cheap stand-in for (9), and the correction that makes up the difference."""
 
 from contextlib import suppress
-from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,13 +38,8 @@ def _cheap(density: MaskedDensity, term: DensityTerm, correction: str) -> str:
 class Surrogate:
     """ℓ* for one chain: `base` under fixed masks, plus a linear tilt towards `target`."""
 
-    # With these `pm.NUTS` takes it for a model's compiled value and gradient.
-    dtype, _raveled_inputs = "float64", True
-    _extra_vars_shared: ClassVar[dict[str, Any]] = {}
-
     def __init__(self, base: FlatDensity, target: FlatDensity, rng: np.random.Generator) -> None:
         self.target, self._rng = target, rng
-        self._pytensor_function = self.__call__
         self.use(base, 4 if base.sampled and base.sampled.per_row else 64)
 
     def use(self, base: FlatDensity, count: int) -> None:

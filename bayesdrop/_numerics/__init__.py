@@ -1,1 +1,1 @@
-"""Arrays in, arrays out: mask laws, expectation kernels and fitting. No PyMC."""
+"""What can be done with any log density? Arrays in, arrays out, and no PyMC."""

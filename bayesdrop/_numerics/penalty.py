@@ -1,4 +1,8 @@
-"""Metropolis acceptance from a noisy log ratio: the penalty method of Ceperley and Dewing."""
+"""Metropolis acceptance from a noisy log ratio: the penalty method of Ceperley and Dewing.
+
+If the estimate Δ of a log acceptance ratio is normal with variance v, then accepting with
+probability min(1, exp(Δ − v/2)) keeps detailed balance exactly.
+"""
 
 from typing import NamedTuple
 

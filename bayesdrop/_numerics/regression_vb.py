@@ -1,4 +1,11 @@
-"""Variational Bayes by regression, equations (11) to (15), for a normal family.
+"""Variational Bayes by regression (Salimans and Knowles, 2013), for a normal family.
+
+Write the normal as r(θ) ∝ exp(T(θ)η), where T holds 1, each θⱼ and each product θⱼθₖ. The r that
+is closest in KL to a density p solves
+
+    η = C⁻¹g,    C = E_r[TᵀT],    g = E_r[Tᵀ log p(θ)],
+
+which is the least-squares regression of log p on T, over draws from r itself.
 
 Each round draws from the current normal r, fits a quadratic to the log density at those draws by
 least squares, and moves r towards the normal which that quadratic is the log of. The regression
@@ -95,7 +102,7 @@ def _score(
 
 
 def _regress_values(z: NDArray, odd: NDArray, even: NDArray) -> tuple[NDArray, NDArray]:
-    """η = Ĉ⁻¹ĝ of (13) to (15). Over mirrored draws the linear and quadratic terms decouple."""
+    """η = C⁻¹g by sample means. Over mirrored draws the linear and quadratic terms decouple."""
     rows, columns = np.triu_indices(z.shape[1])
     statistics = np.column_stack([z[:, rows] * z[:, columns], np.ones(len(z))])
     upper = np.zeros((z.shape[1], z.shape[1]))

@@ -1,4 +1,8 @@
-"""The analysis that writes a predictor as its test-stage value plus independent dropout terms."""
+"""The analysis that writes a predictor as h = μ + Σⱼ aⱼ(mⱼ/pⱼ − 1), with independent masks mⱼ.
+
+μ is the predictor's value at the test stage. Each term aⱼ is a constant, such as a feature's
+value, times a symbolic weight.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -102,13 +106,10 @@ class AffineAnalysis:
         return max((m for m in self.masks.values() if m.offset <= entry), key=lambda m: m.offset)
 
     def _merged(self, block: Block, law: MaskLaw) -> WeightedTerms:
-        terms = replace(
-            Terms.build(block.matrix, self.rates[block.entries], block.entries), law=law
-        )
+        terms = Terms.build(block.matrix, self.rates[block.entries], block.entries)
         weights = self.at_test_stage(block.weights)
-        return WeightedTerms(
-            terms, weights if terms.mix is None else times_vector(terms.mix, weights), law
-        )
+        weights = weights if terms.mix is None else times_vector(terms.mix, weights)
+        return WeightedTerms(replace(terms, law=law), weights, law)
 
 
 def total_variance(parts: Iterable[WeightedTerms], n_rows: int) -> Variable:

@@ -118,11 +118,8 @@ def _take(vector: Variable, index: np.ndarray, size: int) -> Variable:
     """``vector[index]``, by broadcasting where that will do, as its gradient is much faster."""
     if len(index) % size or not (index.reshape(-1, size) == np.arange(size)).all():
         return vector[index]
-    return (
-        vector
-        if len(index) == size
-        else pt.broadcast_to(vector, (len(index) // size, size)).ravel()
-    )
+    copies = len(index) // size
+    return vector if copies == 1 else pt.broadcast_to(vector, (copies, size)).ravel()
 
 
 def _repeats(index: np.ndarray, size: int) -> bool:

@@ -102,11 +102,10 @@ def _elemwise(out: Variable, position: int, blocks: list[Block]) -> list[Block]:
 
 def _index_values(variables: list[Variable]) -> list[Any]:
     values = [constant_value(var) for var in variables]
-    if any(value is None and var.owner for var, value in zip(variables, values, strict=True)):
+    unknown = [var for var, value in zip(variables, values, strict=True) if value is None]
+    if any(var.owner for var in unknown):
         raise NotApplicable("an index or a shape depends on the parameters")
-    if any(
-        v is None and not hasattr(var, "data") for var, v in zip(variables, values, strict=True)
-    ):
+    if not all(hasattr(var, "data") for var in unknown):
         raise NotApplicable("an index is a random variable")
     return values
 

@@ -32,24 +32,27 @@ def sum_over(graph: Variable, batches: dict[Variable, Any]) -> Variable:
     values = [pt.as_tensor_variable(batch) for batch in batches.values()]
     count = values[0].type.shape[0]
 
-    def replacing(chunks: Iterable[Variable]) -> dict[Variable, Variable]:
-        return {var: chunk.astype(var.dtype) for var, chunk in zip(batches, chunks, strict=True)}
+    def total(*chunks: Variable) -> Variable:
+        typed = {var: chunk.astype(var.dtype) for var, chunk in zip(batches, chunks, strict=True)}
+        return at_each(graph, typed).sum(0)
 
-    def vectorised(*chunks: Variable) -> Variable:
-        return vectorize_graph(graph, replacing(chunks)).sum(0)
-
-    if passes_through_sparse(graph, batches):
-        # PyTensor's sparse products take no batch.
-        return _scanned(lambda *ones: substitute(graph, replacing(ones)), values)
     most = max(1, _BATCH_ELEMENTS // largest_intermediate(graph, batches))
-    if count <= most:
-        return vectorised(*values)
+    if count <= most or passes_through_sparse(graph, batches):
+        return total(*values)
     size = max(n for n in range(1, most + 1) if count % n == 0)
-    return _scanned(vectorised, [v.reshape((-1, size, *v.type.shape[1:])) for v in values])
+    chunks = [v.reshape((-1, size, *v.type.shape[1:])) for v in values]
+    return pytensor.scan(total, sequences=chunks, return_updates=False).sum(0)
 
 
-def _scanned(step: Any, sequences: list[Variable]) -> Variable:
-    return pytensor.scan(step, sequences=sequences, return_updates=False).sum(0)
+def at_each(graph: Variable, batches: dict[Variable, Variable]) -> Variable:
+    """`graph` with each input at its s-th value, stacked along a new first axis."""
+
+    def once(*values: Variable) -> Variable:
+        return substitute(graph, dict(zip(batches, values, strict=True)))
+
+    if passes_through_sparse(graph, batches):  # PyTensor's sparse products take no batch.
+        return pytensor.scan(once, sequences=list(batches.values()), return_updates=False)
+    return vectorize_graph(graph, batches)
 
 
 def passes_through_sparse(graph: Variable, inputs: Iterable[Variable]) -> bool:

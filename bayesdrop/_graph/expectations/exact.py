@@ -7,6 +7,7 @@ import pytensor.tensor as pt
 from pymc.variational.minibatch_rv import MinibatchRandomVariable, get_scaling
 from pytensor.graph import Variable
 
+from bayesdrop._compat.pymc import printed_name
 from bayesdrop._families.family import FAMILIES, Curve, Family
 from bayesdrop._graph.affine.analysis import (
     AffineAnalysis,
@@ -41,8 +42,7 @@ def recognise(term: DensityTerm, affine: AffineAnalysis) -> Likelihood:
         (f for f in FAMILIES.values() if f.read and f.distribution == getattr(op, "name", "")), None
     )
     if family is None:
-        name = getattr(op, "_print_name", [op])[0]
-        raise NotApplicable(f"its {name} distribution has no exact form")
+        raise NotApplicable(f"its {printed_name(op)} distribution has no exact form")
     predictor, params = family.read(Symbolic(affine), *op.dist_params(rv.owner))
     for name, value in params.items():
         if affine.is_masked(value):

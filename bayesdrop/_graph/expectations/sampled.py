@@ -1,19 +1,21 @@
-"""Density terms as functions of masks that are drawn afresh, outside the graph."""
+"""Density terms as functions of masks that are drawn afresh, outside the graph.
+
+For masks m drawn from their law, log q(y | θ̃(m)) is an unbiased estimate of E log q(y | θ̃).
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-import pytensor
 import pytensor.tensor as pt
-from pytensor.graph import Variable, vectorize_graph
+from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
 
 from bayesdrop._graph.affine.analysis import AffineAnalysis, Mask
 from bayesdrop._graph.density import DensityTerm
-from bayesdrop._graph.evaluation import NotApplicable, substitute
-from bayesdrop._graph.expectations.batching import largest_intermediate, passes_through_sparse
+from bayesdrop._graph.evaluation import NotApplicable
+from bayesdrop._graph.expectations.batching import at_each, largest_intermediate
 from bayesdrop._graph.expectations.own_masks import OwnMasks
 from bayesdrop._kernel.laws import spread_uniforms
 
@@ -80,14 +82,7 @@ class SampledTerms:
         if not slots:  # The masks cancel, or meet only zeros.
             return total
         self.work += largest_intermediate(total, slots)
-        batches = dict(pair for mask in term.masks for pair in self._feed(mask, slots))
-        if not passes_through_sparse(total, slots):
-            return vectorize_graph(total, batches)
-        return pytensor.scan(
-            lambda *draw: substitute(total, dict(zip(batches, draw, strict=True))),
-            sequences=list(batches.values()),
-            return_updates=False,
-        )
+        return at_each(total, dict(pair for m in term.masks for pair in self._feed(m, slots)))
 
     def _feed(
         self, mask: Mask, slots: dict[Variable, tuple[Mask, np.ndarray]]

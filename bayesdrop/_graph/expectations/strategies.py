@@ -1,4 +1,10 @@
-"""The four ways to average a density term over its masks, and the choice among them."""
+"""The ways to find E log q(y | θ̃), a density term averaged over its masks m.
+
+exact         a formula in the moments or the characteristic function of the predictor h
+gaussian      E log q(y | h) for a normal h with the true mean and variance
+enumerate     Σₘ P(m) log q(y | θ̃(m)), over every mask
+monte_carlo   the mean of log q(y | θ̃(m)) over a sample of masks
+"""
 
 from collections.abc import Callable
 from contextlib import suppress

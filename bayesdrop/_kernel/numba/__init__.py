@@ -4,6 +4,7 @@ For row i, h = μᵢ + N(0, varianceᵢ) + Σⱼ matrix[i, j] · w[j] · (mⱼ/p
 independent and two-point. One compiled C function serves NumPy callers and PyTensor graphs.
 """
 
-from bayesdrop._kernel.numba.calls import CURVES, Layout, Means, evaluate
+from bayesdrop._kernel.numba.calls import Layout, Means, evaluate
+from bayesdrop._kernel.numba.curves import CURVES
 
 __all__ = ["CURVES", "Layout", "Means", "evaluate"]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-CURVES = {"softplus": 0, "softplus_gap": 1, "exp_gap": 2}
+from bayesdrop._kernel.numba.curves import CURVES
 
 # Rows are reordered within windows of this size, so any whole number of windows is a valid range.
 _WINDOW = 256

@@ -1,4 +1,9 @@
-"""The gap E exp(h) − exp(μ) for one tile: a product of one factor per term, taken in logs."""
+"""The gap E exp(h) − exp(μ) for one tile. The terms are independent, so with jumps uⱼ = aⱼ/pⱼ,
+
+    E exp(h) = exp(μ + variance/2) · Πⱼ E exp uⱼ(mⱼ − pⱼ).
+
+The product is taken in logs.
+"""
 
 import math
 

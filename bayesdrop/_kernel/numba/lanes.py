@@ -143,12 +143,8 @@ def store(typing: Any, pointer: Any, slot: Any, vector: Any) -> Any:
     return types.void(pointer, types.int64, _lanes), generate
 
 
-def _addresses(builder: Any, pointer: Any, indices: Any, offset: Any) -> list[Any]:
-    base = builder.gep(pointer, [offset])
-    return [
-        builder.gep(base, [builder.load(builder.gep(indices, [_INT32(lane)]))])
-        for lane in range(WIDTH)
-    ]
+def _load_each(builder: Any, base: Any, steps: Any) -> Any:
+    return _vector(builder, [builder.load(builder.gep(base, [step])) for step in steps])
 
 
 @intrinsic
@@ -156,7 +152,9 @@ def gather(typing: Any, pointer: Any, indices: Any, offset: Any) -> Any:
     """``pointer[indices[lane] + offset]`` in each lane."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _vector(builder, [builder.load(at) for at in _addresses(builder, *values)])
+        pointer, indices, offset = values
+        steps = (builder.load(builder.gep(indices, [_INT32(lane)])) for lane in range(WIDTH))
+        return _load_each(builder, builder.gep(pointer, [offset]), steps)
 
     return _lanes(pointer, indices, types.int64), generate
 
@@ -168,8 +166,7 @@ def strided(typing: Any, pointer: Any, first: Any, stride: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         pointer, first, stride = values
         steps = (builder.mul(stride, stride.type(lane)) for lane in range(WIDTH))
-        base = builder.gep(pointer, [first])
-        return _vector(builder, [builder.load(builder.gep(base, [step])) for step in steps])
+        return _load_each(builder, builder.gep(pointer, [first]), steps)
 
     return _lanes(pointer, types.int64, types.int64), generate
 

@@ -10,7 +10,7 @@ import numpy as np
 from numba import cfunc, types
 
 from bayesdrop._kernel.numba import careful, exponential, series, softplus
-from bayesdrop._kernel.numba.calls import CURVES
+from bayesdrop._kernel.numba.curves import CURVES
 from bayesdrop._kernel.numba.lanes import (
     WIDTH,
     Pointer,
