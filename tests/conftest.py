@@ -15,3 +15,16 @@ def data_dir():
     if not os.environ.get("BAYESDROP_DATA"):
         pytest.skip("set BAYESDROP_DATA to the folder of evaluation data")
     return Path(os.environ["BAYESDROP_DATA"])
+
+
+@pytest.fixture
+def chosen_method(monkeypatch):
+    """`bd.sample`, with NUTS and the step only saying that they were chosen."""
+    from xarray import Dataset, DataTree
+
+    import bayesdrop as bd
+
+    for name in ("nuts", "step"):
+        result = DataTree.from_dict({"posterior": Dataset(attrs={"method": name})})
+        monkeypatch.setattr(f"bayesdrop._inference.sample.run_{name}", lambda *_, r=result: r)
+    return lambda **options: bd.sample(**options).posterior.attrs["method"]

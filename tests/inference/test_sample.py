@@ -167,14 +167,12 @@ def test_too_few_fixed_masks_warn():
 
 
 @pytest.mark.parametrize(("features", "method"), [(3, "nuts"), (12, "step")])
-def test_auto_leaves_a_large_enumeration_to_the_step(features, method, monkeypatch):
-    for name in ("nuts", "step"):
-        monkeypatch.setattr(f"bayesdrop._inference.sample.run_{name}", lambda *_, name=name: name)
+def test_auto_leaves_a_large_enumeration_to_the_step(features, method, chosen_method):
     with pm.Model():
         w = bd.Dropout("w_tilde", pm.Normal("w", shape=features), 0.3)
         mu = np.random.default_rng(0).normal(size=(200, features)) @ w
         pm.StudentT("y", nu=3, mu=mu, observed=np.zeros(200))
-        assert bd.sample() == method
+        assert chosen_method() == method
 
 
 def test_nuts_leaves_a_discrete_variable_to_pymc():

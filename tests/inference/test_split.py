@@ -21,16 +21,14 @@ def test_auto_takes_it_for_tall_data_in_forked_chains():
     assert abs(ratio - 1) < 0.1
 
 
-def test_an_option_of_nuts_keeps_auto_on_nuts(monkeypatch):
-    monkeypatch.setattr("bayesdrop._inference.sample.run_nuts", lambda *_: "nuts")
-    assert bd.sample(model=large_logistic()[0].model, target_accept=0.9) == "nuts"
+def test_an_option_of_nuts_keeps_auto_on_nuts(chosen_method):
+    assert chosen_method(model=large_logistic()[0].model, target_accept=0.9) == "nuts"
 
 
-def test_two_peaks_send_auto_to_nuts_and_are_refused_by_name(monkeypatch):
-    monkeypatch.setattr("bayesdrop._inference.sample.run_nuts", lambda *_: "nuts")
+def test_two_peaks_send_auto_to_nuts_and_are_refused_by_name(chosen_method, monkeypatch):
     monkeypatch.setattr("bayesdrop._inference.sample.is_worth_trying", lambda *_: True)
     with pm.Model():
         pm.Normal("y", pm.Normal("w", shape=4) ** 2, 0.1, observed=np.ones(4))
-        assert bd.sample(**QUIET) == "nuts"
+        assert chosen_method(**QUIET) == "nuts"
         with pytest.raises(UnsupportedModelError, match="one smooth peak"):
             bd.sample(method="split_hmc", **QUIET)
