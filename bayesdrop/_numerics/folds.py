@@ -1,0 +1,130 @@
+"""Reading ``cv=``: the rows that each fold of a cross-validation trains on and is tested on."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+
+class Fold(NamedTuple):
+    """Two sorted arrays of row positions, neither empty, with no row in common."""
+
+    train: NDArray[np.intp]
+    test: NDArray[np.intp]
+
+
+def read_folds(cv: Any, n_rows: int, *, y: Any = None, groups: Any = None) -> list[Fold]:
+    """The folds of a splitter, of an iterable of (train, test) rows, or of a number of folds.
+
+    A splitter is shown `y` and `groups`, and a placeholder for the features. A number gives that
+    many folds of shuffled rows, or of whole groups if there are `groups`. A generator can be read
+    only once, so keep the result, which is itself a valid `cv`.
+    """
+    if groups is not None and np.shape(groups) != (n_rows,):
+        raise ValueError(
+            f"`groups` must have one label for each of the {n_rows} rows; got shape "
+            f"{np.shape(groups)}."
+        )
+    if isinstance(cv, Integral) and not isinstance(cv, bool):
+        if not 2 <= int(cv) <= n_rows:
+            raise ValueError(f"`cv` must be from 2 to {n_rows} folds, one for each row; got {cv}.")
+        return group_folds(np.arange(n_rows) if groups is None else groups, int(cv))
+    if isinstance(cv, str | bytes | type) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
+        raise TypeError(
+            "`cv` must be a splitter such as `KFold(5)`, an iterable of (train rows, test rows), "
+            f"or a number of folds; got {cv!r}."
+        )
+    if hasattr(cv, "split"):
+        with warnings.catch_warnings():
+            # A model's groups are offered to every splitter, whether or not it wants them.
+            warnings.filterwarnings("ignore", "The groups parameter is ignored")
+            cv = list(cv.split(np.zeros((n_rows, 1)), y, groups))
+    folds = [_fold(pair, n_rows, f"`cv`: fold {k}") for k, pair in enumerate(cv)]
+    if not folds:
+        raise ValueError(
+            "`cv` has no folds. A generator is used up once it has been read, so pass `list(...)` "
+            "of it, or the splitter itself."
+        )
+    return folds
+
+
+def group_folds(groups: ArrayLike, n_folds: int = 5) -> list[Fold]:
+    """Folds that hold out whole groups: `n_folds` of them, or one for each group if that is fewer.
+
+    The folds are always the same for the same groups, and have about equally many rows.
+    """
+    _, codes, sizes = np.unique(np.asarray(groups), return_inverse=True, return_counts=True)
+    if len(sizes) < 2:
+        raise ValueError(
+            "Holding out whole groups needs at least two groups, and all rows are in one."
+        )
+    # Shuffled first, since neighbouring labels are often alike, and then dealt out by size.
+    shuffled = np.random.default_rng(0).permutation(len(sizes))
+    by_size = shuffled[np.argsort(-sizes[shuffled], kind="stable")]
+    fold_of_row = (np.argsort(by_size) % n_folds)[codes]
+    return [
+        Fold(np.flatnonzero(fold_of_row != k), np.flatnonzero(fold_of_row == k))
+        for k in range(min(n_folds, len(sizes)))
+    ]
+
+
+def pool_scores(folds: Sequence[Fold], scores: Sequence[ArrayLike], groups: Any = None) -> NDArray:
+    """One score for each row that was tested, from one array for each fold's test rows.
+
+    A row that several folds test gets its mean, so that it counts once. With `groups` the result
+    has one total for each group that was tested, so that a standard error counts groups, not rows.
+    """
+    rows = np.concatenate([fold.test for fold in folds])
+    tested, places, counts = np.unique(rows, return_inverse=True, return_counts=True)
+    by_row = np.bincount(places, np.concatenate([np.ravel(s) for s in scores])) / counts
+    if groups is None:
+        return by_row
+    return np.bincount(np.unique(np.asarray(groups)[tested], return_inverse=True)[1], by_row)
+
+
+def _fold(pair: Any, n_rows: int, where: str) -> Fold:
+    try:
+        train, test = pair
+    except (TypeError, ValueError):
+        raise TypeError(f"{where} must be a pair of (train rows, test rows).") from None
+    fold = Fold(_rows(train, n_rows, where, "train"), _rows(test, n_rows, where, "test"))
+    if (shared := np.intersect1d(fold.train, fold.test, assume_unique=True)).size:
+        raise ValueError(
+            f"{where} has train and test rows that overlap: {shared.size} of them, such as row "
+            f"{shared[0]}, are in both. A row that was fitted cannot be scored as held out."
+        )
+    return fold
+
+
+def _rows(given: Any, n_rows: int, where: str, role: str) -> NDArray[np.intp]:
+    if isinstance(given, Iterable) and not hasattr(given, "__array__"):
+        given = list(given)
+    rows = np.asarray(given)
+    if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "biu"):
+        raise TypeError(
+            f"{where} must give its {role} rows as a vector of integer positions or of booleans; "
+            f"got {rows.dtype} of shape {rows.shape}."
+        )
+    if rows.dtype.kind == "b":
+        if len(rows) != n_rows:
+            raise ValueError(
+                f"{where} has a {role} mask of {len(rows)} booleans for {n_rows} rows."
+            )
+        rows = np.flatnonzero(rows)
+    if not rows.size:
+        raise ValueError(f"{where} is empty: it has no {role} rows.")
+    if (outside := rows[(rows < 0) | (rows >= n_rows)]).size:
+        raise ValueError(
+            f"{where} has the {role} row {outside[0]}, which is out of range. Rows are positions "
+            f"from 0 to {n_rows - 1}, not the labels of a frame's index."
+        )
+    unique, counts = np.unique(rows, return_counts=True)
+    if counts.max() > 1:
+        raise ValueError(
+            f"{where} repeats the {role} row {unique[counts.argmax()]}. List each row once, or "
+            "give a mask of booleans rather than of zeros and ones."
+        )
+    return unique.astype(np.intp)
