@@ -9,6 +9,10 @@ The row is then predicted by the test-stage model, in which every mask takes its
 
     elpdᵢ = log Σₛ wₛᵢ q(yᵢ | θₛ).
 
+Its probability integral transform (PIT) takes the same weights, and a prediction ỹₛᵢ by each draw:
+
+    PITᵢ = Σₛ wₛᵢ [ỹₛᵢ < yᵢ] + uᵢ Σₛ wₛᵢ [ỹₛᵢ = yᵢ],      uᵢ uniform on (0, 1).
+
 The largest weights are smoothed by fitting a Pareto tail to them (Vehtari, Gelman and Gabry 2017).
 """
 
@@ -16,6 +20,8 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+
+from bayesdrop.exceptions import ApproximationWarning, _warn
 
 _SAMPLE_DIMS = ("chain", "draw")
 _FEWEST_DRAWS = 25  # Pareto smoothing fits the top fifth, and needs five values.
@@ -30,9 +36,6 @@ def leave_one_out(expected: xr.DataArray, test_stage: xr.DataArray) -> Any:
     """
     import arviz_stats as azs
 
-    draws = expected.sizes["chain"] * expected.sizes["draw"]
-    if draws < _FEWEST_DRAWS:
-        raise ValueError(f"Leave-one-out needs at least {_FEWEST_DRAWS} draws; idata has {draws}.")
     expected, test_stage = (a.transpose(*_SAMPLE_DIMS, ...) for a in (expected, test_stage))
     relative_ess = _relative_ess(expected)
     log_weights, pareto_k = _smoothed_weights(expected, relative_ess)
@@ -48,7 +51,48 @@ def leave_one_out(expected: xr.DataArray, test_stage: xr.DataArray) -> Any:
     )
 
 
+def leave_one_out_pit(
+    expected: xr.DataArray, predicted: xr.DataArray, observed: Any, rng: np.random.Generator
+) -> xr.DataTree:
+    """Where each `observed` value falls among the `predicted` ones, when its row is left out.
+
+    `expected` is as in `leave_one_out`, and `predicted` has its shape and the variable's name.
+    """
+    expected = expected.transpose(*_SAMPLE_DIMS, ...)
+    name = str(predicted.name or "y")
+    predicted = expected.copy(data=predicted.transpose(*_SAMPLE_DIMS, ...).to_numpy())
+    log_weights, pareto_k = _smoothed_weights(expected, _relative_ess(expected))
+    # Smoothing the tails keeps a PIT off 0 and 1, which ArviZ's test of uniformity needs. It would
+    # also replace the uniform draw that breaks a tie, so it is for continuous responses only.
+    is_continuous = bool((predicted % 1 != 0).any())
+    with np.errstate(all="ignore"):
+        pit, _ = predicted.azstats.loo_pit(
+            y_obs=pareto_k.copy(data=np.reshape(observed, pareto_k.shape)),
+            log_weights=log_weights,
+            pareto_k=pareto_k,
+            sample_dims=list(_SAMPLE_DIMS),
+            random_state=rng,
+            pareto_pit=is_continuous,
+        )
+    draws = expected.sizes["chain"] * expected.sizes["draw"]
+    if not is_continuous:
+        pit = pit.clip(0.5 / draws, 1 - 0.5 / draws)
+    if unreliable := int((pareto_k > min(1 - 1 / np.log10(draws), 0.7)).sum()):
+        _warn(
+            f"{unreliable} of {pit.size} rows have too high a Pareto k for their PIT to be "
+            "trusted. The result's `pareto_k` group says which.",
+            ApproximationWarning,
+        )
+    values = pit.to_dataset(name=name).assign_attrs(sample_dims=list(pit.dims))
+    return xr.DataTree.from_dict({"loo_pit": values, "pareto_k": pareto_k.to_dataset(name=name)})
+
+
 def _relative_ess(expected: xr.DataArray) -> float:
+    import arviz_stats  # noqa: F401  (it adds `.azstats` to arrays)
+
+    draws = expected.sizes["chain"] * expected.sizes["draw"]
+    if draws < _FEWEST_DRAWS:
+        raise ValueError(f"Leave-one-out needs at least {_FEWEST_DRAWS} draws; idata has {draws}.")
     total = expected.sum([dim for dim in expected.dims if dim not in _SAMPLE_DIMS])
     ess = float(total.azstats.ess(method="mean", relative=True))
     # Below the floor, ArviZ's tail would take in most of the draws.
