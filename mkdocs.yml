@@ -10,6 +10,7 @@ nav:
   - Any PyMC model: models.md
   - inference.md
   - Rate, prediction, plots: workflow.md
+  - checking.md
   - Builders and adapters:
       - glm.md
       - networks.md

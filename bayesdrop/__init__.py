@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from bayesdrop._inference.sample import sample as sample
     from bayesdrop._inference.step import DropoutStep as DropoutStep
     from bayesdrop._workflow.loo import loo as loo
+    from bayesdrop._workflow.loo import loo_pit as loo_pit
     from bayesdrop._workflow.plots import plot_posteriors as plot_posteriors
     from bayesdrop._workflow.predict import predict as predict
     from bayesdrop._workflow.select_rate import select_rate as select_rate
@@ -49,6 +50,7 @@ _HOMES = {
     "learn_masks": "_graph.transforms",
     "MLP": "_builders.mlp",
     "loo": "_workflow.loo",
+    "loo_pit": "_workflow.loo",
     "plot_paths": "_builders.paths",
     "plot_posteriors": "_workflow.plots",
     "predict": "_workflow.predict",

@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PUBLIC = [
     *(f"bayesdrop:{name}" for name in bd.__all__),
-    "bayesdrop.bambi:fit",
+    *(f"bayesdrop.bambi:{name}" for name in bd.bambi.__all__),
     *(f"bayesdrop.sklearn:BayesianDropout{kind}" for kind in ("Regressor", "Classifier")),
 ]
 

@@ -37,13 +37,13 @@ def approximate(
         raise TypeError(f"method={method!r} starts from one point: `initvals` must be a dict.")
     check_memory(density.model, options, mcmc=False)
     flat = FlatDensity(density, expectations)
-    diagonal = _is_diagonal(method, options.get("covariance"), flat.size)
+    diagonal = is_diagonal(method, options.get("covariance"), flat.size)
     count = options.get("n_masks") or _default_count(flat)
     columns = SpinnerColumn(), TextColumn(f"Fitting by {method}"), TimeElapsedColumn()
     hidden = options.get("quiet") or not options["progressbar"]
     with Progress(*columns, transient=True, disable=hidden) as progress:
         progress.add_task(method)
-        normal = _fit(method, flat, count, diagonal, options)
+        normal = fit_normal(method, flat, count, diagonal, options)
         points, _ = normal.draw(chains * options["draws"], rng)
         attrs: dict[str, Any] = {"covariance": "diagonal" if diagonal else "full"}
         attrs["pareto_k"] = report_pareto_k(_log_ratios(normal, density, flat, count, rng), method)
@@ -64,7 +64,7 @@ def approximate(
     )
 
 
-def _is_diagonal(method: str, covariance: str | None, size: int) -> bool:
+def is_diagonal(method: str, covariance: str | None, size: int) -> bool:
     if covariance == "full" and size > _FULL_AT_MOST:
         raise ValueError(
             f"covariance='full' takes at most {_FULL_AT_MOST:,} parameters, and the model has "
@@ -86,7 +86,7 @@ def _default_count(flat: FlatDensity) -> int:
     return 1024
 
 
-def _fit(
+def fit_normal(
     method: str, flat: FlatDensity, count: int, diagonal: bool, options: dict[str, Any]
 ) -> Normal:
     rng = options["random_seed"]

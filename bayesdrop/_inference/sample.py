@@ -129,7 +129,7 @@ def sample(
     refuse_minibatches(density)
     expectations = term_expectations(density, expectation)
     is_sampled = "monte_carlo" in expectations.values()
-    chosen = _fastest(density, expectations, kwargs) if method == "auto" else method
+    chosen = fastest_method(density, expectations, kwargs) if method == "auto" else method
     options = check_options(chosen, kwargs | {"tune": tune, "covariance": covariance}, model)
     warn_of_unused_masks(options.get("n_masks"), expectations)
     # Whoever names the step or regression VB has asked for fresh masks, which carry no bias.
@@ -164,7 +164,9 @@ def _run(
     return run_nuts(density, expectations, options)
 
 
-def _fastest(density: MaskedDensity, expectations: dict[str, str], options: dict[str, Any]) -> str:
+def fastest_method(
+    density: MaskedDensity, expectations: dict[str, str], options: dict[str, Any]
+) -> str:
     if "monte_carlo" in expectations.values():
         return "step"
     given = {name for name, value in options.items() if value is not None}

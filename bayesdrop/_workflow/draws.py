@@ -26,6 +26,13 @@ def posterior_of(idata: Any) -> xr.Dataset:
     return idata["posterior"].to_dataset().transpose("chain", "draw", ...)
 
 
+def whole(idata: Any) -> Any:
+    """Ctrl-C ends one fit early with its draws so far, and should end a whole search."""
+    if idata.posterior.attrs.get("interrupted"):
+        raise KeyboardInterrupt
+    return idata
+
+
 def parameter_draws(posterior: xr.Dataset, model: pm.Model) -> xr.Dataset:
     """The draws of the free variables alone, so that all else is computed afresh from them.
 

@@ -1,4 +1,4 @@
-"""`bd.loo`: leave-one-out cross-validation of any model with dropout."""
+"""`bd.loo` and `bd.loo_pit`: leave-one-out cross-validation of any model with dropout."""
 
 from typing import Any
 
@@ -17,9 +17,11 @@ from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import current_value, shape_of, shapes_of
 from bayesdrop._graph.model_graph import resolve_model
 from bayesdrop._graph.transforms import without_dropout
+from bayesdrop._inference.results import Seed, as_generator
 from bayesdrop._workflow.draws import generative_model, parameter_draws, posterior_of
-from bayesdrop._workflow.elpd import leave_one_out
+from bayesdrop._workflow.elpd import leave_one_out, leave_one_out_pit
 from bayesdrop._workflow.fit_check import check_scoring, stored_mark
+from bayesdrop._workflow.predict import predict
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
 
@@ -56,6 +58,7 @@ def loo(idata: xr.DataTree, *, model: pm.Model | None = None, var_name: str | No
     See Also
     --------
     select_rate : Compare several rates by this score.
+    loo_pit : Check the calibration of the same predictions.
     predict : Draw from the model that is scored here.
 
     References
@@ -73,16 +76,93 @@ def loo(idata: xr.DataTree, *, model: pm.Model | None = None, var_name: str | No
     >>> score.elpd_i.shape
     (4,)
     """
+    expected, test_stage = _likelihoods(idata, model, var_name)
+    return leave_one_out(expected, test_stage)
+
+
+def loo_pit(
+    idata: xr.DataTree,
+    *,
+    model: pm.Model | None = None,
+    var_name: str | None = None,
+    random_seed: Seed = None,
+) -> xr.DataTree:
+    """Check the calibration of the test-stage model, by leaving out each row in turn.
+
+    A row's probability integral transform (PIT) is the probability that a prediction, made without
+    that row, falls below the value that was observed. If the predictions are calibrated, the PITs
+    are uniform on (0, 1). Rows are left out by the same weights as in `loo`. For a discrete
+    response, ties are broken at random.
+
+    Parameters
+    ----------
+    idata : xarray.DataTree
+        The result of `sample`.
+    model : pm.Model, optional
+        The model that was sampled, with its data as they were; the enclosing one by default.
+    var_name : str, optional
+        The observed variable to check, needed if there are several.
+    random_seed : int or numpy.random.Generator, optional
+        For the predictive draws, and for breaking ties.
+
+    Returns
+    -------
+    xarray.DataTree
+        The group ``loo_pit`` has each row's PIT, and the group ``pareto_k`` says how far it can be
+        trusted. Plot it with ``az.plot_ecdf_pit(result, group="loo_pit")``.
+
+    Raises
+    ------
+    ValueError
+        As `loo` does, and if a row is a vector, which has no PIT.
+
+    Warns
+    -----
+    ApproximationWarning
+        If some row's Pareto k is too high.
+
+    See Also
+    --------
+    loo : The score of the same predictions.
+
+    Examples
+    --------
+    >>> import arviz as az, bayesdrop as bd, numpy as np, pymc as pm
+    >>> data = np.random.default_rng(0).normal(1, 1, size=50)
+    >>> with pm.Model():
+    ...     y = pm.Normal("y", bd.Dropout("w_tilde", pm.Normal("w"), rate=0.3), observed=data)
+    ...     pit = bd.loo_pit(bd.sample(method="laplace", random_seed=1, progressbar=False))
+    >>> pit["loo_pit"]["y"].shape
+    (50,)
+    >>> plots = az.plot_ecdf_pit(pit, group="loo_pit")
+    """
+    rng, own = as_generator(random_seed), generative_model(model)
+    name = scored_variable(own, var_name)
+    expected, _ = _likelihoods(idata, model, name)
+    observed = current_value(own.rvs_to_values[own[name]])
+    if observed.shape != expected.shape[2:]:
+        raise ValueError(
+            f"A PIT needs one number for each density, but {name!r} is multivariate. Compare its "
+            "draws from `bd.predict` with the data instead."
+        )
+    drawn = predict(idata, model=own, var_names=[name], random_seed=rng).children
+    return leave_one_out_pit(expected, drawn["posterior_predictive"].dataset[name], observed, rng)
+
+
+def _likelihoods(
+    idata: xr.DataTree, model: pm.Model | None, var_name: str | None
+) -> tuple[xr.DataArray, xr.DataArray]:
+    """For each draw and row, the log-likelihood that the fit used, and the one that predicts."""
     given, posterior = resolve_model(model), posterior_of(idata)
     model = generative_model(given)
     name = scored_variable(model, var_name)
     check_scoring(idata, model, name)
     draws = parameter_draws(posterior, model)
     density = MaskedDensity(model)
-    test_stage = _pointwise(draws, without_dropout(model), name)
-    score = test_stage / _total_size_factor(model[name])
+    test_stage = pointwise(draws, without_dropout(model), name)
+    score = test_stage / total_size_factor(model[name])
     if name not in (term.name for term in density.terms):
-        return leave_one_out(test_stage, score)
+        return test_stage, score
 
     # A row is removed by the same factor that put it in.
     how, n_masks = _sampled_expectation(idata, given, name)
@@ -93,10 +173,10 @@ def loo(idata: xr.DataTree, *, model: pm.Model | None = None, var_name: str | No
             f"{fallback_reasons(density)} The leave-one-out weights use fixed Sobol masks.",
             ApproximationWarning,
         )
-    return leave_one_out(_pointwise(draws, averaged, name), score)
+    return pointwise(draws, averaged, name), score
 
 
-def _total_size_factor(rv: Variable) -> float:
+def total_size_factor(rv: Variable) -> float:
     """`total_size` multiplies a row's weight in the fit, but not the density that predicts it."""
     if not isinstance(rv.owner.op, MinibatchRandomVariable):
         return 1.0
@@ -130,7 +210,7 @@ def scored_variable(model: pm.Model, var_name: str | None) -> str:
     return var_name
 
 
-def _pointwise(draws: xr.Dataset, copy: pm.Model, name: str) -> xr.DataArray:
+def pointwise(draws: xr.Dataset, copy: pm.Model, name: str) -> xr.DataArray:
     # PyMC's next transform refuses initial values, and this copy has no use for them.
     copy.rvs_to_initial_values.update(dict.fromkeys(copy.free_RVs))
     # A variable added since the fit has no draws, and no bearing on the likelihood.

@@ -31,7 +31,14 @@ class RateSelection:
         One row per rate. ``elpd`` is the held-out log density summed over the rows, and ``se``
         its standard error. ``elpd_diff`` is the difference from the best rate, and ``dse`` the
         standard error of that difference, which is the one to judge a gap by.
+    group_rate : float
+        From `bayesdrop.bambi.select_rate` only: the best rate for the group effects.
+    group_rate_selection : RateSelection
+        From the same call: the scores of the group rates, each at its own best rate.
     """
+
+    group_rate: float
+    group_rate_selection: "RateSelection"
 
     def __init__(self, table: pd.DataFrame) -> None:
         self.table = table
@@ -54,7 +61,7 @@ class RateSelection:
 
         if ax is None:
             _, ax = plt.subplots(layout="constrained")
-        table = self.table
+        table, what = self.table, self._what
         ax.errorbar(
             table.index,
             table["elpd_diff"],
@@ -63,22 +70,30 @@ class RateSelection:
             capsize=3,
             label="score ± 1 standard error",
         )
-        ax.axvline(self.rate, color="0.4", linestyle="--", label=f"chosen rate, {self.rate:g}")
-        ax.set(xlabel="dropout rate", ylabel="held-out log density, relative to the best")
+        ax.axvline(self.rate, color="0.4", linestyle="--", label=f"chosen {what}, {self.rate:g}")
+        ax.set(xlabel=f"dropout {what}", ylabel="held-out log density, relative to the best")
         ax.legend()
         return ax
 
     def __repr__(self) -> str:
-        return f"RateSelection(rate={self.rate:g})\n{self._rounded().to_string()}"
+        return (
+            f"RateSelection({self.table.index.name}={self.rate:g})\n{self._rounded().to_string()}"
+        )
 
     def _repr_html_(self) -> str:
-        return f"<p>Chosen rate: <b>{self.rate:g}</b></p>{self._rounded().to_html()}"
+        return f"<p>Chosen {self._what}: <b>{self.rate:g}</b></p>{self._rounded().to_html()}"
+
+    @property
+    def _what(self) -> str:
+        return str(self.table.index.name).replace("_", " ")
 
     def _rounded(self) -> pd.DataFrame:
         return self.table.round(dict.fromkeys(["elpd", "se", "elpd_diff", "dse"], 2))
 
 
-def compare_rates(rates: Sequence[float], pointwise: ArrayLike, **columns: Any) -> RateSelection:
+def compare_rates(
+    rates: Sequence[float], pointwise: ArrayLike, *, name: str = "rate", **columns: Any
+) -> RateSelection:
     """Tabulate `pointwise` held-out log densities, (rates, rows), with any further `columns`."""
     scores = np.asarray(pointwise, dtype=float).reshape(len(rates), -1)
     order = np.argsort(rates)
@@ -91,7 +106,7 @@ def compare_rates(rates: Sequence[float], pointwise: ArrayLike, **columns: Any) 
         "elpd_diff": gaps.sum(axis=1),
         "dse": root_n * gaps.std(axis=1),
     }
-    table = pd.DataFrame(summary | columns, index=pd.Index(rates, dtype=float, name="rate"))
+    table = pd.DataFrame(summary | columns, index=pd.Index(rates, dtype=float, name=name))
     return RateSelection(table.iloc[order])
 
 

@@ -103,3 +103,44 @@ def test_select_rate_matches_the_closed_form_and_ranks_the_rates():
 def test_select_rate_checks_the_rates_before_any_fit():
     with pytest.raises(ValueError, match="`rates` is the probability of dropping"):
         bd.select_rate(lambda rate: pytest.fail("built"), [0.1, 30])
+
+
+def mean_model(y, likelihood):
+    with pm.Model() as model:
+        likelihood("y", bd.Dropout("w_tilde", pm.Normal("w"), RATE), y)
+        idata = bd.sample(4000, chains=2, method="laplace", random_seed=0, progressbar=False)
+    return model, idata
+
+
+def test_loo_pit_matches_the_closed_form_and_arviz_plots_it():
+    y = np.array([0.3, 2.4, 1.1, -0.2, 1.9, 3.0])
+    model, idata = mean_model(y, lambda name, w, y: pm.Normal(name, w, observed=y))
+    pit = bd.loo_pit(idata, model=model, random_seed=0)
+    precision = 1 + (len(y) - 1) / (1 - RATE)
+    wanted = stats.norm.cdf(y, (y.sum() - y) / precision, np.sqrt(1 + 1 / precision))
+    # At least 4,000 of the 8,000 weighted draws are effective.
+    error = np.sqrt(wanted * (1 - wanted) / 4000)
+    np.testing.assert_array_less(abs(pit["loo_pit"]["y"] - wanted), 4 * error)
+    np.testing.assert_array_equal(pit["pareto_k"]["y"], bd.loo(idata, model=model).pareto_k)
+    assert pit.identical(bd.loo_pit(idata, model=model, random_seed=0))
+    assert az.plot_ecdf_pit(pit, group="loo_pit").viz["figure"].item().axes[0].lines
+
+
+def test_the_pit_of_a_calibrated_discrete_response_is_uniform():
+    y = np.random.default_rng(0).integers(2, size=400)
+    model, idata = mean_model(y, lambda name, w, y: pm.Bernoulli(name, logit_p=w, observed=y))
+    pit = bd.loo_pit(idata.isel(draw=slice(500)), model=model, random_seed=0)["loo_pit"]["y"]
+    assert stats.kstest(pit, "uniform").pvalue > 0.001
+    assert pit[y == 0].max() < 0.65
+    assert pit[y == 1].min() > 0.35
+
+
+def test_loo_pit_warns_of_a_row_that_cannot_be_left_out_and_refuses_vectors():
+    model, idata = mean_model([40.0, 0.0], lambda name, w, y: pm.Normal(name, w, observed=y))
+    with pytest.warns(bd.exceptions.ApproximationWarning, match="rows have too high a Pareto k"):
+        bd.loo_pit(idata.isel(draw=slice(200)), model=model)
+    model, idata = mean_model(
+        np.eye(2), lambda name, w, y: pm.MvNormal(name, w * np.ones(2), np.eye(2), observed=y)
+    )
+    with pytest.raises(ValueError, match="multivariate"):
+        bd.loo_pit(idata.isel(draw=slice(50)), model=model)

@@ -1,0 +1,158 @@
+"""Fitting several models to the rows of several folds, with one compilation.
+
+A model's log density is a graph, in which a rate appears only as constants. Models whose graphs
+differ in nothing else share a template. Its constants, and which rows count, are then data.
+"""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import nutpie
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+from arviz_base import from_dict
+from numpy.typing import NDArray
+from pytensor.graph import Variable
+from pytensor.graph.traversal import ancestors
+
+from bayesdrop._graph.averaged_model import AveragedModel
+from bayesdrop._graph.evaluation import substitute
+from bayesdrop._graph.model_graph import to_graph, to_model
+from bayesdrop._graph.transforms import without_dropout
+from bayesdrop._inference.approximate import fit_normal, is_diagonal
+from bayesdrop._inference.checks import telling_draws, warn_if_capped
+from bayesdrop._inference.flat import FlatDensity
+from bayesdrop._inference.mcmc import warn_if_unconverged
+from bayesdrop._numerics.folds import Fold
+from bayesdrop._numerics.pareto import PARETO_DRAWS, report_pareto_k
+from bayesdrop._workflow.rows import log_density, with_rows
+from bayesdrop._workflow.template import common_template
+
+_IN_NUTPIE = {name: name for name in ("draws", "tune", "chains", "cores", "target_accept")}
+_IN_NUTPIE["max_treedepth"] = "maxdepth"
+
+
+def can_share(method: str, options: Mapping[str, Any]) -> bool:
+    """Whether `Refits` can run this method with these options."""
+    if method == "nuts":
+        return options.keys() <= {*_IN_NUTPIE, "random_seed", "quiet", "compute_convergence_checks"}
+    return method in ("laplace", "regression_vb", "advi")
+
+
+class Refits(FlatDensity):
+    """The log density of whichever of its models was last fitted, on the rows of that fold."""
+
+    def __init__(self, model: AveragedModel, name: str, n_rows: int) -> None:
+        super().__init__(model._density, model.expectations)
+        self._name = name
+        self._vector = pt.tensor("vector", dtype="float64", shape=(self.size,))
+        self._is_kept = pytensor.shared(np.ones(n_rows), "is_kept", shape=(n_rows,))
+        self._graphs = {model: self._graphs_of(model)}
+
+    def admit(self, model: AveragedModel) -> bool:
+        """Add `model` if it fits the template. Every model must be added before the first fit."""
+        shapes = [
+            {k: v.shape for k, v in p.items()} for p in (self.template, model.initial_point(0))
+        ]
+        if shapes[0] != shapes[1]:
+            return False
+        graphs = self._graphs_of(model)
+        if common_template([next(iter(self._graphs.values())), graphs]) is None:
+            return False
+        self._graphs[model] = graphs
+        return True
+
+    def held_out(
+        self, model: AveragedModel, fold: Fold, method: str, options: Mapping[str, Any]
+    ) -> NDArray:
+        """Fit the training rows, and give each draw's test-stage log density of the test rows."""
+        self._common.select(list(self._graphs).index(model))
+        self._is_kept.set_value(np.bincount(fold.train, minlength=self._is_kept.type.shape[0]))
+        points = self._by_nuts(options) if method == "nuts" else self._by_normal(method, options)
+        warn_if_capped(model, [self.unravel(point) for point in points[telling_draws([points])]])
+        return np.array([self._test_stage(point)[fold.test] for point in points])
+
+    def _by_nuts(self, options: Mapping[str, Any]) -> NDArray:
+        used = set(ancestors([self._graph[1]])) & {self._is_kept, *self._common.numbers}
+        idata = nutpie.sample(
+            self._sampler.with_data(**{var.name: var.get_value(borrow=True) for var in used}),
+            seed=options["random_seed"],
+            save_warmup=False,
+            progress_bar=False,
+            # nutpie cannot do with no tuning at all.
+            **{new: options[old] or 1 for old, new in _IN_NUTPIE.items() if old in options},
+        )
+        points = idata["posterior"]["vector"].to_numpy() if idata["posterior"] else np.empty(0)
+        if points.shape[:2] != (options["chains"], options["draws"]) or np.isnan(points).any():
+            raise KeyboardInterrupt  # nutpie swallows it, and returns the draws so far.
+        if options.get("compute_convergence_checks", True):
+            named = from_dict({"posterior": self._by_name(points)})
+            named["sample_stats"] = idata["sample_stats"]
+            warn_if_unconverged(named, list(self.template))
+        return np.concatenate(points)
+
+    def _by_normal(self, method: str, options: Mapping[str, Any]) -> NDArray:
+        rng, logp = np.random.default_rng(options["random_seed"]), self.under([])
+        diagonal = is_diagonal(method, options.get("covariance"), self.size)
+        normal = fit_normal(method, self, 1, diagonal, {**options, "random_seed": rng})
+        points, log_q = normal.draw(PARETO_DRAWS, rng)
+        report_pareto_k(np.array([logp(point)[0] for point in points]) - log_q, method)
+        return normal.draw(options["chains"] * options["draws"], rng)[0]
+
+    def _graphs_of(self, model: AveragedModel) -> list[Variable]:
+        """The log density of the fit, and that of each row at the test stage."""
+        fitted = with_rows(model, self._name, self._is_kept)
+        plain = to_model(to_graph(without_dropout(model._density.model), frozen=True), model)
+        moved = [fitted[term.name] for term in model._density.terms]
+        moved = [rv for rv in moved if rv in fitted.basic_RVs]
+        rest = [var for var in fitted.basic_RVs + fitted.potentials if var not in moved]
+        total = pt.add(fitted.logp(rest), *(_as_built(fitted, rv).sum() for rv in moved))
+        rows = _as_built(plain, plain[self._name])
+        parts = self._by_name(self._vector)
+        return [
+            substitute(graph, {v: parts[v.name].astype(v.dtype) for v in own.value_vars})
+            for graph, own in ((total, fitted), (rows, plain))
+        ]
+
+    def _by_name(self, vectors: Any) -> dict[str, Any]:
+        """As `unravel`, for a symbolic vector or for an array of many."""
+        batch = () if vectors.ndim == 1 else vectors.shape[:-1]
+        ends = np.cumsum([like.size for like in self.template.values()]).tolist()
+        return {
+            name: vectors[..., end - like.size : end].reshape((*batch, *like.shape))
+            for (name, like), end in zip(self.template.items(), ends, strict=True)
+        }
+
+    @cached_property
+    def _common(self) -> Any:
+        return common_template(list(self._graphs.values()))
+
+    @cached_property
+    def _graph(self) -> tuple[Variable, Variable]:
+        return self._vector, self._common.outputs[0]
+
+    @cached_property
+    def _test_stage(self) -> Any:
+        return self._compiled(self._common.outputs[1])
+
+    @cached_property
+    def _sampler(self) -> Any:
+        with pm.Model(model=None) as flat:
+            vector = pm.Flat("vector", shape=self.size, initval=self.ravel(self.template))
+            pm.Potential("logp", substitute(self._graph[1], {self._vector: vector}))
+        return nutpie.compile_pymc_model(flat, freeze_model=False)
+
+
+def _as_built(model: pm.Model, rv: Variable) -> Variable:
+    """The term of `rv` in `model.logp`, without the rewrites that would treat rate 0 apart."""
+    value, transform = model.rvs_to_values[rv], model.rvs_to_transforms[rv]
+    if transform is None:
+        logp = log_density(rv, value, model.basic_RVs)
+    else:
+        natural = rv.type()
+        logp = substitute(log_density(rv, natural, model.basic_RVs), {natural: rv})
+        logp = logp.sum() + transform.log_jac_det(value, *rv.owner.inputs).sum()
+    return model.replace_rvs_by_values([logp])[0]
