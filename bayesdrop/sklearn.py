@@ -10,12 +10,13 @@ from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
-from bayesdrop._builders.cross_validation import choose_rate
+from bayesdrop._builders.cross_validation import choose_rates
 from bayesdrop._builders.data.encoding import Encoding, canonical_csr
 from bayesdrop._builders.data.reading import feature_block, gather
 from bayesdrop._builders.data.scales import check_response
 from bayesdrop._families.family import FAMILIES
 from bayesdrop._families.response import Response
+from bayesdrop._numerics.folds import Fold, read_folds
 from bayesdrop._regression.blocks import Predictor
 from bayesdrop._regression.conjugate import Conjugate
 from bayesdrop._regression.design import Design
@@ -38,11 +39,13 @@ class _Estimator(BaseEstimator):
         prior_scale: float | None = None,
         center: Any = "median",
         n_jobs: int | None = None,
+        cv: Any = None,
     ) -> None:
         self.rate = rate
         self.prior_scale = prior_scale
         self.center = center
         self.n_jobs = n_jobs
+        self.cv = cv
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -50,7 +53,7 @@ class _Estimator(BaseEstimator):
         return tags
 
     def _pose(
-        self, X: Any, y: NDArray, weights: NDArray, name: str, classes: Any = None
+        self, X: Any, y: NDArray, weights: NDArray, folds: Any, name: str, classes: Any = None
     ) -> tuple[Problem, Predictor]:
         """The regression in the family `name`, and its predictor at the rate in force."""
         X, family = _canonical(X), FAMILIES[name]
@@ -61,11 +64,29 @@ class _Estimator(BaseEstimator):
         response = Response(y.astype(float), weights, np.zeros(len(y)), None, classes)
         check_response(family, response)
         problem = Problem(family, response, design)
-        predictor, self.rate_selection_ = choose_rate(
-            problem, predictor, self.rate, self.n_jobs, False
+        predictor, chosen = choose_rates(problem, predictor, [self.rate], folds, self.n_jobs, False)
+        self.rate_, self.rate_selection_ = (
+            predictor.features.rate,
+            next(iter(chosen.values()), None),
         )
-        self.rate_ = predictor.features.rate
         return problem, predictor
+
+    def _weighted_rows(
+        self, X: Any, y: Any, sample_weight: Any, groups: Any
+    ) -> tuple[Any, Any, Any, Any]:
+        """X, y, weights and folds without the rows of weight zero, which must not move a centre."""
+        weights = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
+        if groups is not None and self.cv is None:
+            raise ValueError("groups are for a splitter: set cv, as in cv=GroupKFold(5).")
+        folds = None if self.cv is None else read_folds(self.cv, len(y), y=y, groups=groups)
+        if (kept := weights > 0).all():
+            return X, y, weights, folds
+        if folds:
+            places = np.cumsum(kept) - 1
+            folds = [Fold(*(places[rows[kept[rows]]] for rows in fold)) for fold in folds]
+            if not (folds := [fold for fold in folds if min(map(len, fold))]):
+                raise ValueError("No fold of `cv` has weight in both its train and its test rows.")
+        return X[kept], y[kept], weights[kept], folds
 
     def _new_rows(self, X: Any) -> Any:
         check_is_fitted(self)
@@ -87,7 +108,9 @@ class BayesianDropoutRegressor(RegressorMixin, _Estimator):
     center : "median", "mean", None or array
         The value that a dropped feature takes. None is zero.
     n_jobs : int, optional
-        Unused, as leave-one-out has a closed form; accepted as by the classifier.
+        How many folds of `cv` joblib fits at once.
+    cv : splitter, iterable of (train, test) rows or int, optional
+        Which rows the search holds out, in place of leave-one-out.
 
     Attributes
     ----------
@@ -112,11 +135,14 @@ class BayesianDropoutRegressor(RegressorMixin, _Estimator):
     (3,)
     """
 
-    def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Fit the model. A row of weight k counts as k rows."""
-        X, y, sample_weight = gather({"X": X, "y": y, "sample_weight": sample_weight}).values()
+    def fit(
+        self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None, groups: Any = None
+    ) -> Self:
+        """Fit the model. A row of weight k counts as k rows; `groups` go to the splitter `cv`."""
+        given = {"X": X, "y": y, "sample_weight": sample_weight, "groups": groups}
+        X, y, sample_weight, groups = gather(given).values()
         X, y = validate_data(self, X, y, y_numeric=True, **_ARRAYS)
-        problem, predictor = self._pose(*_weighted_rows(X, y, sample_weight), "normal")
+        problem, predictor = self._pose(*self._weighted_rows(X, y, sample_weight, groups), "normal")
         fit = Conjugate(problem, predictor)
         self.coef_ = fit.mean[1:]
         self.intercept_ = float(fit.mean[0] - problem.design.mean @ self.coef_)
@@ -153,6 +179,8 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
         The value that a dropped feature takes. None is zero.
     n_jobs : int, optional
         How many folds joblib fits at once.
+    cv : splitter, iterable of (train, test) rows or int, optional
+        Which rows the search holds out, in place of its stratified folds.
 
     Attributes
     ----------
@@ -184,13 +212,16 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
     (3, 2)
     """
 
-    def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Fit the model. A row of weight k counts as k rows."""
-        X, y, sample_weight = gather({"X": X, "y": y, "sample_weight": sample_weight}).values()
+    def fit(
+        self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None, groups: Any = None
+    ) -> Self:
+        """Fit the model. A row of weight k counts as k rows; `groups` go to the splitter `cv`."""
+        given = {"X": X, "y": y, "sample_weight": sample_weight, "groups": groups}
+        X, y, sample_weight, groups = gather(given).values()
         X, y = validate_data(self, X, y, **_ARRAYS)
         check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
-        X, codes, weights = _weighted_rows(X, codes, sample_weight)
+        X, codes, weights, folds = self._weighted_rows(X, codes, sample_weight, groups)
         weighted, codes = np.unique(codes, return_inverse=True)
         count = len(weighted)
         if count < 2:
@@ -199,7 +230,7 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
                 f"{self.classes_[weighted[0]]}."
             )
         family = "bernoulli" if count == 2 else "categorical"
-        problem, predictor = self._pose(X, codes, weights, family, list(weighted))
+        problem, predictor = self._pose(X, codes, weights, folds, family, list(weighted))
         density = LogPosterior(problem, predictor)
         mode = fit_mode(density)
         theta, _ = density.likelihood.split(mode.point)
@@ -250,10 +281,3 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
 
 def _canonical(X: Any) -> Any:
     return canonical_csr(X) if sparse.issparse(X) else X
-
-
-def _weighted_rows(X: Any, y: Any, sample_weight: Any) -> tuple[Any, NDArray, NDArray]:
-    """Without the rows of weight zero, which must not move a column's centre or scale."""
-    weights = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
-    kept = weights > 0
-    return (X, y, weights) if kept.all() else (X[kept], y[kept], weights[kept])

@@ -18,7 +18,7 @@ from bayesdrop._families.family import FAMILIES, Family
 from bayesdrop._graph.turns import own_turn
 from bayesdrop._inference.results import Seed, as_generator, check_choice
 from bayesdrop._regression.blocks import Predictor, Variables
-from bayesdrop._workflow.elpd import leave_one_out
+from bayesdrop._workflow.elpd import leave_one_out, leave_one_out_pit
 
 if TYPE_CHECKING:
     import pymc as pm
@@ -89,12 +89,41 @@ class Builder:
         --------
         bayesdrop.loo : The same score for any PyMC model, and how it is estimated.
         """
-        draws = self._draws(idata)
-        # A row is removed by the same factor that put it in.
-        gaussian = idata["posterior"].attrs.get("expectation") == "gaussian"
-        expected, test_stage = self._pointwise(draws, gaussian)
-        scores = by_chain(idata, {"expected": expected, "y": test_stage})
+        scores = self._likelihoods(idata)
         return leave_one_out(scores["expected"], scores["y"])
+
+    def loo_pit(
+        self, idata: xr.DataTree, *, noise: str = "posterior", random_seed: Seed = None
+    ) -> xr.DataTree:
+        """Check the calibration of the test-stage model, by leaving out each row in turn.
+
+        Parameters
+        ----------
+        idata : xarray.DataTree
+            The result of `fit`.
+        noise : {"posterior", "loo"}
+            Which predictions of the normal family to check: those that `loo` scores, with σ as
+            it was fitted, or the rescaled ones that `predict` gives by default.
+        random_seed : int or numpy.random.Generator, optional
+
+        Returns
+        -------
+        xarray.DataTree
+            Each row's probability integral transform, which is uniform if the predictions are
+            calibrated. Plot it with ``az.plot_ecdf_pit(result, group="loo_pit")``.
+
+        Raises
+        ------
+        ValueError
+            As `loo` does.
+
+        See Also
+        --------
+        bayesdrop.loo_pit : The same check for any PyMC model.
+        """
+        rng, expected = as_generator(random_seed), self._likelihoods(idata)["expected"]
+        drawn = self._predict(idata, None, False, noise, rng)["posterior_predictive"]
+        return leave_one_out_pit(expected, drawn.to_dataset()["y"], self._data.response.y, rng)
 
     def save(self, path: storage.StrPath, idata: xr.DataTree) -> None:
         """Write the model, its training data and its draws to one netCDF file.
@@ -176,6 +205,13 @@ class Builder:
             y += middle
         return {"y": y} | family.means(m, **params)
 
+    def _likelihoods(self, idata: xr.DataTree) -> xr.Dataset:
+        draws = self._draws(idata)
+        # A row is removed by the same factor that put it in.
+        gaussian = idata["posterior"].attrs.get("expectation") == "gaussian"
+        expected, test_stage = self._pointwise(draws, gaussian)
+        return by_chain(idata, {"expected": expected, "y": test_stage})
+
     def _check_own(self, idata: Any) -> None:
         if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
             raise TypeError("idata must be the result of fit(): a DataTree with a posterior group.")
@@ -240,9 +276,11 @@ def _flat_draws(posterior: xr.Dataset, name: str, coords: dict[str, Any]) -> NDA
 
 
 def by_chain(idata: xr.DataTree, values: Variables) -> xr.Dataset:
-    """Arrange arrays of (draws, rows) or (draws, rows, classes) with the posterior's chains."""
+    """Arrange arrays of (draws[, rows[, classes]]) with the posterior's chains."""
     coords = {dim: idata["posterior"][dim].to_numpy() for dim in ("chain", "draw")}
     dims, samples = (*coords, "obs", "class"), tuple(map(len, coords.values()))
     arrays = {k: (dims[: v.ndim + 1], v.reshape(*samples, *v.shape[1:])) for k, v in values.items()}
     group = xr.Dataset(arrays, coords)
-    return group.assign_coords(obs=np.arange(group.sizes["obs"]))
+    return group.assign_coords(
+        {"obs": np.arange(group.sizes["obs"])} if "obs" in group.dims else {}
+    )

@@ -9,8 +9,8 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
-from bayesdrop._builders.base import Builder
-from bayesdrop._builders.cross_validation import choose_rate, read_rate
+from bayesdrop._builders.base import Builder, by_chain
+from bayesdrop._builders.cross_validation import choose_rates, read_cv, read_group_rates
 from bayesdrop._builders.data.reading import read_training
 from bayesdrop._builders.limits import check_draws, check_rows
 from bayesdrop._builders.mark import ATTRIBUTE, make_mark
@@ -20,15 +20,22 @@ from bayesdrop._inference import results
 from bayesdrop._inference.methods import METHODS
 from bayesdrop._inference.results import Seed, check_choice
 from bayesdrop._regression.blocks import Predictor, Variables
+from bayesdrop._regression.collapsed import draw_collapsed
 from bayesdrop._regression.conjugate import Conjugate
+from bayesdrop._regression.grouped import Grouped
 from bayesdrop._regression.laplace import laplace_draws
 from bayesdrop._regression.objective import Likelihood
 from bayesdrop._regression.problem import Problem
 from bayesdrop._workflow.rate_selection import RateSelection
-from bayesdrop.exceptions import ApproximationWarning, UnsupportedModelError, _warn
+from bayesdrop.exceptions import (
+    ApproximationWarning,
+    ConvergenceWarning,
+    UnsupportedModelError,
+    _warn,
+)
 
 # Its own fits first, then the rest of `bd.sample`'s.
-_METHODS = tuple(dict.fromkeys(("auto", "conjugate", "laplace", *METHODS)))
+_METHODS = tuple(dict.fromkeys(("auto", "conjugate", "collapsed", "laplace", *METHODS)))
 
 
 class GLM(Builder):
@@ -58,10 +65,17 @@ class GLM(Builder):
         For the binomial family.
     offset : float or array-like, optional
         Added to the predictor, such as the log of an exposure.
-    groups : array-like, optional
-        One label for each row; adds a varying intercept.
-    group_rate : float
-        The probability of dropping a group's effect.
+    groups : array-like, dict or data frame, optional
+        One label for each row adds a varying intercept: ``group_effect``, with its ``group_sd``.
+        A dict of such labels, or a frame with several columns, adds ``{factor}_effect`` and
+        ``{factor}_sd`` for each factor. Factors may be crossed or nested.
+    group_rate : float, "cv" or dict
+        The probability of dropping a group's effect. ``"cv"`` chooses it together with `rate`.
+        A dict gives either of these by factor, and leaves the factors that it omits at 0.
+    cv : splitter, iterable of (train, test) rows, int or str, optional
+        Which rows a search holds out. ``"groups"`` holds out whole groups, in five folds, and so
+        scores predictions for new groups; with several factors, give a factor's name. By default
+        single rows are held out, which scores predictions for groups that have been seen.
     n_jobs : int, optional
         How many cross-validation folds joblib fits at once.
     progressbar : bool
@@ -103,13 +117,12 @@ class GLM(Builder):
         trials: Any = None,
         offset: Any = None,
         groups: Any = None,
-        group_rate: float = 0.0,
+        group_rate: Any = 0.0,
+        cv: Any = None,
         n_jobs: int | None = None,
         progressbar: bool = True,
     ) -> None:
         self._family = FAMILIES[check_choice("family", family, tuple(FAMILIES))]
-        if (group_rate := read_rate(group_rate, "group_rate")) and groups is None:
-            raise ValueError("group_rate needs groups: one label for each row of X.")
         if self._family.per_class and not (offset is None and groups is None):
             raise ValueError(
                 f"family={family!r} takes no offset or groups: what is added to every class's "
@@ -118,14 +131,30 @@ class GLM(Builder):
         by_row = {"trials": trials, "offset": offset, "groups": groups}
         data = read_training(X, y, self._family, center, prior_scale, **by_row)
         self._problem = problem = Problem(self._family, data.response, data.predictor.design())
-        predictor = data.predictor.changed(1, rate=group_rate)
-        predictor, self._selection = choose_rate(problem, predictor, rate, n_jobs, progressbar)
+        rates = [rate, *read_group_rates(group_rate, data.predictor.factors)]
+        folds = read_cv(cv, self._family.observed(data.response), data.predictor.factors)
+        predictor, self._selections = choose_rates(
+            problem, data.predictor, rates, folds, n_jobs, progressbar
+        )
         self._data = data._replace(predictor=predictor)
 
     @property
     def rate_selection(self) -> RateSelection | None:
         """The scores that chose the rate, with ``.table`` and ``.plot()``; None if it was given."""
-        return self._selection
+        return self._selections.get(self._data.predictor.features.name)
+
+    @property
+    def group_rate(self) -> float | dict[str, float]:
+        """The group rate in force; with several factors, a dict of them."""
+        rates = {factor.name: factor.rate for factor in self._data.predictor.factors}
+        return rates if len(rates) > 1 else sum(rates.values(), 0.0)
+
+    @property
+    def group_rate_selection(self) -> RateSelection | dict[str, RateSelection] | None:
+        """As `rate_selection`, for the group rate; with several factors, a dict of those chosen."""
+        names = [factor.name for factor in self._data.predictor.factors]
+        chosen = {name: self._selections[name] for name in names if name in self._selections}
+        return chosen.get(names[0]) if len(names) == 1 else chosen or None
 
     def fit(
         self,
@@ -145,9 +174,10 @@ class GLM(Builder):
         draws : int
             For each chain.
         method : str
-            Any method of `bayesdrop.sample`, or ``"conjugate"``: independent, exact draws for
-            the normal family without groups, which ``"auto"`` picks there. That and
-            ``"laplace"`` (without groups) compile no graph and scale to large, sparse data.
+            Any method of `bayesdrop.sample`, or one of two for the normal family, which ``"auto"``
+            picks there: ``"conjugate"`` without groups, whose draws are exact and independent,
+            and ``"collapsed"`` with groups, which is MCMC on their sds alone. Those two, and
+            ``"laplace"`` without groups, compile no graph and scale to large, sparse data.
         chains, expectation, random_seed, progressbar, **kwargs
             As for `bayesdrop.sample`.
 
@@ -165,16 +195,24 @@ class GLM(Builder):
         check_choice("expectation", expectation, EXPECTATIONS)
         count = results.check_count("draws", draws) * results.chain_count(chains)
         check_draws(count, self._shapes)
-        direct = not self._data.predictor.factors and expectation in ("auto", "exact", "gaussian")
-        conjugate = direct and self._family.conjugate
+        closed, grouped = expectation in ("auto", "exact", "gaussian"), self._data.predictor.factors
+        conjugate = closed and self._family.conjugate and not grouped
+        collapsed = closed and self._family.conjugate and self._problem.form is Grouped
         if method == "conjugate" and not conjugate:
             raise UnsupportedModelError(
                 "method='conjugate' needs family='normal', no groups and an exact expectation. "
                 "Use method='auto' or 'laplace'."
             )
-        if method == "auto" and conjugate:
-            method = "conjugate"
-        if method == "conjugate" or (method == "laplace" and direct):
+        if method == "collapsed" and not collapsed:
+            raise UnsupportedModelError(
+                "method='collapsed' needs family='normal', groups and an exact expectation; and, "
+                "besides the largest factor, fewer coefficients than rows and than 4,000. Use "
+                "method='auto'."
+            )
+        # A sampler's options ask for that sampler.
+        if method == "auto" and (conjugate or (collapsed and set(kwargs) <= {"quiet", "cores"})):
+            method, kwargs = ("conjugate", kwargs) if conjugate else ("collapsed", {})
+        if method in ("conjugate", "collapsed") or (method == "laplace" and closed and not grouped):
             _refuse_options(method, kwargs)
             return self._fit_directly(method, expectation, count, count // draws, random_seed)
 
@@ -201,9 +239,10 @@ class GLM(Builder):
             The result of `fit`.
         X : array, sparse matrix or data frame, optional
             New rows. A frame's columns are matched by name.
-        groups, trials, offset : array-like, optional
+        groups, trials, offset : optional
             Needed with new rows if the model was built with them. The effect of a group that
-            the model has not seen is drawn from the population.
+            the model has not seen is drawn from the population, once for all its rows. A row
+            whose label is missing is a new group of its own.
         dropout : bool
             False predicts with the single test-stage model; True draws a mask for each draw.
         noise : "loo" or "posterior"
@@ -233,17 +272,19 @@ class GLM(Builder):
 
     def _repr_html_(self) -> str:
         summary = self._summary()
-        if self._selection is not None:
-            summary["rate"] = f"{self.rate:g}, chosen by cross-validation"
+        for name in ("rate", "group_rate"):
+            if getattr(self, f"{name}_selection"):
+                summary[name] = f"{summary[name]}, chosen by cross-validation"
         rows = (f"<tr><th>{k}</th><td>{escape(str(v))}</td></tr>" for k, v in summary.items())
         return f"<table><caption>bayesdrop GLM</caption>{''.join(rows)}</table>"
 
     def _summary(self) -> dict[str, Any]:
         rows, features = self._data.predictor.features.design.shape
-        summary = {"family": self._family.name, "rows": rows, "features": features}
+        summary: dict[str, Any] = {"family": self._family.name, "rows": rows, "features": features}
         summary["rate"] = self.rate
-        for factor in self._data.predictor.factors:
-            summary |= {"groups": len(factor.labels), "group_rate": factor.rate}
+        if sizes := {factor.name: len(factor.labels) for factor in self._data.predictor.factors}:
+            summary["groups"] = sizes if len(sizes) > 1 else sum(sizes.values())
+            summary["group_rate"] = self.group_rate
         return summary
 
     _shapes = cached_property(lambda self: self._problem.shapes(self._data.predictor))
@@ -275,9 +316,12 @@ class GLM(Builder):
             )
         if method == "laplace":
             draws, attrs = laplace_draws(problem, self._data.predictor, gaussian, count, rng)
-        else:
+        elif method == "conjugate":
             draws, attrs = self._conjugate.draw(count, rng), {}
-        return results.make_result(
+        else:
+            predictor, attrs = self._data.predictor, {}
+            draws, accepted = draw_collapsed(problem, predictor, chains, count // chains, rng)
+        idata = results.make_result(
             draws,
             chains=chains,
             method=method,
@@ -287,6 +331,12 @@ class GLM(Builder):
             coords=coords_of(self._shapes),
             attrs=attrs | {ATTRIBUTE: self._mark},
         )
+        if method == "collapsed":
+            # It cannot diverge, but programs that check a sampler's result look for that.
+            stats = {"accepted": accepted, "diverging": np.zeros_like(accepted)}
+            idata["sample_stats"] = by_chain(idata, {k: v.ravel() for k, v in stats.items()})
+            _check_mixing(idata, [factor.sd for factor in predictor.factors])
+        return idata
 
     def _predict_h(self, predictor: Predictor, *how: Any) -> tuple[NDArray, Any]:
         h, unseen = predictor.features.term(*how)
@@ -303,19 +353,33 @@ class GLM(Builder):
 
     def _noise_factor(self, draws: Variables) -> float:
         predictor, sigma = self._data.predictor, draws["sigma"]
-        for place, factor in enumerate(predictor.factors, 1):
-            predictor = predictor.changed(place, scale=np.mean(draws[factor.sd] / sigma))
+        predictor = predictor.with_scales([np.mean(draws[f.sd] / sigma) for f in predictor.factors])
         fit = Conjugate(self._problem, predictor) if predictor.factors else self._conjugate
         return float(np.sqrt(fit.calibrated_variance() / np.mean(sigma**2)))
 
     def _settings(self) -> dict[str, Any]:
-        chosen = self._selection
-        return {"rate_selection": chosen and chosen.table.reset_index().to_dict("list")}
+        tables = {name: each.table.reset_index() for name, each in self._selections.items()}
+        return {"selections": {name: table.to_dict("list") for name, table in tables.items()}}
 
     def _restore(self, settings: dict[str, Any]) -> None:
         self._problem = Problem(self._family, self._data.response, self._data.predictor.design())
-        table = settings["rate_selection"]
-        self._selection = table and RateSelection(pd.DataFrame(table).set_index("rate"))
+        self._selections = {
+            name: RateSelection(pd.DataFrame(table).set_index(next(iter(table))))
+            for name, table in settings["selections"].items()
+        }
+
+
+def _check_mixing(idata: xr.DataTree, names: list[str]) -> None:
+    from arviz_stats.base import array_stats
+
+    for name in names if idata["posterior"].sizes["draw"] >= 100 else []:
+        values = idata["posterior"][name].to_numpy()
+        if (effective := float(array_stats.ess(values))) < values.size / 25:
+            _warn(
+                f"The chains may not have converged: {name!r} has {effective:.0f} effective draws "
+                f"of {values.size}. Factors may be confounded; try method='nuts'.",
+                ConvergenceWarning,
+            )
 
 
 def _refuse_options(method: str, options: dict[str, Any]) -> None:
@@ -325,4 +389,4 @@ def _refuse_options(method: str, options: dict[str, Any]) -> None:
                 f"A GLM's method={method!r} takes no option {name!r}. For the general methods "
                 "and their options, call bd.sample(model=glm.model)."
             )
-        _warn(f"`{name}` has no effect with method={method!r}, whose draws are independent.")
+        _warn(f"`{name}` has no effect with method={method!r}, which is not tuned or parallel.")

@@ -25,17 +25,16 @@ def pack(data: Data) -> tuple[dict[str, Any], dict[str, NDArray]]:
             "the draws with idata.to_netcdf(path)."
         )
     settings: dict[str, Any] = {"features": asdict(data.encoding), "classes": response.classes}
-    settings |= {"rate": features.rate, "scale": features.scale, "group_rate": 0.0}
+    settings |= {"rate": features.rate, "scale": features.scale}
     settings |= {"prior_scale": None if features.standardised else features.scale}
     Z = features.design.matrix()
     arrays = {f"Z_{part}": getattr(Z, part) for part in _CSR} if sparse.issparse(Z) else {"Z": Z}
     arrays |= {name: getattr(features.design, name) for name in _SUMMARIES}
     arrays |= {"y": response.y, "trials": response.trials}
-    settings["group_labels"] = []
-    for block in data.predictor[1:]:
-        arrays["groups" if isinstance(block, Factor) else block.name] = block.values
-        if isinstance(block, Factor):
-            settings |= {"group_rate": block.rate, "group_labels": block.labels}
+    factors = data.predictor.factors
+    settings["factors"] = [{"name": f.name, "labels": f.labels, "rate": f.rate} for f in factors]
+    arrays |= {f"groups_{k}": factor.values for k, factor in enumerate(factors)}
+    arrays |= {block.name: block.values for block in data.predictor[1 + len(factors) :]}
     return settings, {name: values for name, values in arrays.items() if values is not None}
 
 
@@ -54,9 +53,7 @@ def unpack(settings: dict[str, Any], arrays: dict[str, NDArray]) -> Data:
         **{name: settings[name] for name in ("rate", "scale") if name in settings},
     )
     blocks: list[Block] = [features]
-    if "groups" in arrays:
-        labels, rate = settings["group_labels"], settings["group_rate"]
-        blocks.append(Factor(name="group", labels=labels, values=arrays["groups"], rate=rate))
+    blocks += [Factor(**f, values=arrays[f"groups_{k}"]) for k, f in enumerate(settings["factors"])]
     if "offset" in arrays:
         blocks.append(Block(name="offset", values=arrays["offset"]))
     offset = arrays.get("offset", np.zeros(len(y)))

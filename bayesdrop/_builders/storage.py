@@ -13,7 +13,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _GROUP = "bayesdrop"
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
@@ -85,7 +85,20 @@ def read(path: StrPath) -> tuple[str, dict[str, Any], dict[str, NDArray], xr.Dat
             f"{FORMAT_VERSION} that this release reads. Upgrade bayesdrop."
         )
     arrays = {str(name): values.to_numpy() for name, values in tree[_GROUP].data_vars.items()}
-    return attrs["kind"], json.loads(attrs["settings"]), arrays, tree.drop_nodes(_GROUP)
+    settings = json.loads(attrs["settings"])
+    if attrs["format_version"] == 1:
+        _from_version_1(settings, arrays)
+    return attrs["kind"], settings, arrays, tree.drop_nodes(_GROUP)
+
+
+def _from_version_1(settings: dict[str, Any], arrays: dict[str, NDArray]) -> None:
+    """It had one factor at most, and the scores of one search."""
+    labels, rate = settings.pop("group_labels", None), settings.pop("group_rate", 0.0)
+    settings["factors"] = [{"name": "group", "labels": labels, "rate": rate}] if labels else []
+    if "groups" in arrays:
+        arrays["groups_0"] = arrays.pop("groups")
+    table = settings.pop("rate_selection", None)
+    settings["selections"] = {"feature": table} if table else {}
 
 
 def _storable(value: Any) -> Any:

@@ -7,6 +7,7 @@ A tilde marks a thinned value, such as w̃ = w·m/p for a mask m that keeps with
 
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -80,7 +81,8 @@ class Features(Block):
 class Factor(Block):
     """A varying intercept. `values` are places among the `labels`, or past them for new groups.
 
-    The model gives the effects' sd a prior, so `scale` only stands in for it during a search.
+    The model gives the effects' sd a prior, and `scale` is a value of that sd: in the conjugate
+    family as a multiple of σ.
     """
 
     effect = property(lambda self: f"{self.name}_effect")
@@ -115,6 +117,12 @@ class Predictor(tuple[Block, ...]):
         return [block for block in self if isinstance(block, Factor)]
 
     @property
+    def places(self) -> list[slice]:
+        """Of each block's coefficients in θ, which starts with the predictor at the mean row."""
+        ends = accumulate((len(block.labels) for block in self), initial=1)
+        return [slice(*pair) for pair in pairwise(ends)]
+
+    @property
     def rates(self) -> NDArray:
         """Of each column of `design`."""
         return np.repeat([block.rate for block in self], [len(block.labels) for block in self])
@@ -127,6 +135,11 @@ class Predictor(tuple[Block, ...]):
     def design(self) -> Design:
         """The columns of all the blocks, side by side."""
         return reduce(lambda design, block: block.appended_to(design), self, self.features.design)
+
+    def with_scales(self, scales: Any) -> Self:
+        """One for each factor."""
+        factors = (replace(b, scale=s) for b, s in zip(self.factors, scales, strict=True))
+        return type(self)(next(factors) if isinstance(b, Factor) else b for b in self)
 
     def changed(self, place: int, **changes: Any) -> Self:
         return type(self)(replace(b, **changes) if k == place else b for k, b in enumerate(self))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from bayesdrop._families.normal import SIGMA_SHAPE, sigma_rate
 from bayesdrop._regression.blocks import Predictor, Variables
+from bayesdrop._regression.grouped import Grouped
 from bayesdrop._regression.precision import Tall
 from bayesdrop._regression.problem import Problem
 
@@ -27,12 +28,18 @@ class Conjugate:
         self._weights, self._spread = problem.response.weights, problem.response.spread
         self._total = float(self._weights.sum())
         self._pooled = sums is not None and rows >= max(_MANY_ROWS, _MANY_ROWS_PER_COLUMN * columns)
-        prior_sd = problem.prior_sd(predictor)
+        self._predictor, prior_sd = predictor, problem.prior_sd(predictor)
         self.precision = problem.form(problem.curvature, predictor.odds, prior_sd)
         if sums is not None and isinstance(self.precision, Tall):
             self._standard_mean = self.precision.solve(sums[:-1, -1])
             with_y = np.r_[self._standard_mean, -1.0]
             self._squares = max(float(with_y @ sums @ with_y), 0.0)
+        elif isinstance(self.precision, Grouped):
+            products, total = problem.products
+            self._standard_mean = mean = self.precision.solve(products)
+            self._squares = max(
+                total - products @ mean - self.precision.penalty(mean[:, None])[0], 0
+            )
         else:
             self._standard_mean = self.precision.regress(problem.target[:, None])[:, 0]
             self._squares = float(self._weights @ self._residuals**2)
@@ -48,7 +55,7 @@ class Conjugate:
         theta, _ = self.precision.draw(count, rng)
         theta *= sigma[:, None]
         theta += self.mean
-        return self._problem.coefficients(theta) | {"sigma": sigma}
+        return self._problem.coefficients(self._predictor, theta) | {"sigma": sigma}
 
     def draw_laplace(
         self, count: int, rng: np.random.Generator
@@ -71,10 +78,7 @@ class Conjugate:
     def pointwise_scores(self) -> NDArray:
         """Each leave-one-out residual's log density, under the normal that fits them all."""
         squares = (self._spread * self._residuals / self._unexplained) ** 2
-        ratio = squares / max(np.average(squares, weights=self._weights), 1e-300)
-        if not ratio.any():
-            ratio += 1.0
-        return -self._weights * (np.log(2 * np.pi * self._loo_error) + ratio) / 2
+        return error_scores(squares, self._weights, self._loo_error)
 
     def calibrated_variance(self) -> float:
         """The σ² at which leave-one-out predictive variances match the squared residuals."""
@@ -104,3 +108,9 @@ class Conjugate:
         else:
             leverage = self.precision.leverage() * np.minimum(self._weights, 1.0)
         return np.maximum(1 - np.asarray(leverage), 1e-12)
+
+
+def error_scores(squares: NDArray, weights: NDArray, variance: float) -> NDArray:
+    """Weighted log densities of errors under a normal of this variance, about their mean square."""
+    ratio = squares / max(np.average(squares, weights=weights), 1e-300)
+    return -weights * (np.log(2 * np.pi * variance) + (ratio if ratio.any() else 1.0)) / 2

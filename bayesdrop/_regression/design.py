@@ -23,6 +23,7 @@ class Design:
     mean: NDArray  # of X
     scale: NDArray
     entries: NDArray  # each column's mask entry; those that share one are adjacent
+    largest_factor: range = range(0)  # the columns of the factor with the most groups, if any
 
     @classmethod
     def build(
@@ -71,12 +72,14 @@ class Design:
 
     def with_groups(self, codes: NDArray, count: int) -> "Design":
         """With an indicator column for each group, dropped to zero."""
+        own = range(self.shape[1], self.shape[1] + count)
         return Design(
             self.rows.apply(partial(_append_indicators, count), codes),
             np.r_[self.center, np.zeros(count)],
             np.r_[self.mean, np.bincount(codes) / len(codes)],
             np.r_[self.scale, np.ones(count)],
             np.r_[self.entries, self.entries[-1] + 1 + np.arange(count)],
+            max(self.largest_factor, own, key=len),
         )
 
     def dot(self, theta: NDArray) -> NDArray:

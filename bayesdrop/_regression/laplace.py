@@ -41,7 +41,7 @@ def laplace_draws(
     if problem.family.conjugate:
         total, hessian = max(count, pareto_draws(*problem.design.shape)), "exact"
         theta, sigma, ratios = Conjugate(problem, predictor).draw_laplace(total, rng)
-        draws = problem.coefficients(theta[:count]) | {"sigma": sigma[:count]}
+        draws = problem.coefficients(predictor, theta[:count]) | {"sigma": sigma[:count]}
     else:
         likelihood = Likelihood(problem, predictor.rates, gaussian)
         # Pareto k is taken against the exact expectation, even if the mode is the Gaussian one's.
@@ -49,7 +49,9 @@ def laplace_draws(
         density = LogPosterior(problem, predictor, likelihood)
         points, ratios, hessian = draw_laplace(density, count, rng, target)
         theta, free = likelihood.split(points)
-        draws = problem.coefficients(theta if problem.family.per_class else theta[..., 0])
+        draws = problem.coefficients(
+            predictor, theta if problem.family.per_class else theta[..., 0]
+        )
         for parameter, place, _ in likelihood.parameters:
             draws |= parameter.variables(free[:, place])
     return draws, {"pareto_k": report_pareto_k(ratios, "laplace"), "hessian": hessian}

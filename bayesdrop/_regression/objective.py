@@ -101,7 +101,7 @@ class Likelihood:
             (p, slice(*e), p.argument) for p, e in zip(parameters, ends, strict=True)
         ]
         self._form = _Form(problem.family, self.parameters, self.outputs, design.shift, gaussian)
-        self.split = self._form.split
+        self.split, self.params = self._form.split, self._form.params
         self.drops = rates is not None and bool(rates.any())
         with_terms = partial(_with_terms, rates if self.drops else None, design.entries)
         self._blocks = design.rows.apply(with_terms)

@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 from scipy import linalg, sparse
 
 from bayesdrop._regression.design import Design
+from bayesdrop._regression.elimination import Parts
 from bayesdrop._regression.rows import Matrix, Rows
 
 VALUES_AT_ONCE = 2**22
+VARIANCE_DRAWS = 64
 JITTER = 1e-13  # Relative; keeps duplicated columns factorisable under a very weak prior.
 
 
@@ -30,6 +32,10 @@ class Curvature:
     @cached_property
     def gram(self) -> NDArray:
         return self.design.gram(self.weights)
+
+    @cached_property
+    def parts(self) -> Parts:
+        return Parts(self.design, self.weights)
 
     @cached_property
     def penalty(self) -> tuple[NDArray, list[NDArray]]:
@@ -73,9 +79,12 @@ class Precision(ABC):
     def variance(self, new: Design) -> NDArray:
         """aᵀΛ⁻¹a for each row a of `new`."""
 
-    @abstractmethod
     def mean_leverage(self) -> float:
-        """The weighted mean of `leverage`."""
+        return float(np.average(self.leverage(), weights=self._weights))
+
+    def coefficient_variances(self) -> NDArray:
+        """The diagonal of Λ⁻¹. Here it is estimated, from the same draws every time."""
+        return np.mean(self.draw(VARIANCE_DRAWS, np.random.default_rng(0))[0] ** 2, axis=0)
 
     def predictor_variance(self) -> Callable[[Matrix], NDArray]:
         """`variance` as a function of X, which can be pickled."""
@@ -154,7 +163,7 @@ class Tall(Precision):
 
     def _about(self, mean: NDArray) -> Callable[[Matrix], NDArray]:
         root = np.ascontiguousarray(self.root[1:])
-        return partial(_squared_lengths, root, self.root[0] - mean @ root)
+        return partial(squared_lengths, root, self.root[0] - mean @ root)
 
     def mean_leverage(self) -> float:
         return float((len(self.root) - self.penalty(self.root).sum()) / self._weights.sum())
@@ -171,7 +180,7 @@ def inverse_root(matrix: NDArray) -> NDArray:
     return linalg.lapack.dtrtri(factor, overwrite_c=True)[0]
 
 
-def _squared_lengths(root: NDArray, first: NDArray, X: Matrix) -> NDArray:
+def squared_lengths(root: NDArray, first: NDArray, X: Matrix) -> NDArray:
     step = max(VALUES_AT_ONCE // 8 // len(first), 1)
     pieces = (X[start : start + step] @ root + first for start in range(0, X.shape[0], step))
     return np.concatenate([np.einsum("ij,ij->i", piece, piece) for piece in pieces])

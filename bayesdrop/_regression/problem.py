@@ -62,10 +62,14 @@ class Problem:
         free = [parameter.free(draws[parameter.name]) for parameter in self.parameters]
         return np.hstack([part.reshape(len(w), -1) for part in (level, w, *free)])
 
-    def coefficients(self, theta: NDArray) -> Variables:
+    def coefficients(self, predictor: Predictor, theta: NDArray) -> Variables:
         """From draws of θ, in the units of the data."""
-        w = theta[:, 1:]
-        return {"w": w, "intercept": theta[:, 0] - np.einsum("j,sj...->s...", self.design.mean, w)}
+        at_mean_row = np.einsum("j,sj...->s...", self.design.mean, theta[:, 1:])
+        names = ["w", *(factor.effect for factor in predictor.factors)]
+        draws = {
+            name: theta[:, place] for name, place in zip(names, predictor.places, strict=False)
+        }
+        return draws | {"intercept": theta[:, 0] - at_mean_row}
 
     # What the conjugate family's fits at every rate and prior have in common.
 
@@ -82,6 +86,12 @@ class Problem:
     def sums(self) -> NDArray | None:
         """Sufficient statistics: with them a fit takes no further pass over the rows."""
         return self.design.gram(self.response.weights, self.target) if self.form is Tall else None
+
+    @cached_property
+    def products(self) -> tuple[NDArray, float]:
+        """AᵀW·target and targetᵀW·target, which serve a grouped design in place of `sums`."""
+        weighted = self.response.weights * self.target
+        return self.design.tdot(weighted), weighted @ self.target
 
     @cached_property
     def curvature(self) -> Curvature:

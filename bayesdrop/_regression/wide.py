@@ -5,9 +5,11 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from bayesdrop._regression.design import Design
+from bayesdrop._regression.grouped import Grouped
 from bayesdrop._regression.precision import (
     JITTER,
     VALUES_AT_ONCE,
+    VARIANCE_DRAWS,
     Curvature,
     Precision,
     Tall,
@@ -21,12 +23,15 @@ _CG_STEPS = 5000
 _ROUGH_TOLERANCE = 0.3
 _ROUGH_STEPS = 50
 _PROBES = 4
-_VARIANCE_DRAWS = 64
+_LARGEST_GROUPED = 50_000_000  # columns × those that are not eliminated
 
 
 def form_for(design: Design) -> type[Precision]:
     """The cheapest for this shape."""
     n, d = design.shape
+    rest = d - len(design.largest_factor)
+    if rest < min(d, LARGEST_FACTOR, max(n, 200)) and d * rest <= _LARGEST_GROUPED:
+        return Grouped
     if d < LARGEST_FACTOR and (d <= max(n, 200) or not design.rows.in_memory):
         return Tall
     return Wide if n <= LARGEST_FACTOR and design.rows.in_memory else Iterative
@@ -62,9 +67,6 @@ class Wide(Precision):
 
     def leverage(self) -> NDArray:
         return (1 - np.einsum("ij,ij->i", self._row_root, self._row_root)) / self._weights
-
-    def mean_leverage(self) -> float:
-        return float(np.average(self.leverage(), weights=self._weights))
 
     def _whitened(self, design: Design) -> tuple[Matrix, NDArray]:
         """A R, as a matrix as sparse as Z and a vector to add to each of its rows."""
@@ -117,7 +119,7 @@ class Iterative(Precision):
 
     def variance(self, new: Design) -> NDArray:
         """Estimated from draws, to about 18%."""
-        draws, _ = self.draw(_VARIANCE_DRAWS, np.random.default_rng(0))
+        draws, _ = self.draw(VARIANCE_DRAWS, np.random.default_rng(0))
         return np.mean(new.dot(draws.T) ** 2, axis=1)
 
     def leverage(self) -> NDArray:

@@ -39,7 +39,7 @@ INVERSE_GAMMA = Family(
         size * share, [Curve("exp", -size * share, -xp.log(y))]
     ),
     distribution="invgamma",
-    read=lambda xp, a, b: (xp.log(b) - xp.log(a), {"size": a, "share": 1.0}),
+    read=lambda xp, a, b: (xp.log(b) - xp.log(a), {"size": a, "share": a**0}),
 )
 NAMES = [*FAMILIES, INVERSE_GAMMA.name]
 QUICK = {"chains": 1, "random_seed": 0, "progressbar": False}

@@ -13,6 +13,7 @@ from scipy import sparse, stats
 
 import bayesdrop as bd
 from bayesdrop._builders.data.values import factorise
+from bayesdrop._regression.point_fit import fit_point
 from tests.builders.data import draws_of
 
 
@@ -81,14 +82,15 @@ def test_the_likelihood_with_group_dropout_equals_enumeration():
 
 
 @pytest.mark.parametrize("spread", [0.0, 3.0])
-def test_cross_validation_finds_the_groups_scale_and_keeps_them_sparse(spread):
+def test_a_search_finds_the_groups_scale_and_keeps_them_sparse(spread):
     rng = np.random.default_rng(0)
     x, groups = rng.normal(size=1500), np.arange(1500) % 300
     glm = bd.GLM(
         x, x + spread * rng.normal(size=300)[groups] + rng.normal(size=1500), groups=groups
     )
     assert sparse.issparse(glm._problem.design.matrix())
-    assert glm._data.predictor[1].scale == pytest.approx(spread, abs=0.3 + spread / 2)
+    [scale] = fit_point(glm._problem, glm._data.predictor).scales
+    assert scale == pytest.approx(spread, abs=0.3 + spread / 2)
 
 
 def test_dates_are_one_label_however_they_are_held():

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pytest
 
 import bayesdrop as bd
+from bayesdrop._builders.data.factors import place_groups
 from bayesdrop._builders.data.reading import read_inputs, read_training
-from bayesdrop._builders.data.response import place_groups
 from bayesdrop._families.family import FAMILIES
 from bayesdrop.exceptions import DropoutWarning
 from bayesdrop.sklearn import BayesianDropoutClassifier, BayesianDropoutRegressor

@@ -119,7 +119,7 @@ def test_another_programs_file_is_called_so(saved, engine):
 @pytest.mark.parametrize(
     ("attribute", "value", "message"),
     [
-        ("format_version", 2, "version 2, newer"),
+        ("format_version", 3, "version 3, newer"),
         ("kind", "os", "lacks"),
         ("settings", "{}", "damaged"),
     ],

@@ -9,7 +9,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from bayesdrop._builders.data.encoding import Encoding, Table
-from bayesdrop._builders.data.response import place_groups, read_offset, read_response, read_trials
+from bayesdrop._builders.data.factors import check_names, place_groups, split_factors, title
+from bayesdrop._builders.data.response import read_offset, read_response, read_trials
 from bayesdrop._builders.data.scales import check_columns
 from bayesdrop._builders.data.values import as_vector, factorise, is_dask
 from bayesdrop._families.family import Family
@@ -32,6 +33,8 @@ def read_training(
     X: Any, y: Any, family: Family, center: Any = "median", prior_scale: Any = None, **by_row: Any
 ) -> Data:
     """`by_row` may hold trials, offset and groups."""
+    factors = split_factors(by_row.pop("groups", None))
+    by_row |= {title(name): labels for name, labels in factors.items()}
     encoding, matrix, given, index = _open(X, {"y": y} | by_row, None)
     rows, lazy = (matrix.count, matrix) if is_dask(X) else (matrix.shape[0], None)
     response = read_response(family, given, rows)
@@ -41,9 +44,12 @@ def read_training(
         matrix = sample_rows(lazy, len(encoding.entries))
     design = Design.build(matrix, encoding.by_name(center), encoding.entries, rows=lazy)
     blocks: list[Block] = [feature_block(design, matrix, encoding.names, family, prior_scale)]
-    if given.get("groups") is not None:
-        places, labels = factorise(as_vector(given["groups"], "groups", rows), "groups")
-        blocks.append(Factor(name="group", labels=labels, values=places, scale=0.5))
+    check_names(
+        list(factors), [blocks[0].shapes(), *(p.shapes() for p in family.parameters(response))]
+    )
+    for name in factors:
+        places, labels = factorise(as_vector(given[title(name)], title(name), rows), title(name))
+        blocks.append(Factor(name=name, labels=labels, values=places))
     if given.get("offset") is not None:
         blocks.append(Block(name="offset", values=response.offset))
     return Data(encoding, Predictor(blocks), response, index)
@@ -78,6 +84,8 @@ def read_inputs(data: Data, X: Any, **given: Any) -> tuple[Predictor, NDArray | 
             raise ValueError(f"The model was built without {name}, so predict takes none.")
         if name in built_with and values is None and X is not None:
             raise ValueError(f"The model was built with {name}; pass {name}= for the new rows.")
+    factors = split_factors(given.pop("groups", None), [f.name for f in predictor.factors])
+    given |= {title(name): labels for name, labels in factors.items()}
     if X is None:
         given = gather(given, design.rows)
     else:
@@ -85,8 +93,12 @@ def read_inputs(data: Data, X: Any, **given: Any) -> tuple[Predictor, NDArray | 
         design = design.at(matrix if is_dask(X) else Rows.split(matrix))
     rows, blocks = design.shape[0], list(predictor.changed(0, design=design))
     for place, block in enumerate(blocks):
-        if isinstance(block, Factor) and given.get("groups") is not None:
-            blocks[place] = replace(block, values=place_groups(given["groups"], rows, block.labels))
+        if isinstance(block, Factor):
+            if factors:
+                places = place_groups(
+                    given[title(block.name)], rows, block.labels, title(block.name)
+                )
+                blocks[place] = replace(block, values=places)
         elif block.name == "offset" and given.get("offset") is not None:
             blocks[place] = replace(block, values=read_offset(given["offset"], rows))
     trials = read_trials(given.get("trials"), rows)

@@ -10,7 +10,6 @@ from bayesdrop._builders.data.scales import check_response
 from bayesdrop._builders.data.values import Label, as_counts, as_numbers, as_vector
 from bayesdrop._families.family import Family
 from bayesdrop._families.response import Response
-from bayesdrop.exceptions import _warn
 
 
 def read_response(family: Family, given: dict[str, Any], rows: int) -> Response:
@@ -72,23 +71,6 @@ def read_trials(trials: Any, rows: int) -> NDArray | None:
 
 def read_offset(offset: Any, rows: int) -> NDArray:
     return as_numbers(_per_row(0.0 if offset is None else offset, "offset", rows), "offset")
-
-
-def place_groups(groups: Any, rows: int, known: list[Label]) -> NDArray:
-    """Each row's index among the `known` labels; new labels are numbered on from those."""
-    codes, labels, places = column.match(as_vector(groups, "groups", rows), known, "groups")
-    if labels and isinstance(labels[0], str) != isinstance(known[0], str):
-        raise ValueError(
-            f"groups holds labels such as {labels[0]!r}, but the model was built on labels such "
-            f"as {known[0]!r}. Convert them, or every group would count as new."
-        )
-    if labels and np.all(places < 0):
-        _warn(
-            f"The model knows none of these groups, such as {labels[0]!r}, so each is drawn from "
-            f"the population. If they are not all new, spell them like its own: {known[:3]}."
-        )
-    places[places < 0] = len(known) + np.arange(np.sum(places < 0))
-    return places[codes]
 
 
 def _per_row(values: Any, name: str, rows: int) -> NDArray:

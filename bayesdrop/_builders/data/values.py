@@ -34,8 +34,8 @@ def as_array(values: Any) -> NDArray:
     return array
 
 
-def as_vector(values: Any, name: str, rows: int) -> NDArray:
-    """One value for each row, paired by position, with none missing."""
+def as_vector(values: Any, name: str, rows: int, gaps: bool = False) -> NDArray:
+    """One value for each row, paired by position, with none missing unless `gaps`."""
     array = as_array(values)
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
@@ -44,7 +44,7 @@ def as_vector(values: Any, name: str, rows: int) -> NDArray:
             f"{name} must hold one value for each of the {rows} rows of X; its shape is "
             f"{array.shape}."
         )
-    return complete(array, name)
+    return array if gaps else complete(array, name)
 
 
 def complete(values: NDArray, name: str) -> NDArray:
