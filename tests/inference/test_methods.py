@@ -13,43 +13,89 @@ from scipy import special
 import bayesdrop as bd
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._inference.flat import FlatDensity
+from bayesdrop._inference.methods import OPTIONS
 from bayesdrop._numerics.laplace import laplace
+from bayesdrop.exceptions import UnsupportedModelError
 from benchmarks.reference_posteriors import (
     CASES,
     METHODS,
     RATE,
+    Case,
     Moments,
+    conjugate,
     diabetes,
     enumerated_factors,
     fit,
+    limits,
     linear,
 )
+from tests.oracles import numerical_gradient
+
+# On these cases, how far a full normal may lie from the posterior itself.
+FROM_THE_POSTERIOR = {"best_normal": (0.2, 0.2), "laplace": (0.4, 0.2)}
 
 
 @cache
 def fitted(case, method):
-    options = METHODS[method][0]
+    options = METHODS[method].options
     with warnings.catch_warnings():
-        if "covariance" in options:  # Mean-field is too narrow by design, and k may say so.
+        # A diagonal normal is too narrow by design, and two posteriors are skewed. k may say so.
+        if "covariance" in options or case in ("logistic", "non-affine"):
             warnings.filterwarnings("ignore", ".*Pareto k")
-        # Wider limits need fewer draws.
-        return fit(CASES[case](), options, 2000 if METHODS[method][1] == 0.1 else 1000)
+        return fit(CASES[case](), options)
 
 
-@pytest.mark.parametrize(
-    ("case", "method"),
-    [(case, name) for case in CASES for name in METHODS if case in METHODS[name][3]],
-)
+def assert_within(found, reference, bounds):
+    error, ratio = found.errors(reference)
+    assert error < bounds[0]
+    assert abs(ratio - 1) < bounds[1]
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("case", CASES)
 def test_every_method_keeps_its_limits(case, method):
-    options, mean_limit, sd_limit, _ = METHODS[method]
-    idata, truth = fitted(case, method)
-    error, ratio = Moments.of(idata).errors(truth)
-    assert error < mean_limit
-    assert abs(ratio - 1) < sd_limit
-    assert az.rhat(idata)["w"].max() < 1 + mean_limit / 10
+    (options, target, bounds), idata = METHODS[method], fitted(case, method)
+    assert_within(Moments.of(idata), getattr(CASES[case](), target), bounds)
+    if target in FROM_THE_POSTERIOR:
+        assert_within(Moments.of(idata), CASES[case]().truth, FROM_THE_POSTERIOR[target])
+    assert az.rhat(idata)["w"].max() < 1 + bounds[0] / 10
     assert idata.posterior.attrs["method"] == options["method"]
     best = "enumerate" if case == "non-affine" else "exact"
     assert idata.posterior.attrs["expectation"] == options.get("expectation", best)
+
+
+def test_no_method_is_left_out():
+    assert {method.options["method"] for method in METHODS.values()} == set(OPTIONS)
+
+
+def test_the_conjugate_method_keeps_its_limits():
+    idata, truth = conjugate()
+    assert_within(Moments.of(idata), truth, limits())
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_method_that_does_not_apply_is_refused(case):
+    with pytest.raises(ValueError, match=r"method must be one of.*'conjugate'"):
+        fit(CASES[case](), {"method": "conjugate"})
+    with pytest.raises(UnsupportedModelError, match="samples no masks"):
+        fit(CASES[case](), {"method": "split_hmc", "expectation": "monte_carlo"})
+    with pytest.raises(ValueError, match="correction an approximation"):
+        fit(CASES[case](), {"method": "step", "expectation": "gaussian"})
+
+
+def test_the_references_agree_with_closed_forms_and_quadrature():
+    normal, skewed = CASES["linear"](), CASES["logistic"]()
+    for found in (normal.laplace, normal.best_normal):
+        assert_within(found, normal.truth, (1e-3, 1e-3))
+    assert_within(normal.mean_field, normal.diagonal_laplace, (1e-3, 1e-3))
+    assert_within(Case(skewed.model, skewed.log_density).truth, skewed.truth, (0.01, 0.01))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_references_gradient_is_that_of_its_density(case):
+    case = CASES[case]()
+    wanted = numerical_gradient(lambda w: case.log_density(w)[0], case.mode + 0.2)
+    np.testing.assert_allclose(case.log_density(case.mode + 0.2)[1], wanted, rtol=1e-6)
 
 
 def test_the_step_agrees_with_a_converged_pm_fit():
@@ -64,27 +110,26 @@ def test_the_step_agrees_with_a_converged_pm_fit():
     advi = Moments(
         inference.approx.mean.get_value(), inference.approx.std.eval(mode="FAST_COMPILE")
     )
-    error, ratio = advi.errors(Moments.of(fitted("Pima", "step")[0]))
+    error, ratio = advi.errors(Moments.of(fitted("Pima", "step")))
     assert error < 0.2
     assert abs(ratio - 1) < 0.2
 
 
-@pytest.mark.parametrize("case", ["linear", "Pima"])
-def test_laplaces_mode_is_that_of_an_independent_optimiser(case):
-    case = CASES[case]()
-    flat = FlatDensity(MaskedDensity(case.model), {"y": "exact"})
+@pytest.mark.parametrize("case", CASES)
+def test_laplaces_normal_is_that_of_an_independent_optimiser(case):
+    case, how = CASES[case](), "enumerate" if case == "non-affine" else "exact"
+    flat = FlatDensity(MaskedDensity(case.model), {"y": how})
     normal = laplace(flat.under([]), np.zeros(flat.size))
-    np.testing.assert_allclose((normal.mean - case.mode) / normal.sd, 0, atol=1e-3)
+    assert_within(Moments(normal.mean, normal.sd), case.laplace, (1e-3, 1e-3))
 
 
 def test_the_papers_laplace_is_judged_against_the_exact_posterior():
     case = CASES["Pima"]()
-    idata, _ = fit(case, {"method": "laplace", "expectation": "gaussian"})
+    idata = fit(case, {"method": "laplace", "expectation": "gaussian"})
     assert idata.posterior.attrs["expectation"] == "gaussian"
     assert Moments.of(idata).errors(case.truth)[0] < 0.4
     assert (
-        idata.posterior.attrs["pareto_k"]
-        != fitted("Pima", "Laplace")[0].posterior.attrs["pareto_k"]
+        idata.posterior.attrs["pareto_k"] != fitted("Pima", "Laplace").posterior.attrs["pareto_k"]
     )
 
 

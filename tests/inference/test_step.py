@@ -1,5 +1,6 @@
 """The step: its correction, its tuning, its trace and its life as a PyMC step method."""
 
+import arviz as az
 import numpy as np
 import pymc as pm
 import pytest
@@ -10,7 +11,7 @@ from bayesdrop._inference.chain import Chain
 from bayesdrop._inference.surrogate import Surrogate
 from bayesdrop._numerics.penalty import Correction
 from bayesdrop.exceptions import ConvergenceWarning, UnsupportedModelError
-from benchmarks.reference_posteriors import Moments, large_logistic, regression
+from benchmarks.reference_posteriors import RATE, Moments, deep_network, large_logistic, regression
 
 QUIET = {"chains": 2, "cores": 1, "random_seed": 1, "quiet": True}
 
@@ -107,6 +108,20 @@ def test_a_softmax_with_masks_shared_by_classes_matches_quadrature():
     assert error < 0.15
     assert abs(ratio - 1) < 0.15
     assert 0 < idata.sample_stats["correction_variance"].mean() < 1
+
+
+def test_a_deep_network_on_fresh_masks_matches_importance_sampling():
+    (model, truth), names = deep_network(), ["f", "size"]
+    options = QUIET | {"method": "step", "expectation": "monte_carlo"}
+    idata = bd.sample(1000, tune=600, model=model, **options)
+    assert idata.sample_stats["n_masks"].min() > 0
+    found, (reference, effective) = Moments.of(idata, names), truth(RATE)
+    for moment in ("mean", "sd"):
+        own = az.mcse(idata, var_names=names, method=moment)
+        limit = 4 * np.hypot(np.r_[own["f"], own["size"]], reference.sd / np.sqrt(effective))
+        assert np.all(limit < 0.4 * reference.sd)  # A chain that hardly moves must not pass.
+        assert np.all(np.abs(getattr(found, moment) - getattr(reference, moment)) < limit)
+    assert found.errors(truth(0.0)[0])[0] > 0.8  # The posterior without dropout is far away.
 
 
 @pytest.fixture(scope="module")
