@@ -16,7 +16,8 @@ from bayesdrop._builders.mark import check_mark
 from bayesdrop._builders.packing import pack, unpack
 from bayesdrop._families.family import FAMILIES, Family
 from bayesdrop._graph.turns import own_turn
-from bayesdrop._inference.results import Seed, as_generator, check_choice
+from bayesdrop._inference.results import Seed, as_generator
+from bayesdrop._numerics.arguments import check_choice
 from bayesdrop._regression.blocks import Predictor, Variables
 from bayesdrop._workflow.elpd import leave_one_out, leave_one_out_pit
 

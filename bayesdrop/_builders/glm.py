@@ -18,7 +18,8 @@ from bayesdrop._families.family import FAMILIES, coords_of
 from bayesdrop._graph.choices import EXPECTATIONS
 from bayesdrop._inference import results
 from bayesdrop._inference.methods import METHODS
-from bayesdrop._inference.results import Seed, check_choice
+from bayesdrop._inference.results import Seed
+from bayesdrop._numerics.arguments import check_choice
 from bayesdrop._regression.blocks import Predictor, Variables
 from bayesdrop._regression.collapsed import draw_collapsed
 from bayesdrop._regression.conjugate import Conjugate

@@ -19,8 +19,9 @@ from bayesdrop._builders.mark import make_mark
 from bayesdrop._builders.network import Draw, Network
 from bayesdrop._families.family import FAMILIES
 from bayesdrop._families.likelihood import expected_loglik
-from bayesdrop._inference.results import Seed, chain_count, check_choice, check_count
+from bayesdrop._inference.results import Seed, chain_count
 from bayesdrop._kernel.terms import Terms
+from bayesdrop._numerics.arguments import check_choice, check_count
 from bayesdrop._regression.blocks import Predictor, Variables
 from bayesdrop.exceptions import ApproximationWarning, _warn
 

@@ -9,8 +9,7 @@ from arviz_base import from_dict
 from numpy.typing import ArrayLike
 from xarray import DataTree
 
-from bayesdrop._numerics.arguments import check_choice as check_choice
-from bayesdrop._numerics.arguments import check_count as check_count
+from bayesdrop._numerics.arguments import check_count
 
 Seed = int | np.random.Generator | None
 
