@@ -13,6 +13,7 @@ nav:
   - checking.md
   - Builders and adapters:
       - glm.md
+      - groups.md
       - networks.md
       - sklearn.md
       - bambi.md

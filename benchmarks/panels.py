@@ -60,11 +60,15 @@ def held_out(X, y, groups, splitter, **options):
         typical = idata.copy(deep=True)
         typical["posterior"]["group_sd"] *= 0
         rows = {"X": X.iloc[test], "groups": groups[test], "random_seed": 0}
-        mean = glm.predict(typical, **rows).predictions["mu"].mean(("chain", "draw"))
+        mean = (
+            glm.predict(typical, noise="posterior", **rows)
+            .predictions["mu"]
+            .mean(("chain", "draw"))
+        )
         errors[test] = (y[test] - mean) ** 2
         for dropout in (False, True):
             drawn = glm.predict(idata, dropout=dropout, **rows).predictions["y"]
-            low, high = drawn.quantile([0.05, 0.95], ("chain", "draw")).to_numpy()
+            low, high = np.quantile(drawn.to_numpy(), [0.05, 0.95], axis=(0, 1))
             inside[int(dropout), test] = (low < y[test]) & (y[test] < high)
         rates.append(glm.group_rate)
     return errors, inside.mean(axis=1), rates

@@ -26,7 +26,10 @@ class Grouped(Precision):
         for place, block in self._blocks:  # Features precede the factors, so keep their places.
             matrix[place, place] += block
         np.fill_diagonal(matrix, diagonal)
-        self._factor = linalg.cho_factor(matrix.T, overwrite_a=True, check_finite=False)[0]
+        # LAPACK itself, as `cho_factor` returns an order of memory that every solve would copy.
+        self._factor, failed = linalg.lapack.dpotrf(matrix.T, overwrite_a=True, clean=False)
+        if failed:
+            raise linalg.LinAlgError("The precision of the coefficients is not positive definite.")
         # Each coefficient's covariance with θ₀, and how much θ₀'s prior multiplies its precision.
         self._with_first = self._flat_solve(np.eye(len(prior_sd), 1))
         self._gain = 1 + self._diagonal[0] * self._with_first[0, 0]
@@ -46,7 +49,7 @@ class Grouped(Precision):
 
     def draw_into(self, draws: NDArray, rng: np.random.Generator) -> NDArray:
         noise = rng.standard_normal(draws.shape).T
-        rest = linalg.solve_triangular(self._factor, noise[self._parts.rest], check_finite=False)
+        rest = linalg.lapack.dtrtrs(self._factor, noise[self._parts.rest])[0]
         x = self._completed(rest, noise[self._parts.own] * np.sqrt(self._own)[:, None])
         x -= self._with_first * (x[0] * (1 - self._gain**-0.5) / self._with_first[0])
         draws[:] = x.T
@@ -75,7 +78,7 @@ class Grouped(Precision):
         b = b + np.r_[0.0, self._design.shift][:, None] * b[0]
         parts = self._parts
         rest = b[parts.rest] - parts.crossed @ (b[parts.own] / self._own[:, None])
-        rest = linalg.cho_solve((self._factor, False), rest, check_finite=False)
+        rest = linalg.lapack.dpotrs(self._factor, rest)[0]
         return self._completed(rest, b[parts.own])
 
     def _completed(self, rest: NDArray, own: NDArray | float) -> NDArray:

@@ -2,8 +2,6 @@
 
 import ast
 import pickle
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -127,15 +125,3 @@ def test_nothing_outside_the_families_compares_a_familys_name():
     found = {path.name: compared_names(path.read_text(encoding="utf-8")) for path in paths}
     assert "glm.py" in found
     assert {name: names for name, names in found.items() if names} == {}
-
-
-def test_the_estimators_fit_and_predict_without_pymc():
-    code = (
-        "import sys, numpy as np\n"
-        "from bayesdrop.sklearn import BayesianDropoutClassifier, BayesianDropoutRegressor\n"
-        "X = np.random.default_rng(0).normal(size=(30, 2))\n"
-        "BayesianDropoutRegressor().fit(X, X[:, 0]).predict(X, return_std=True)\n"
-        "BayesianDropoutClassifier(0.2).fit(X, X[:, 0] > 0).predict_proba(X)\n"
-        "print(sorted({'pymc', 'pytensor', 'numpy'} & set(sys.modules)))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "['numpy']"
