@@ -177,8 +177,8 @@ class GLM(Builder):
         method : str
             Any method of `bayesdrop.sample`, or one of two for the normal family, which ``"auto"``
             picks there: ``"conjugate"`` without groups, whose draws are exact and independent,
-            and ``"collapsed"`` with groups, which is MCMC on their sds alone. Those two, and
-            ``"laplace"`` without groups, compile no graph and scale to large, sparse data.
+            and ``"collapsed"`` with groups, which is MCMC on their sds alone. Those two and
+            ``"laplace"`` compile no graph, and scale to large, sparse data.
         chains, expectation, random_seed, progressbar, **kwargs
             As for `bayesdrop.sample`.
 
@@ -210,10 +210,12 @@ class GLM(Builder):
                 "besides the largest factor, fewer coefficients than rows and than 4,000. Use "
                 "method='auto'."
             )
-        # A sampler's options ask for that sampler.
-        if method == "auto" and (conjugate or (collapsed and set(kwargs) <= {"quiet", "cores"})):
+        # With groups, an option of one of the general methods asks for that method.
+        plain = closed and self._problem.form is Grouped and set(kwargs) <= {"quiet", "cores"}
+        if method == "auto" and (conjugate or (collapsed and plain)):
             method, kwargs = ("conjugate", kwargs) if conjugate else ("collapsed", {})
-        if method in ("conjugate", "collapsed") or (method == "laplace" and closed and not grouped):
+        by_arrays = plain and not self._family.conjugate if grouped else closed
+        if method in ("conjugate", "collapsed") or (method == "laplace" and by_arrays):
             _refuse_options(method, kwargs)
             return self._fit_directly(method, expectation, count, count // draws, random_seed)
 

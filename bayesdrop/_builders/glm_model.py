@@ -25,7 +25,7 @@ def build_model(problem: Problem, predictor: Predictor) -> pm.Model:
     if not design.rows.in_memory:
         raise UnsupportedModelError(
             "A PyMC model would gather the Dask collection X. Use method='conjugate', "
-            "'collapsed', or 'laplace' without groups; or pass X.compute()."
+            "'collapsed', or 'laplace'; or pass X.compute()."
         )
     by_class = ("class",) if family.per_class else ()
     prior_sd = problem.prior_sd(Predictor([features]))

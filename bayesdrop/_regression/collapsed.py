@@ -13,20 +13,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import interpolate, special
 
 from bayesdrop._regression.blocks import Predictor, Variables
 from bayesdrop._regression.conjugate import Conjugate
-from bayesdrop._regression.point_fit import LARGEST_SCALE, fit_point
+from bayesdrop._regression.point_fit import fit_point
 from bayesdrop._regression.problem import GROUP_SD_SCALE, Problem
+from bayesdrop._regression.scale_table import BOUNDS, ScaleTable, draws_per_factorisation
 
-_BOUNDS = (-40.0, np.log(LARGEST_SCALE))  # of log s
-_TABLE_DEPTH = 20.0  # nats below the peak
-_CELLS = 2000
-_WIDE_SHARE, _WIDE_POWER = 0.03, 0.2  # A flatter table guards the tails.
+_GUARD = 0.03  # the share of proposals from a flatter table, which reaches into the tails
 _WARM_UP = 10
-# With more coefficients left to factorise than this, one factorisation serves several draws.
-_CHEAP, _DRAWS_PER_COSTLY_STEP = 400, 3
 
 
 class _State(NamedTuple):
@@ -51,17 +46,20 @@ def draw_collapsed(
         return _State(logs, sigma, evidence + np.sum(np.log(sd) - sd**2 / 2), fit)
 
     peak = state_at(np.log(fit_point(problem, predictor).scales), typical=True)
-    tables = [_Table(lambda logs: state_at(logs, True), peak, k, q) for k, q in enumerate(sizes)]
-    costly = problem.design.shape[1] - sizes.max() > _CHEAP
+    tables = [
+        ScaleTable(lambda logs: state_at(logs, True).log_density, peak.logs, k, size, _GUARD)
+        for k, size in enumerate(sizes)
+    ]
+    each = draws_per_factorisation(problem.design)
     # Where sds trade off against each other, a random walk reaches what the tables miss.
-    walks = len(sizes) > 1 and not costly
+    walks = len(sizes) > 1 and each == 1
     stride = np.array([table.sd for table in tables]) * 2 / np.sqrt(len(sizes))
 
     def excess(state: _State) -> float:
-        return state.log_density - sum(map(_Table.log_density, tables, state.logs))
+        return state.log_density - sum(map(ScaleTable.log_density, tables, state.logs))
 
     def step(state: _State) -> tuple[_State, bool]:
-        proposal = state_at(np.array([table.draw(rng) for table in tables]))
+        proposal = state_at(np.array([table.quantile(rng.random()) for table in tables]))
         accepted = excess(proposal) - excess(state) > -rng.exponential()
         state = proposal if accepted else state
         if walks and _inside(logs := state.logs + stride * rng.standard_normal(len(sizes))):
@@ -72,7 +70,7 @@ def draw_collapsed(
 
     theta = np.empty((chains, draws, problem.design.shape[1] + 1))
     sigma, accepted = np.empty((chains, draws)), np.empty((chains, draws), bool)
-    sd, each = np.empty((chains, draws, len(sizes))), _DRAWS_PER_COSTLY_STEP if costly else 1
+    sd = np.empty((chains, draws, len(sizes)))
     for chain in range(chains):
         state = peak
         for start in range(-_WARM_UP * each, draws, each):
@@ -89,32 +87,4 @@ def draw_collapsed(
 
 
 def _inside(logs: NDArray) -> bool:
-    return bool(np.all((_BOUNDS[0] <= logs) & (logs <= _BOUNDS[1])))
-
-
-class _Table:
-    """A piecewise constant law of one log s, from the density along its axis through the peak."""
-
-    def __init__(self, state_at: Any, peak: _State, axis: int, groups: int) -> None:
-        heights = {peak.logs[axis]: 0.0}
-        for side, bound in zip((-1, 1), _BOUNDS, strict=True):
-            logs, step = peak.logs.copy(), side * 0.7 / np.sqrt(groups)  # No sd is smaller.
-            while logs[axis] != bound and heights[logs[axis]] > -_TABLE_DEPTH:
-                logs[axis], step = np.clip(logs[axis] + step, *_BOUNDS), 1.25 * step
-                heights[logs[axis]] = state_at(logs).log_density - peak.log_density
-        nodes = sorted(heights)
-        self._edges, self._width = np.linspace(nodes[0], nodes[-1], _CELLS + 1, retstep=True)
-        middles = self._edges[:-1] + self._width / 2
-        height = interpolate.pchip_interpolate(nodes, [heights[x] for x in nodes], middles)
-        self._chances = (1 - _WIDE_SHARE) * special.softmax(height)
-        self._chances += _WIDE_SHARE * special.softmax(_WIDE_POWER * height)
-        self._cumulative = np.cumulative_sum(self._chances, include_initial=True)
-        self.sd = float(np.sqrt(np.cov(middles, aweights=self._chances, ddof=0)))
-
-    def draw(self, rng: np.random.Generator) -> float:
-        return float(np.interp(rng.random(), self._cumulative, self._edges))
-
-    def log_density(self, value: float) -> float:
-        """Up to a constant."""
-        cell = int((value - self._edges[0]) // self._width)
-        return float(np.log(self._chances[cell])) if 0 <= cell < _CELLS else -np.inf
+    return bool(np.all((BOUNDS[0] <= logs) & (logs <= BOUNDS[1])))

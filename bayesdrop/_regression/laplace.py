@@ -11,6 +11,7 @@ from bayesdrop._numerics.pareto import PARETO_DRAWS, report_pareto_k
 from bayesdrop._regression.blocks import Predictor, Variables
 from bayesdrop._regression.conjugate import Conjugate
 from bayesdrop._regression.mode import Mode, fit_mode
+from bayesdrop._regression.nested_laplace import draw_nested
 from bayesdrop._regression.objective import Likelihood, LogPosterior
 from bayesdrop._regression.precision import Curvature, Tall
 from bayesdrop._regression.problem import Problem
@@ -44,14 +45,19 @@ def laplace_draws(
         draws = problem.coefficients(predictor, theta[:count]) | {"sigma": sigma[:count]}
     else:
         likelihood = Likelihood(problem, predictor.rates, gaussian)
-        # Pareto k is taken against the exact expectation, even if the mode is the Gaussian one's.
-        target = LogPosterior(problem, predictor) if gaussian else None
-        density = LogPosterior(problem, predictor, likelihood)
-        points, ratios, hessian = draw_laplace(density, count, rng, target)
+        if predictor.factors:
+            points, ratios, sds = _draw_with_groups(likelihood, predictor, count, rng)
+            hessian = "row curvature"
+        else:
+            # Pareto k is against the exact expectation, even if the mode is the Gaussian one's.
+            target, sds = LogPosterior(problem, predictor) if gaussian else None, {}
+            density = LogPosterior(problem, predictor, likelihood)
+            points, ratios, hessian = draw_laplace(density, count, rng, target)
         theta, free = likelihood.split(points)
         draws = problem.coefficients(
             predictor, theta if problem.family.per_class else theta[..., 0]
         )
+        draws |= sds
         for parameter, place, _ in likelihood.parameters:
             draws |= parameter.variables(free[:, place])
     return draws, {"pareto_k": report_pareto_k(ratios, "laplace"), "hessian": hessian}
@@ -74,6 +80,23 @@ def draw_laplace(
         hessian = "exact" if rows_suffice else "row curvature"
     log_ratios = _log_ratios(target or density, points[:scored], log_q[:scored])
     return Draws(points if count == len(points) else points[:count].copy(), log_ratios, hessian)
+
+
+def _draw_with_groups(
+    likelihood: Likelihood, predictor: Predictor, count: int, rng: np.random.Generator
+) -> tuple[NDArray, NDArray, Variables]:
+    """Points, log ratios and the factors' sds."""
+    problem, scored = likelihood.problem, pareto_draws(*likelihood.problem.design.shape)
+    typical, mode, theta, scales, log_q = draw_nested(
+        likelihood, predictor, max(count, scored), rng
+    )
+    free, lengths = _draw_own(LogPosterior(problem, typical, likelihood), mode, len(theta), rng)
+    points = np.hstack([theta, mode.point[theta.shape[1] :] + free])
+    ratios = _log_ratios(
+        LogPosterior(problem, typical), points[:scored], (log_q - lengths / 2)[:scored]
+    )
+    sds = problem.family.unit(problem.response) * scales[:count].T
+    return points[:count], ratios, {f.sd: sd for f, sd in zip(predictor.factors, sds, strict=True)}
 
 
 def _log_ratios(density: LogPosterior, points: NDArray, log_q: NDArray) -> NDArray:
@@ -112,14 +135,21 @@ def _draw_from_rows(
     for k, curvature in enumerate(_curvatures(density, mode)):
         precision = form_for(density.design)(curvature, density.odds, density.prior_sd)
         lengths += precision.draw_into(points[:, k:size:outputs], rng)
-    if own:
-        sd = density.own_curvature**-0.5
-        axes = np.vstack([np.zeros((size, own)), np.diag(sd)])
-        noise = rng.standard_normal((count, own))
-        points[:, size:] = noise * sd / np.sqrt(np.diag(_curvature_along(density, mode, axes)))
-        lengths += np.sum(noise**2, axis=1)
+    points[:, size:], own_lengths = _draw_own(density, mode, count, rng)
     points += mode.point
-    return points, -lengths / 2
+    return points, -(lengths + own_lengths) / 2
+
+
+def _draw_own(
+    density: LogPosterior, mode: Mode, count: int, rng: np.random.Generator
+) -> tuple[NDArray, NDArray]:
+    """Independent deviations of the family's own free values, and their squared lengths in sds."""
+    sd = density.own_curvature**-0.5
+    noise = rng.standard_normal((count, len(sd)))
+    if len(sd):
+        axes = np.vstack([np.zeros((len(mode.point) - len(sd), len(sd))), np.diag(sd)])
+        sd = sd / np.sqrt(np.diag(_curvature_along(density, mode, axes)))
+    return noise * sd, np.sum(noise**2, axis=1)
 
 
 def _curvatures(density: LogPosterior, mode: Mode) -> list[Curvature]:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from bayesdrop._regression.blocks import Predictor
 from bayesdrop._regression.conjugate import Conjugate
 from bayesdrop._regression.mode import find_mode
-from bayesdrop._regression.objective import Likelihood, LogPosterior
+from bayesdrop._regression.objective import Evaluation, Likelihood, LogPosterior
 from bayesdrop._regression.precision import Curvature
 from bayesdrop._regression.problem import GROUP_SD_SCALE, Problem
 
@@ -55,15 +55,18 @@ def fit_point(
         if problem.family.conjugate:
             precision = fit.precision
         else:
-            rows = np.maximum(at.curvature[:, 0], 1e-12 * density.weights / size**2)
-            precision = problem.form(
-                Curvature(problem.design, rows), density.odds, density.prior_sd
-            )
+            precision = problem.form(row_curvature(density, at), density.odds, density.prior_sd)
         updated = _updated(problem, predictor, point, precision.coefficient_variances(), size)
         if np.allclose(updated, scales, _SCALE_TOLERANCE, 0):
             return PointFit(point, updated, converged)
         scales = updated
     return PointFit(point, scales, False)
+
+
+def row_curvature(density: LogPosterior, at: Evaluation) -> Curvature:
+    """Without the rows whose log density bends upwards."""
+    rows = at.curvature[:, 0]
+    return Curvature(density.design, np.maximum(rows, 1e-12 * np.abs(rows)))
 
 
 def _updated(

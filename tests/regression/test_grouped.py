@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from scipy import optimize, special, stats
 
 import bayesdrop as bd
-from bayesdrop._regression import collapsed, elimination
+from bayesdrop._regression import elimination, laplace, scale_table
 from bayesdrop._regression.grouped import Grouped
 from bayesdrop._regression.point_fit import fit_point
 from bayesdrop._regression.precision import Curvature
+from tests.builders.data import response
 
 
 def crossed(seed=0, rows=40, sizes=(4, 7), **options):
@@ -82,7 +83,7 @@ def test_estimated_sds_are_the_mode_of_their_marginal_density():
 
 @pytest.mark.parametrize(("sizes", "cheap"), [((5,), 400), ((4, 7), 400), ((4, 7), 0)])
 def test_collapsed_draws_equal_quadrature(sizes, cheap, monkeypatch):
-    monkeypatch.setattr(collapsed, "_CHEAP", cheap)
+    monkeypatch.setattr(scale_table, "_CHEAP", cheap)
     glm, sigma = crossed(sizes=sizes), np.geomspace(0.5, 3, 40)
     grid = np.stack(np.meshgrid(*[np.geomspace(1e-3, 30, 32)] * len(sizes)), -1).reshape(
         -1, len(sizes)
@@ -114,3 +115,19 @@ def test_degenerate_factors_give_finite_draws_near_the_truth(case):
     if case == "the same twice":
         share = (posterior["a_sd"] > posterior["b_sd"]).values.astype(float)
         assert abs(share.mean() - 0.5) < 4 * 0.5 / np.sqrt(az.ess(share, method="mean"))
+
+
+@pytest.mark.parametrize("family", ["poisson", "gamma"])
+@pytest.mark.parametrize("rate", [0, 0.1])
+def test_nested_laplace_agrees_with_its_own_importance_sampling(family, rate, monkeypatch):
+    """With much data in each group the log ratios, which use the true density, must be flat."""
+    rng, labels = np.random.default_rng(0), np.arange(1200) % 8
+    x, found = rng.normal(size=1200), []
+    y, _ = response(family, 1 + 0.3 * x + 0.4 * rng.normal(size=8)[labels], rng)
+    monkeypatch.setattr(laplace, "pareto_draws", lambda *sizes: 200)
+    monkeypatch.setattr(laplace, "report_pareto_k", lambda ratios, _: found.append(ratios) or 0.0)
+    glm = bd.GLM(x, y, family=family, groups=labels, rate=rate, group_rate=rate)
+    posterior = glm.fit(200, chains=1, method="laplace", random_seed=0).posterior
+    assert np.std(found[0]) < 0.5
+    effects = posterior["group_effect"].mean(("chain", "draw"))
+    assert 0.8 < posterior["group_sd"].median() / effects.std() < 1.5
