@@ -278,7 +278,7 @@ def _flat_draws(posterior: xr.Dataset, name: str, coords: dict[str, Any]) -> NDA
 
 def by_chain(idata: xr.DataTree, values: Variables) -> xr.Dataset:
     """Arrange arrays of (draws[, rows[, classes]]) with the posterior's chains."""
-    coords = {dim: idata["posterior"][dim].to_numpy() for dim in ("chain", "draw")}
+    coords = {dim: idata["posterior"].dataset[dim].to_numpy() for dim in ("chain", "draw")}
     dims, samples = (*coords, "obs", "class"), tuple(map(len, coords.values()))
     arrays = {k: (dims[: v.ndim + 1], v.reshape(*samples, *v.shape[1:])) for k, v in values.items()}
     group = xr.Dataset(arrays, coords)

@@ -78,10 +78,6 @@ def test_every_method_finds_the_same_coefficients(family):
     reference = draws_of(glm.fit(2000, method="laplace", **QUICK))
     for method, options in OPTIONS.items():
         short = {"tune": 150} if "tune" in options else {}
-        if method == "split_hmc" and FAMILIES[family].per_class:
-            with pytest.raises(bd.exceptions.UnsupportedModelError):
-                glm.fit(method=method)
-            continue
         w = draws_of(glm.fit(150, method=method, **short, **QUICK))
         # Four standard errors at 30 effective draws.
         assert np.all(abs(w.mean(0) - reference.mean(0)) < 0.75 * reference.std(0)), method
