@@ -30,10 +30,9 @@ def faults(notebook):
         yield from filter(DEBRIS.search, [output.get("text", ""), *texts])
 
 
-def test_index_links_all_nine():
+def test_index_links_every_notebook():
     links = re.findall(r"\]\((\w+\.ipynb)\)", (FOLDER / "README.md").read_text(encoding="utf-8"))
     assert links == [path.name for path in NOTEBOOKS]
-    assert len(links) == 9
 
 
 @pytest.mark.parametrize(
@@ -52,6 +51,8 @@ def test_committed_outputs_are_complete_and_clean(path):
     assert not any(cell.metadata for cell in notebook.cells)
     assert list(faults(notebook)) == []
     assert figures(notebook) >= 2
+    for cell in (cell for cell in code if "model_to_graphviz" in cell.source):
+        assert any("image/svg+xml" in output.get("data", {}) for output in cell.outputs)
     assert path.stat().st_size < 500_000
 
 
