@@ -52,6 +52,17 @@ class Bernoulli(MaskLaw):
     def characteristic(self, t: Any, rate: Any, xp: Any = np) -> Any:
         return rate * xp.exp(-1j * t) + (1 - rate) * xp.exp(1j * t * rate / (1 - rate))
 
+    def cumulant_series(self, rates: np.ndarray, count: int) -> np.ndarray:
+        """The first Taylor coefficients of log E exp(s(m − p)): (count, *rates.shape)."""
+        # The recurrence cancels least for the rarer outcome, and the other only flips odd orders.
+        rarer, series = np.minimum(rates, 1 - rates), np.zeros((count, *rates.shape))
+        moments = np.multiply.outer(1 / special.factorial(np.arange(count)), rarer)
+        for k in range(1, count):
+            lower = np.tensordot(np.arange(1, k), series[1:k] * moments[k - 1 : 0 : -1], 1)
+            series[k] = moments[k] - lower / k
+        series[1], series[3::2] = 0.0, series[3::2] * np.where(rarer == rates, -1, 1)
+        return series
+
     def distribution(self, pm: Any, rate: Any, size: Any) -> Any:
         return pm.Bernoulli.dist(1 - rate, size=size)
 

@@ -39,6 +39,10 @@ class Layout(NamedTuple):
         commonest = distinct[np.bincount(which, use).argmax()] if n_columns else 0.5
         return cls(_floats(values), columns, starts, order, _floats(rates), np.asarray(commonest))
 
+    @classmethod
+    def empty(cls, n_rows: int) -> "Layout":
+        return cls.of(np.empty((n_rows, 0)), np.empty(0))
+
 
 class Means(NamedTuple):
     """Each row's mean and its derivatives, then the gradient of their weighted sum."""

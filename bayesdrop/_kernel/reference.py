@@ -1,0 +1,113 @@
+"""Every exact expectation in plain array operations: slow, short, and the judge of the fast forms.
+
+`xp` is NumPy or ``jax.numpy``, so JAX can compile and differentiate all of it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from bayesdrop._kernel.fourier import FourierRule, Level, Span, survey
+from bayesdrop._kernel.hermite import MOST_CANCELLATION, HermiteRule, root_factorials
+from bayesdrop._kernel.laws import Bernoulli
+from bayesdrop._kernel.rules import (
+    LEVELS,
+    MOST_HERMITE,
+    Rule,
+    change_along,
+    crossed,
+    integrate,
+    least_width,
+)
+
+
+@dataclass(frozen=True)
+class DenseNoise:
+    """h = μ + N(0, variance) + Σⱼ terms[i, j] · (mᵢⱼ/pᵢⱼ − 1), at the rates ``rates[kinds]``."""
+
+    xp: Any
+    mu: Any
+    variance: Any
+    terms: Any
+    kinds: Any
+    rates: np.ndarray
+
+    def hermite_means(self, least: Any, count: int) -> tuple[Any, Any]:
+        xp, series = self.xp, Bernoulli().cumulant_series(self.rates, count).T
+        variance = self.variance + (Bernoulli().variance(self._rates) * self.terms**2).sum(1)
+        scale = xp.sqrt(variance + least**2)
+        jumps = (self.terms / (1 - self._rates) / scale[:, None])[:, :, None]
+        powers, orders = xp.ones_like(jumps), np.arange(count)
+        while powers.shape[2] < count:
+            powers, jumps = xp.concatenate([powers, powers * jumps], axis=2), jumps * jumps
+        # The logarithm B of the means' generating function, as a series that starts at t².
+        logs = (xp.asarray(series)[self.kinds] * powers[:, :, :count]).sum(1)
+        logs = xp.where(orders == 2, (variance / scale**2 - 1)[:, None] / 2, logs)
+        # exp B = 1 + B (1 + B/2 (1 + …)), in which a product by B is one by a Toeplitz matrix.
+        times_logs = xp.tensordot(logs, np.equal.outer(orders, orders[:, None] - orders) * 1.0, 1)
+        means = one = xp.zeros_like(logs) + (orders == 0)
+        for depth in range(count // 2, 0, -1):
+            means = one + xp.matvec(times_logs, means) / depth
+        roots = root_factorials(count)
+        cancels = xp.abs(logs[:, -2:]).sum(1, keepdims=True) * roots[-1] > MOST_CANCELLATION
+        return scale, xp.where(cancels, xp.inf, means * roots)
+
+    def bounds(self) -> tuple[Any, Any]:
+        xp, dropped, kept = self.xp, -self.terms, self.terms * Bernoulli().variance(self._rates)
+        ends = -xp.minimum(dropped, kept).sum(1), xp.maximum(dropped, kept).sum(1)
+        limits = xp.where(self.variance[:, None] > 0, xp.inf, xp.stack(ends, axis=1))
+        return limits, ((kept - dropped) ** 2).sum(1) / 4 + self.variance
+
+    def transform(self, tilt: Any, spacing: Any, origin: Any, count: int) -> tuple[Any, Any]:
+        xp, t = self.xp, spacing[:, None] * np.arange(count)
+        tilted = t - 1j * tilt[:, None]
+        angles, rates = self.terms[:, :, None] * tilted[:, None], self._rates[:, :, None]
+        factors = Bernoulli().characteristic(angles, rates, xp)
+        normal = xp.exp((tilted[:, :1] ** 2 - tilted**2) * self.variance[:, None] / 2)
+        phi = (factors / factors[:, :, :1]).prod(axis=1) * normal
+        return phi * xp.exp(-1j * t * origin[:, None]), self.log_mean_exp(tilt)
+
+    def log_mean_exp(self, tilt: Any) -> Any:
+        """log E exp(tilt · (h − μ)), which is also the closed form of every log link."""
+        xp, a, f = self.xp, self.terms * tilt[:, None], self._rates
+        excess = f * xp.expm1(-a) + (1 - f) * xp.expm1(a * f / (1 - f))
+        return xp.log1p(excess).sum(1) + self.variance * tilt**2 / 2
+
+    @property
+    def _rates(self) -> Any:
+        return self.xp.asarray(self.rates)[self.kinds]
+
+
+def expectation(
+    g: Callable[..., Any],
+    noises: Sequence[DenseNoise],
+    nodes: int,
+    hold: Callable[[Any], Any] = lambda x: x,
+) -> tuple[Any, Any]:
+    """E g(h) in each row on one of the `LEVELS`, and whether that is within the tolerance.
+
+    g takes each predictor's values with an axis for the rows, then one for each predictor. `hold`
+    marks the range as constant for a caller that differentiates.
+    """
+    xp, level = noises[0].xp, LEVELS.tolist().index(nodes)
+
+    def values(offsets: Sequence[Any]) -> Any:
+        return g(*crossed([n.mu[:, None] + x for n, x in zip(noises, offsets, strict=True)]))
+
+    centre = values([xp.zeros((1, 1))] * len(noises))
+    bounds = hold([noise.bounds() for noise in noises])
+    rules: list[Rule] = []
+    for axis, noise in enumerate(noises):
+        least = hold(least_width(noise.mu, level))
+        if nodes <= MOST_HERMITE:
+            rules.append(HermiteRule(xp, noise, nodes, least))
+            continue
+        change = partial(change_along, xp, lambda x: hold(values(x) - centre), bounds, axis)
+        span = Span(*hold(survey(xp, change, *bounds[axis])))
+        rules.append(FourierRule(xp, noise, span, Level(nodes), least))
+    changes = values([rule.nodes for rule in rules]) - centre
+    value, shares, _ = integrate(xp, rules, changes, centre.ravel())
+    return value, (shares <= 1).all(axis=1)
