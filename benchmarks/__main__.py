@@ -3,6 +3,14 @@
 import subprocess
 import sys
 
-for name in ("kernel", "sampling", "normal_model", "glm_speed", "growth", "repeated_fits"):
+for name in (
+    "kernel",
+    "sampling",
+    "quadrature",
+    "normal_model",
+    "glm_speed",
+    "growth",
+    "repeated_fits",
+):
     print(f"\npython -m benchmarks.{name}", flush=True)
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

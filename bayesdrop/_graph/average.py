@@ -6,7 +6,7 @@ where q is the user's model and E averages over the masks, drawn from their own 
 term that a mask reaches is replaced by its expectation, and the rest of the model stays as it is.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -21,12 +21,14 @@ from bayesdrop._graph.averaged_model import AveragedModel, AveragedRV
 from bayesdrop._graph.choices import EXPECTATIONS
 from bayesdrop._graph.density import DensityTerm, MaskedDensity
 from bayesdrop._graph.evaluation import NotApplicable, substitute
-from bayesdrop._graph.expectations.exact import exact_logp
+from bayesdrop._graph.expectations.kernel_op import RowMeans
 from bayesdrop._graph.expectations.strategies import (
     CHEAP_WORK,
     enumerated_logp,
+    exact_logp,
     gaussian_logp,
     monte_carlo_logp,
+    rough_logp,
     sobol_masks,
 )
 from bayesdrop._graph.expectations.summed import summed_logp
@@ -35,6 +37,12 @@ from bayesdrop._numerics.arguments import check_choice, check_n_masks
 from bayesdrop.exceptions import ApproximationWarning, UnsupportedModelError, _warn
 
 N_MASKS = 1024
+_BUILDERS: dict[str, Callable[..., Variable]] = {
+    "exact": exact_logp,
+    "gaussian": gaussian_logp,
+    "enumerate": enumerated_logp,
+    "rough": rough_logp,
+}
 
 
 def average_masks(
@@ -121,6 +129,14 @@ def fallback_reasons(density: MaskedDensity) -> str:
     )
 
 
+def terms_using(
+    kernel: type[RowMeans], density: MaskedDensity, expectations: Mapping[str, str]
+) -> list[DensityTerm]:
+    """The terms whose exact expectation calls a kernel of this kind, and so is costly."""
+    exact = (term for term in density.terms if expectations[term.name] == "exact")
+    return [term for term in exact if kernel.calls_in([expected_logp(density, term, "exact")])]
+
+
 def build_average(
     density: MaskedDensity,
     expectation: str | Mapping[str, str],
@@ -151,19 +167,24 @@ def expected_logp(
     density: MaskedDensity, term: DensityTerm, expectation: str, n_masks: int = N_MASKS
 ) -> Variable:
     """One term's log density averaged over its masks, as a graph of the stand-ins."""
+    if expectation == "exact":
+        _best(density, term)  # It is asked for often, and this keeps it.
     best, found = density.best.get(term, (None, None))
     if expectation == best and isinstance(found, Variable):
         return found
     try:
         if expectation == "monte_carlo":
             return monte_carlo_logp(term, sobol_masks(term, n_masks, np.random.default_rng(0)))
-        builders = {"exact": exact_logp, "gaussian": gaussian_logp, "enumerate": enumerated_logp}
-        return builders[expectation](term, density.affine)
+        return _BUILDERS[expectation](term, density.affine)
     except NotApplicable as why:
-        raise UnsupportedModelError(
-            f"expectation={expectation!r} does not apply to {term.name!r}: {why}. With "
-            "expectation='auto', `bd.sample()` finds a route that does."
-        ) from None
+        raise refusal(expectation, term.name, why) from None
+
+
+def refusal(expectation: str, name: str, why: object) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"expectation={expectation!r} does not apply to {name!r}: {why}. With expectation='auto', "
+        "`bd.sample()` finds a route that does."
+    )
 
 
 def with_logps(density: MaskedDensity, logps: Mapping[str, Variable]) -> pm.Model:
@@ -207,8 +228,13 @@ def _best(density: MaskedDensity, term: DensityTerm) -> tuple[str, Any]:
         try:
             density.best[term] = "exact", exact_logp(term, density.affine)
         except NotApplicable as no_formula:
-            try:
-                density.best[term] = "enumerate", enumerated_logp(term, density.affine, CHEAP_WORK)
-            except NotApplicable as no_table:
-                density.best[term] = "monte_carlo", f"{no_formula}, and {no_table}"
+            rule_out_exact(density, term, str(no_formula))
     return density.best[term]
+
+
+def rule_out_exact(density: MaskedDensity, term: DensityTerm, why: str) -> None:
+    """From now on "auto" takes the next best expectation of the term."""
+    try:
+        density.best[term] = "enumerate", enumerated_logp(term, density.affine, CHEAP_WORK)
+    except NotApplicable as no_table:
+        density.best[term] = "monte_carlo", f"{why}, and {no_table}"

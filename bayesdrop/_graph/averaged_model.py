@@ -1,7 +1,6 @@
 """The model whose log density is averaged over the masks, and what it can tell of itself."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,12 +8,12 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.distribution import support_point
 from pytensor.graph import Variable
-from pytensor.graph.traversal import ancestors, toposort
+from pytensor.graph.traversal import ancestors
 
 from bayesdrop._compat import pymc as compat
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import substitute
-from bayesdrop._graph.expectations.kernel_op import CurveMean
+from bayesdrop._graph.expectations.kernel_op import RowMeans
 from bayesdrop._graph.expectations.strategies import monte_carlo_logp, sobol_masks
 from bayesdrop.exceptions import _warn
 
@@ -120,17 +119,19 @@ class AveragedModel(pm.Model):
                 row += [evaluate(*masks, *self._values(point)) for point in points]
         return found
 
-    def _reaches_cap(self, points: Sequence[Point]) -> np.ndarray:
-        """Whether, at each point, some row is past the kernel's cost cap."""
-        if self._count_capped is None:
-            return np.zeros(len(points), dtype=bool)
-        return np.array([self._count_capped(*self._values(point)) > 0 for point in points])
-
-    @cached_property
-    def _count_capped(self) -> Any:
-        nodes = toposort(list(self._logps.values()))
-        counts = [node.outputs[-1] for node in nodes if isinstance(node.op, CurveMean)]
-        return self._compile(pt.add(0, *counts), []) if counts else None
+    def _reaches_cap(self, points: Sequence[Point], kernel: type[RowMeans]) -> dict[str, int]:
+        """For each term that calls this kind of kernel, at how many points a row is not exact."""
+        calls = {name: kernel.calls_in([logp]) for name, logp in self._logps.items()}
+        counts = {
+            name: pt.add(0, *(node.outputs[-1] for node in nodes))
+            for name, nodes in calls.items()
+            if nodes
+        }
+        if not counts:
+            return {}
+        count = self._compile(pt.stack(list(counts.values())), [])
+        found = np.sum([count(*self._values(point)) > 0 for point in points], axis=0)
+        return {name: int(n) for name, n in zip(counts, found, strict=True) if n}
 
     def _compile(self, graph: Variable, inputs: list[Variable]) -> Any:
         # Run a few times only, so NumPy beats waiting for numba.

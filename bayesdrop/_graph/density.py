@@ -1,6 +1,7 @@
 """A model's density terms that lie downstream of a mask, as graphs of plain inputs."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.data import MinibatchOp
+from pymc.initial_point import make_initial_point_fn
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch
 from pymc.model.fgraph import ModelFreeRV, ModelObservedRV, ModelPotential, ModelValuedVar
 from pytensor.graph import FunctionGraph, Variable
@@ -42,6 +44,11 @@ class DensityTerm:
     value: Variable | None
     data: np.ndarray | None
     masks: list[Mask]
+    # Gives plausible values of the stand-ins, at which the density can be examined.
+    probes: Callable[[], Iterator[dict[Variable, Variable]]]
+    # Whether `bd.sample` will check the accuracy of its expectation on the draws that are kept.
+    is_checked: bool
+    analyses: dict[str, Any] = field(default_factory=dict)
 
     @cached_property
     def checked_logp(self) -> Variable:
@@ -67,8 +74,8 @@ class MaskedDensity:
     and shape, on its natural scale. A mask whose rates are all 0 is the constant 1.
     """
 
-    def __init__(self, model: pm.Model) -> None:
-        self.model = model
+    def __init__(self, model: pm.Model, *, is_checked: bool = False) -> None:
+        self.model, self._is_checked = model, is_checked
         check_indices(model)
         for rv in model.observed_RVs:
             _check_shape(rv, model.rvs_to_values[rv])
@@ -94,6 +101,23 @@ class MaskedDensity:
         named = {v: model[v.name] for v in self.parents if v.name in model.named_vars}
         return model.replace_rvs_by_values([substitute(graph, named) for graph in graphs])
 
+    def _probes(self) -> Iterator[dict[Variable, Variable]]:
+        """The model's starting point; then, since flat priors start at 0, values that suit most."""
+        starts: list[Any] = [
+            make_initial_point_fn(model=self.model, return_transformed=False)(0),
+            {},
+        ]
+        for start in starts:
+            point = {}
+            for stand_in, var in self.parents.items():
+                shape, value = stand_in.type.shape, start.get(stand_in.name)
+                if isinstance(var.owner.op, ModelObservedRV):
+                    value = constant_value(var.owner.inputs[1])
+                if value is None:
+                    value = np.linspace(0.4, 0.7, np.prod(shape, dtype=int)).reshape(shape)
+                point[stand_in] = pt.constant(np.asarray(value).astype(stand_in.dtype))
+            yield point
+
     def _find_masks(self) -> tuple[list[Mask], dict[Variable, Variable]]:
         masks, cuts, offset = [], {}, 0
         for name, var in mask_outputs(self.graph).items():
@@ -115,13 +139,14 @@ class MaskedDensity:
         masks = [m for v, m in self.affine.masks.items() if variable in downstream([v], [variable])]
         if not masks:
             return None
+        rest = self._probes, self._is_checked
         if isinstance(op, ModelPotential):
-            return DensityTerm(name, "potential", variable, None, None, masks)
+            return DensityTerm(name, "potential", variable, None, None, masks, *rest)
         if isinstance(op, ModelFreeRV):
             self._check_latent(name, variable, var, outputs)
-            return DensityTerm(name, "latent", variable, self._cuts[var], None, masks)
+            return DensityTerm(name, "latent", variable, self._cuts[var], None, masks, *rest)
         data = constant_value(var.owner.inputs[1])
-        return DensityTerm(name, "observed", variable, self._cuts[var], data, masks)
+        return DensityTerm(name, "observed", variable, self._cuts[var], data, masks, *rest)
 
     def _check_latent(
         self, name: str, rv: Variable, marked: Variable, outputs: dict[str, Variable]

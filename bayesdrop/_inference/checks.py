@@ -6,9 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayesdrop._graph.averaged_model import AveragedModel, Point
+from bayesdrop._graph.expectations.kernel_op import CurveMean
+from bayesdrop._graph.expectations.rowwise.quadrature_op import TOO_ROUGH, Quadrature
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
 _MASK_ERROR_LIMIT = 0.3
+
+
+class InexactDrawsError(Exception):
+    """Holds a term's name, and why its expectation failed on the draws that were kept."""
 
 
 def telling_draws(variables: Iterable[NDArray]) -> NDArray:
@@ -22,7 +28,10 @@ def telling_draws(variables: Iterable[NDArray]) -> NDArray:
 
 
 def warn_if_capped(model: AveragedModel, points: Sequence[Point]) -> None:
-    if capped := int(model._reaches_cap(points).sum()):
+    """Past its cap a special form degrades gently, but a quadrature can be far out: that raises."""
+    for name, count in model._reaches_cap(points, Quadrature).items():
+        raise InexactDrawsError(name, f"in {count} of {len(points)} draws checked, {TOO_ROUGH}")
+    if capped := max(model._reaches_cap(points, CurveMean).values(), default=0):
         _warn(
             f"In {capped} of {len(points)} draws checked, some row's predictor was so large that "
             "the exact kernel reached its cost cap, where it only approximates the expectation. "

@@ -14,9 +14,10 @@ from pymc.initial_point import make_initial_point_fn
 from pymc.pytensorf import join_nonshared_inputs, rewrite_pregrad
 from pytensor.graph import Variable
 
-from bayesdrop._graph.average import best_expectations, build_average, with_logps
+from bayesdrop._graph.average import best_expectations, build_average, terms_using, with_logps
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import shape_of, substitute
+from bayesdrop._graph.expectations.rowwise.quadrature_op import Quadrature, pooled
 from bayesdrop._graph.expectations.sampled import Masks, SampledTerms
 from bayesdrop._numerics.laplace import LogDensity
 from bayesdrop.exceptions import UnsupportedModelError
@@ -60,6 +61,7 @@ class FlatDensity:
         if terms:
             nothing = {term.name: pt.zeros(shape_of(term.logp)) for term in terms}
             self._fixed = with_logps(density, self.model._logps | nothing)
+        self.by_quadrature = bool(terms_using(Quadrature, density, expectations))
         self._density = density
         self.template = self.model.initial_point(0)
         vector, self._places = DictToArrayBijection.map(self.template)
@@ -89,13 +91,14 @@ class FlatDensity:
 
     def estimates(self, vector: NDArray, masks: Masks) -> NDArray:
         """The value under each draw of the masks."""
-        if not self.sampled:
+        if not self.sampled and not self.by_quadrature:
+            # Here the gradient costs less than compiling a second function would.
             return np.array([self._value_and_gradient([[]], vector)[0]])
         return np.concatenate([self._estimates(vector, *chunk) for chunk in self._chunks(masks)])
 
     def compile(self, *, estimates: bool = False) -> None:
         """Compile now rather than on first use, which might be once in each process."""
-        _ = self._gradient, estimates and self.sampled and self._estimates
+        _ = self._gradient, estimates and (self.sampled or self.by_quadrature) and self._estimates
 
     def _chunks(self, masks: Masks) -> Iterator[Masks]:
         size = self.affordable(_CHUNK_ELEMENTS)
@@ -128,7 +131,7 @@ class FlatDensity:
 
     @cached_property
     def _estimates(self) -> Any:
-        return self._compiled(pt.atleast_1d(self._graph[1]))
+        return self._compiled(pt.atleast_1d(pooled(self._graph[1])))
 
     def _compiled(self, outputs: Any) -> Any:
         masks = self.sampled.inputs if self.sampled else []

@@ -6,12 +6,21 @@ from typing import Any
 import pymc as pm
 from xarray import DataTree
 
-from bayesdrop._graph.average import N_MASKS, expected_logp, fallback_reasons
+from bayesdrop._graph.average import (
+    N_MASKS,
+    expected_logp,
+    fallback_reasons,
+    refusal,
+    rule_out_exact,
+    terms_using,
+)
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.expectations.batching import largest_intermediate
+from bayesdrop._graph.expectations.rowwise.quadrature_op import Quadrature
 from bayesdrop._graph.mark import mark_of
 from bayesdrop._graph.model_graph import resolve_model
 from bayesdrop._inference.approximate import approximate
+from bayesdrop._inference.checks import InexactDrawsError
 from bayesdrop._inference.flat import refuse_minibatches, term_expectations
 from bayesdrop._inference.interrupt import plain_interrupts
 from bayesdrop._inference.mcmc import run_nuts, run_step
@@ -61,8 +70,8 @@ def sample(
     method : {"auto", "nuts", "step", "split_hmc", "laplace", "regression_vb", "advi"}
         NUTS, the step and split HMC draw from the posterior itself. The last three methods fit a
         normal to it, in unconstrained space. ``"auto"`` is usually NUTS. It is the step if some
-        term needs sampled masks or a large enumeration, and split HMC if there are many rows and
-        the posterior is close to normal.
+        term needs sampled masks, a large enumeration or quadrature, and split HMC if there are
+        many rows and the posterior is close to normal.
     expectation : {"auto", "exact", "gaussian", "enumerate", "monte_carlo"}
         How each density term is averaged over the masks, as in `average_masks`.
     covariance : {"full", "diagonal"}, optional
@@ -125,23 +134,42 @@ def sample(
         "progressbar": progressbar,
     }
     model = resolve_model(model)
-    density = MaskedDensity(model)
+    density = MaskedDensity(model, is_checked=True)
     refuse_minibatches(density)
-    expectations = term_expectations(density, expectation)
-    is_sampled = "monte_carlo" in expectations.values()
-    chosen = fastest_method(density, expectations, kwargs) if method == "auto" else method
-    options = check_options(chosen, kwargs | {"tune": tune, "covariance": covariance}, model)
-    warn_of_unused_masks(options.get("n_masks"), expectations)
-    # Whoever names the step or regression VB has asked for fresh masks, which carry no bias.
-    if is_sampled and expectation == "auto" and method not in ("step", "regression_vb"):
-        _warn(f"{fallback_reasons(density)} {_FALLBACKS[chosen == 'step']}", ApproximationWarning)
-    mark = mark_of(model) | {"n_masks": int(options.get("n_masks", N_MASKS))}
-    with plain_interrupts():
-        idata = _run(chosen, density, expectations, options | common, insist=method == chosen)
+    given = kwargs | {"tune": tune, "covariance": covariance}
+    while True:
+        try:
+            idata = _fit(density, method, expectation, given, common)
+            break
+        except InexactDrawsError as error:
+            name, why = error.args
+            if expectation != "auto":
+                raise refusal(expectation, name, why) from None
+            rule_out_exact(density, next(t for t in density.terms if t.name == name), why)
+    mark = mark_of(model) | {"n_masks": int(kwargs.get("n_masks") or N_MASKS)}
     idata.posterior.attrs["model_mark"] = json.dumps(mark)
     if hasattr(model, "_builder_mark"):
         idata.posterior.attrs["builder_mark"] = model._builder_mark
     return idata
+
+
+def _fit(
+    density: MaskedDensity,
+    method: str,
+    expectation: str,
+    given: dict[str, Any],
+    common: dict[str, Any],
+) -> DataTree:
+    expectations = term_expectations(density, expectation)
+    is_sampled = "monte_carlo" in expectations.values()
+    chosen = fastest_method(density, expectations, given) if method == "auto" else method
+    options = check_options(chosen, given, density.model)
+    warn_of_unused_masks(options.get("n_masks"), expectations)
+    # Whoever names the step or regression VB has asked for fresh masks, which carry no bias.
+    if is_sampled and expectation == "auto" and method not in ("step", "regression_vb"):
+        _warn(f"{fallback_reasons(density)} {_FALLBACKS[chosen == 'step']}", ApproximationWarning)
+    with plain_interrupts():
+        return _run(chosen, density, expectations, options | common, insist=method == chosen)
 
 
 def _run(
@@ -161,6 +189,8 @@ def _run(
         idata = run_split_hmc(density, expectations, options, insist=insist)
         if idata is not None:
             return idata
+        if terms_using(Quadrature, density, expectations):
+            return run_step(density, expectations, options)
     return run_nuts(density, expectations, options)
 
 
@@ -172,12 +202,12 @@ def fastest_method(
     given = {name for name, value in options.items() if value is not None}
     if given <= OPTIONS["split_hmc"] and is_worth_trying(density, expectations):
         return "split_hmc"
-    # NUTS pays for an enumeration at every leapfrog step, and the step once for each draw.
+    # NUTS pays for these at every leapfrog step, and the step once for each draw.
     work = sum(
         largest_intermediate(expected_logp(density, term, "enumerate"), density.parents)
         for term in density.terms
         if expectations[term.name] == "enumerate"
     )
+    is_slow = work > _MOST_WORK_FOR_NUTS or terms_using(Quadrature, density, expectations)
     suits_step = given <= OPTIONS["step"] - {"nuts_sampler"}
-    is_continuous = not density.model.discrete_value_vars
-    return "step" if work > _MOST_WORK_FOR_NUTS and suits_step and is_continuous else "nuts"
+    return "step" if is_slow and suits_step and not density.model.discrete_value_vars else "nuts"

@@ -1,6 +1,8 @@
 """Exact draws at a few gradients each, where the posterior is close to normal."""
 
 import time
+from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import Any, ClassVar
 
@@ -8,21 +10,34 @@ import numpy as np
 from xarray import DataTree
 
 from bayesdrop._compat.pymc import Step
+from bayesdrop._graph.average import terms_using
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import shape_of
-from bayesdrop._graph.expectations.exact import recognise
+from bayesdrop._graph.expectations.kernel_op import RowMeans
+from bayesdrop._graph.expectations.rowwise.quadrature_op import Quadrature
 from bayesdrop._inference.flat import FlatDensity
 from bayesdrop._inference.mcmc import run_chains
 from bayesdrop._inference.memory import check_memory
+from bayesdrop._inference.surrogate import Surrogate, surrogate_density
 from bayesdrop._numerics.laplace import LogDensity, climb, search_mode
 from bayesdrop._numerics.normal import Normal
-from bayesdrop._numerics.split_hmc import GOOD_ACCEPTANCE, SplitHMC, State, acceptance, calibrate
+from bayesdrop._numerics.split_hmc import (
+    GOOD_ACCEPTANCE,
+    SplitHMC,
+    State,
+    acceptance,
+    calibrate,
+    pilot,
+)
 from bayesdrop.exceptions import UnsupportedModelError
 
 # "auto" tries it from this many dropout terms, given this many rows for each parameter.
 _FEWEST_TERMS, _ROWS_PER_PARAMETER = 50_000, 10
 _MOST_PARAMETERS = 2000
 _OTHER_STARTS = 3
+_TILT_ROUNDS, _TILT_PAIRS = 2, 3
+# Below this the surrogate is too poor, and the step, which can shorten its moves, does better.
+_GUIDED_ACCEPTANCE = 0.7
 _DIVERGENCE = 1000.0
 
 
@@ -30,13 +45,14 @@ def is_worth_trying(density: MaskedDensity, expectations: dict[str, str]) -> boo
     """Whether the kernel is what NUTS would wait for, and the rows promise a normal posterior."""
     if set(expectations.values()) != {"exact"} or density.model.discrete_value_vars:
         return False
-    costly = [t for t in density.terms if not recognise(t, density.affine).family.conjugate]
-    rows = [prod(shape_of(term.value)) for term in costly]
+    costly = terms_using(RowMeans, density, expectations)
+    rows = [prod(shape_of(term.logp if term.value is None else term.value)) for term in costly]
     entries = [sum(np.count_nonzero(mask.rates) for mask in term.masks) for term in costly]
     masks = {mask.name for mask in density.affine.masks.values()}
     size = sum(prod(shape_of(rv)) for rv in density.model.free_RVs if rv.name not in masks)
     is_tall = size <= min(_MOST_PARAMETERS, sum(rows) / _ROWS_PER_PARAMETER)
-    return is_tall and bool(np.array(rows) @ np.array(entries) >= _FEWEST_TERMS)
+    is_large = np.array(rows) @ np.array(entries) >= _FEWEST_TERMS
+    return is_tall and bool(is_large or terms_using(Quadrature, density, expectations))
 
 
 def run_split_hmc(
@@ -50,10 +66,13 @@ def run_split_hmc(
             f"method='split_hmc' needs at most {_MOST_PARAMETERS:,} parameters and an expectation "
             "that samples no masks. Use method='auto'."
         )
-    flat.compile()
+    # Quadrature is too slow to steer by, so it only judges where each trajectory ends.
+    guide = surrogate_density(density, flat) if flat.by_quadrature else flat
+    flat.compile(estimates=True)
+    guide.compile()
     began, rng = time.perf_counter(), np.random.default_rng(options["random_seed"])
-    log_density, start = flat.under([]), flat.start(None, rng)
-    normal = _only_peak(log_density, start, rng)
+    surrogate = Surrogate(guide, flat, rng)
+    normal = _only_peak(surrogate, flat.start(None, rng), rng)
     if normal is None:
         if not insist:
             return None
@@ -61,14 +80,32 @@ def run_split_hmc(
             "method='split_hmc' needs one smooth peak, and the search from several starting "
             "points found none, or more than one. Use method='auto'."
         )
-    sampler, rate = calibrate(log_density, normal, rng, most_steps=32 if insist else 4)
-    if rate < GOOD_ACCEPTANCE and not insist:
+    if guide is flat:
+        sampler, rate = calibrate(surrogate, normal, rng, most_steps=32 if insist else 4)
+        suits = rate >= GOOD_ACCEPTANCE
+    else:
+        sampler, suits = _guided(surrogate, normal, rng)
+    if not suits and not insist:
         return None
     preparing = time.perf_counter() - began
     step = _SplitStep(sampler=sampler, flat=flat, model=flat.model)
     idata = run_chains(flat.model, "split_hmc", options | {"step": step})
     idata.posterior.attrs["sampling_time"] += preparing
     return idata
+
+
+def _guided(
+    surrogate: Surrogate, normal: Normal, rng: np.random.Generator
+) -> tuple[SplitHMC, bool]:
+    """A sampler that steers by the surrogate, tilted to match the target about its peak."""
+    for _ in range(_TILT_ROUNDS):
+        z = rng.standard_normal((_TILT_PAIRS, len(normal.mean)))
+        points = [normal.at(each) for each in (*z, *-z)]
+        surrogate.fit_tilt(points, 1)
+        normal = Normal(climb(surrogate, normal), normal.factor)
+    sampler, rate = calibrate(surrogate, normal, rng, most_steps=16)
+    sampler = replace(sampler, judge=partial(surrogate.target.estimates, masks=[]))
+    return sampler, rate >= GOOD_ACCEPTANCE and pilot(sampler, rng) >= _GUIDED_ACCEPTANCE
 
 
 def _only_peak(

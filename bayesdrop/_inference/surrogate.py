@@ -5,10 +5,10 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from bayesdrop._graph.average import expected_logp
+from bayesdrop._graph.average import expected_logp, terms_using
 from bayesdrop._graph.density import DensityTerm, MaskedDensity
-from bayesdrop._graph.evaluation import NotApplicable
-from bayesdrop._graph.expectations.exact import recognise
+from bayesdrop._graph.expectations.kernel_op import RowMeans
+from bayesdrop._graph.expectations.rowwise.quadrature_op import Quadrature
 from bayesdrop._inference.flat import FlatDensity
 from bayesdrop._numerics.penalty import Correction
 from bayesdrop.exceptions import UnsupportedModelError
@@ -20,15 +20,18 @@ _MOST_MASK_ELEMENTS = 2**22
 
 
 def surrogate_density(density: MaskedDensity, target: FlatDensity) -> FlatDensity:
-    """(10) for each term that has it, and a few fixed masks for the others."""
-    cheap = {t.name: _cheap(density, t, target.expectations[t.name]) for t in density.terms}
+    """A normal predictor for each costly term that has one, and a few fixed masks for the rest."""
+    cheap = {t.name: _cheap(density, t, target.expectations) for t in density.terms}
     return target if cheap == target.expectations else FlatDensity(density, cheap)
 
 
-def _cheap(density: MaskedDensity, term: DensityTerm, correction: str) -> str:
-    with suppress(NotApplicable):
-        if correction == "exact" and recognise(term, density.affine).family.conjugate:
-            return "exact"  # Here (10) is no approximation.
+def _cheap(density: MaskedDensity, term: DensityTerm, expectations: dict[str, str]) -> str:
+    if term in terms_using(Quadrature, density, expectations):
+        return "rough"
+    if expectations[term.name] == "exact" and term not in terms_using(
+        RowMeans, density, expectations
+    ):
+        return "exact"
     with suppress(UnsupportedModelError):
         expected_logp(density, term, "gaussian")
         return "gaussian"

@@ -24,57 +24,57 @@ X, W, Y = rng.normal(size=(6, 4)), rng.normal(size=4), rng.normal(size=6)
 CLASSES = np.array([0, 1, 1, 0, 1, 0])
 RATES = np.array([0.3, 0.5, 0.0, 0.1])
 
-# name -> (adds the term `y`, its log density, why it has no exact form)
+# name -> (adds the term `y`, its log density, why it has no exact form if it has none)
 TERMS = {
     "student": (
         lambda w: pm.StudentT("y", nu=4, mu=X @ w, observed=Y),
         lambda w: stats.t.logpdf(Y, 4, X @ w),
-        "StudentT distribution",
+        None,
     ),
     "scale": (
         lambda w: pm.Normal("y", X @ w, pt.exp(w[0]), observed=Y),
         lambda w: stats.norm.logpdf(Y, X @ w, np.exp(w[0])),
-        "parameter sigma",
+        "share masks",
     ),
     "potential": (
         lambda w: pm.Potential("y", -((X @ w) ** 4).sum()),
         lambda w: -((X @ w) ** 4).sum(),
-        "Potential",
+        None,
     ),
     "curved": (
         lambda w: pm.Normal("y", pt.tanh(X @ w), observed=Y),
         lambda w: stats.norm.logpdf(Y, np.tanh(X @ w)),
-        "Tanh",
+        None,
     ),
     "interaction": (
         lambda w: pm.Normal("y", w[0] * (X @ w), observed=Y),
         lambda w: stats.norm.logpdf(Y, w[0] * (X @ w)),
-        "multiplies two",
+        "share masks",
     ),
     "probit": (
         lambda w: pm.Bernoulli("y", pm.math.invprobit(X @ w / 3), observed=CLASSES),
         lambda w: stats.norm.logcdf((2 * CLASSES - 1) * (X @ w) / 3),
-        "link is not the logit",
+        None,
     ),
     "softmax": (
         lambda w: pm.Categorical("y", logit_p=X[:, :2] @ w.reshape((2, 2)), observed=CLASSES),
         lambda w: special.log_softmax(X[:, :2] @ w.reshape(2, 2), 1)[np.arange(6), CLASSES],
-        "categorical",
+        "share masks",
     ),
     "gamma by its sd": (
         lambda w: pm.Gamma("y", mu=pt.exp(X @ w / 9), sigma=1, observed=Y**2),
         lambda w: stats.gamma.logpdf(Y**2, np.exp(X @ w / 4.5), scale=np.exp(-X @ w / 9)),
-        "",
+        None,
     ),
     "multivariate": (
         lambda w: pm.MvNormal("y", X @ w, np.eye(6) + 1, observed=Y),
         lambda w: stats.multivariate_normal.logpdf(Y, X @ w, np.eye(6) + 1),
-        "MultivariateNormal",
+        "a SolveTriangular stands",
     ),
     "sparse": (
         lambda w: pm.Laplace("y", ps.dot(sparse.csr_matrix(X), w), 1, observed=Y),
         lambda w: stats.laplace.logpdf(Y, X @ w),
-        "Laplace",
+        "kink",
     ),
 }
 
@@ -89,14 +89,16 @@ def enumerated(name):
     return lambda w: expectation(lambda z: TERMS[name][1](w * z), RATES)
 
 
+@pytest.mark.parametrize("asked", ["auto", "enumerate"])
 @pytest.mark.parametrize("name", TERMS)
-def test_auto_enumerates_and_exact_says_why_it_cannot(name):
-    model = generative(name)
-    with pytest.raises(UnsupportedModelError, match=f"'y'.*{TERMS[name][2]}.*expectation='auto'"):
-        bd.average_masks(model, expectation="exact")
+def test_auto_is_exact_or_enumerates_and_exact_says_why_it_cannot(name, asked):
+    model, why = generative(name), TERMS[name][2]
+    if why:
+        with pytest.raises(UnsupportedModelError, match=f"'y'.*{why}.*expectation='auto'"):
+            bd.average_masks(model, expectation="exact")
 
-    averaged, oracle = bd.average_masks(model), enumerated(name)
-    assert averaged.expectations == {"y": "enumerate"}
+    averaged, oracle = bd.average_masks(model, expectation=asked), enumerated(name)
+    assert averaged.expectations == {"y": "exact" if asked == "auto" and not why else "enumerate"}
     rows, gradient = rows_and_gradient(averaged, {"w": W})
     np.testing.assert_allclose(rows, oracle(W), atol=1e-6)
     np.testing.assert_allclose(
@@ -115,13 +117,13 @@ def test_rows_with_few_terms_are_enumerated_however_large_the_mask():
     groups, a = np.array([0, 7, 7, 99, 50, 1]), rng.normal(size=100)
     with pm.Model():
         a_tilde = bd.Dropout("a_tilde", pm.Flat("w", shape=100), 0.3)
-        pm.StudentT("y", nu=4, mu=a_tilde[groups] + X[:, 0] * a_tilde[1], observed=Y)
+        pm.Laplace("y", a_tilde[groups] + X[:, 0] * a_tilde[1], 1, observed=Y)
         averaged = bd.average_masks()
     used, position = np.unique(groups, return_inverse=True)
 
     def loglik(z):
         thinned = a[used] * z
-        return stats.t.logpdf(Y, 4, thinned[position] + X[:, 0] * thinned[1])
+        return stats.laplace.logpdf(Y, thinned[position] + X[:, 0] * thinned[1])
 
     assert averaged.expectations == {"y": "enumerate"}
     np.testing.assert_allclose(
@@ -163,18 +165,20 @@ def wide():
     """Too many masks to enumerate, but with equal terms, so a binomial sum is an oracle."""
     with pm.Model() as model:
         total = bd.Dropout("w_tilde", pm.Flat("w", shape=60), 0.3).sum()
-        pm.StudentT("y", nu=4, mu=total, observed=Y)
+        pm.Laplace("y", total, 1, observed=Y)
     return model
 
 
 def test_auto_reports_monte_carlo_which_is_within_its_error(wide):
-    with pytest.warns(ApproximationWarning, match="'y'.*StudentT.*2\\^60.*monte_carlo") as caught:
+    with pytest.warns(ApproximationWarning, match="'y'.*kink.*2\\^60.*monte_carlo") as caught:
         averaged = bd.average_masks(wide)
     assert [warning.filename for warning in caught] == [__file__]
     assert averaged.expectations == {"y": "monte_carlo"}
 
     point, kept = {"w": np.full(60, 0.05)}, np.arange(61)
-    truth = stats.binom.pmf(kept, 60, 0.7) @ stats.t.logpdf(Y, 4, kept[:, None] * 0.05 / 0.7).sum(1)
+    truth = stats.binom.pmf(kept, 60, 0.7) @ stats.laplace.logpdf(
+        Y, kept[:, None] * 0.05 / 0.7
+    ).sum(1)
     error = averaged.expectation_error(point)
     # The error has 7 degrees of freedom, and plain Monte Carlo would be near 0.06.
     assert (
@@ -202,7 +206,7 @@ def test_dropout_above_a_latent_variable():
         latent = stats.norm.logpdf(-Y, X @ (W * z), 0.5).sum() + stats.norm.logpdf(0.3, W[0] * z[0])
         return latent + stats.norm.logpdf(Y, -Y, np.exp(0.3)).sum()
 
-    assert averaged.expectations == {"a": "exact", "s": "enumerate"}
+    assert averaged.expectations == {"a": "exact", "s": "exact"}
     found = interpreted(averaged, averaged.logp())({"w": W, "a": -Y, "s_log__": 0.3})
     assert found == pytest.approx(expectation(joint, RATES))
 

@@ -76,7 +76,7 @@ def expected(law, likelihood, as_normal=False):
 
 def is_refused(law, likelihood, expectation):
     if expectation == "exact":
-        known = law.name in ("bernoulli", "gaussian") and likelihood != "student"
+        known = law.name in ("bernoulli", "gaussian")
         return not (known or likelihood == "normal")
     return expectation == "enumerate" and law.name != "bernoulli"
 

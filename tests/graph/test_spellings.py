@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scipy import sparse, special, stats
 
 import bayesdrop as bd
+from bayesdrop._graph.expectations.kernel_op import CurveMean
 from tests.oracles import (
     all_masks,
     bernoulli_loglik,
@@ -136,7 +137,7 @@ def test_logistic_row_for_any_node(n_terms, rate, scale, per_feature, shared, re
     factors = (masks / (1 - rates) if rescale else masks)[:, entries]
     h = (center + (w - center) * factors) @ x
     row, gradient = rows_and_gradient(averaged, {"w": w})
-    if averaged._reaches_cap([{"w": w}])[0]:
+    if averaged._reaches_cap([{"w": w}], CurveMean):
         assert abs(row - chances @ bernoulli_loglik(1, h)) <= abs(h).max() / 2048 * np.log(2)
     else:
         assert row == pytest.approx(chances @ bernoulli_loglik(1, h), abs=1e-6)

@@ -9,7 +9,7 @@ import pymc as pm
 import pytensor
 import pytest
 import xarray as xr
-from scipy import special
+from scipy import special, stats
 from threadpoolctl import ThreadpoolController
 
 import bayesdrop as bd
@@ -123,22 +123,21 @@ def test_draws_that_reach_the_kernels_cap_warn():
 
 
 @pytest.fixture(scope="module")
-def student():
-    """Gaussian noise under a Student-t likelihood has no exact or enumerated form."""
+def kinked():
+    """Gaussian noise under a Laplace likelihood has no exact or enumerated form."""
     x, y = X[:, 0], Y + X[:, 1]
     with pm.Model() as model:
         w = bd.Dropout("w_tilde", pm.Normal("w"), 0.3, noise="gaussian")
-        pm.StudentT("y", nu=3, mu=x * w, sigma=0.5, observed=y)
-    nodes, weights = special.roots_hermitenorm(80)
-    grid = np.linspace(0, 2, 201)
-    thinned = np.outer(grid, 1 + np.sqrt(0.3 / 0.7) * nodes)[..., None]
-    loglik = -2 * np.log1p((y - x * thinned) ** 2 / 0.75).sum(-1) @ weights / weights.sum()
+        pm.Laplace("y", x * w, 0.5, observed=y)
+    grid = np.linspace(0.01, 2, 200)
+    sd = np.sqrt(0.3 / 0.7) * np.abs(np.outer(grid, x))
+    loglik = -stats.foldnorm.mean(np.abs(y - np.outer(grid, x)) / sd, scale=sd).sum(-1) / 0.5
     p = special.softmax(loglik - grid**2 / 2)
     return model, Moments(np.array([p @ grid]), np.sqrt([p @ (grid - p @ grid) ** 2]))
 
 
-def test_auto_takes_the_step_where_nothing_is_exact_and_says_so_once(student):
-    model, truth = student
+def test_auto_takes_the_step_where_nothing_is_exact_and_says_so_once(kinked):
+    model, truth = kinked
     with pytest.warns(ApproximationWarning, match="'y' has no exact expectation.*step") as caught:
         idata = run(model, draws=1500)
     assert sum(issubclass(each.category, DropoutWarning) for each in caught) == 1
@@ -150,8 +149,8 @@ def test_auto_takes_the_step_where_nothing_is_exact_and_says_so_once(student):
 
 
 @pytest.mark.parametrize("method", ["nuts", "laplace"])
-def test_fixed_masks_report_their_error(student, method):
-    model, truth = student
+def test_fixed_masks_report_their_error(kinked, method):
+    model, truth = kinked
     with pytest.warns(ApproximationWarning, match="fixed Sobol masks"):
         idata = run(model, method, draws=1000, n_masks=64)
     assert 0 < idata.posterior.attrs["expectation_error"] < 0.1
@@ -171,7 +170,7 @@ def test_auto_leaves_a_large_enumeration_to_the_step(features, method, chosen_me
     with pm.Model():
         w = bd.Dropout("w_tilde", pm.Normal("w", shape=features), 0.3)
         mu = np.random.default_rng(0).normal(size=(200, features)) @ w
-        pm.StudentT("y", nu=3, mu=mu, observed=np.zeros(200))
+        pm.Laplace("y", mu, 1, observed=np.zeros(200))
         assert chosen_method() == method
 
 

@@ -70,7 +70,7 @@ class AffineAnalysis:
 
     def check(self, var: Variable) -> None:
         """Raise unless `var` is built from the masks by linear Ops. This builds no matrix."""
-        self._plan(_inlined(var, self.masks))
+        self._plan(inlined(var, self.masks))
 
     def split(self, var: Variable, shape: Shape) -> list[WeightedTerms]:
         """The terms of `var`, broadcast to `shape` and flattened: one set for each mask law."""
@@ -84,7 +84,7 @@ class AffineAnalysis:
 
     def blocks(self, var: Variable) -> list[Block]:
         """`var` less its test-stage value. Each block draws on one mask."""
-        var = _inlined(var, self.masks)
+        var = inlined(var, self.masks)
         found = {v: [_own_block(mask)] for v, mask in self.masks.items()}
         for out, rule, masked in self._plan(var):
             inputs = out.owner.inputs
@@ -132,11 +132,11 @@ def _own_block(mask: Mask) -> Block:
     return Block(sparse.eye_array(len(keep), format="csr"), pt.constant(keep), entries)
 
 
-def _inlined(var: Variable, masks: Iterable[Variable]) -> Variable:
+def inlined(var: Variable, masks: Iterable[Variable]) -> Variable:
     """`var` with composite Ops, such as einsum, opened up wherever a mask passes through."""
     moved = downstream(masks, [var])
     for node in reversed(list(toposort([var]))):
         if isinstance(node.op, OpFromGraph) and node.outputs[0] in moved:
             opened = node.op.fgraph.bind(node.inputs)
-            return _inlined(substitute(var, dict(zip(node.outputs, opened, strict=True))), masks)
+            return inlined(substitute(var, dict(zip(node.outputs, opened, strict=True))), masks)
     return var

@@ -110,14 +110,23 @@ def _index_values(variables: list[Variable]) -> list[Any]:
     return values
 
 
-def _follow(out: Variable, position: int, n_data: int) -> sparse.csr_array:
-    """Where each element of one input lands, found by running the Op on element numbers."""
+def sources_of(out: Variable, position: int, n_data: int) -> np.ndarray:
+    """For each element of `out`, the element of one input that it is a copy of, or −1.
+
+    Found by running the Op, whose first `n_data` inputs are data, on element numbers.
+    """
     node = out.owner
     arrays = [np.zeros(shape) for shape in shapes_of(node.inputs[:n_data])]
-    size = arrays[position].size
     arrays[position] = np.asarray(positions(arrays[position].shape) + 1.0)
     outputs = perform(node, arrays + _index_values(node.inputs[n_data:]))
-    source = np.ravel(outputs[out.index]).astype(np.int64) - 1
+    return np.ravel(outputs[out.index]).astype(np.int64) - 1
+
+
+def _follow(out: Variable, position: int, n_data: int) -> sparse.csr_array:
+    source, size = (
+        sources_of(out, position, n_data),
+        positions(shape_of(out.owner.inputs[position])).size,
+    )
     landed = np.flatnonzero(source >= 0)
     return routing(landed, source[landed], len(source), size)
 

@@ -94,8 +94,7 @@ def _mean(
         return curve_mean(name, centre, variance, weights, sizes, exact.terms.layout)
     if curve.shape == "exp":
         return -pt.exp(centre + variance / 2) * pt.expm1(-variance / 2)
-    no_terms = Layout.of(np.empty((n_rows, 0)), np.empty(0))
-    return curve_mean(name, centre, variance, np.empty(0), sizes, no_terms)
+    return curve_mean(name, centre, variance, np.empty(0), sizes, Layout.empty(n_rows))
 
 
 def _check_data(term: DensityTerm, likelihood: Likelihood, xp: Symbolic) -> None:

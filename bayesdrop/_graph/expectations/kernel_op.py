@@ -1,14 +1,19 @@
 """The compiled kernel as a PyTensor Op."""
 
+from collections.abc import Sequence
+from copy import copy
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from zlib import crc32
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.compile import optdb
 from pytensor.gradient import DisconnectedType, grad_not_implemented
 from pytensor.graph import Apply, FunctionGraph, Op, Variable, node_rewriter
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.rewriting.basic import in2out
+from pytensor.graph.traversal import ancestors, toposort
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_default_op_cache_key
 from pytensor.tensor.rewriting.basic import register_specialize
 
@@ -18,69 +23,106 @@ _SYMBOL = "bayesdrop_sweep"
 _NO_WEIGHTS = pt.constant(np.empty(0))
 
 
-def curve_mean(
-    curve: str, mu: Variable, variance: Variable, w: Any, sizes: Variable, layout: kernel.Layout
-) -> Variable:
-    return CurveMean(curve, differentiate=False)(_NO_WEIGHTS, mu, variance, w, sizes, *layout)[0]
+class RowMeans(Op):
+    """(row weights, mu, …) -> (each row's expectation, …, how many rows are not exact).
 
+    With `differentiate`, the outputs between those are the gradients of the rows' weighted sum in
+    the inputs that `continuous` lists. Without it they are not computed.
+    """
 
-class CurveMean(Op):
-    """(row weights, mu, variance, w, sizes, *layout) -> the fields of `kernel.Means`."""
+    differentiate: bool
+    continuous: Sequence[int]
 
-    __props__ = ("curve", "differentiate")
+    @classmethod
+    def calls_in(cls, graphs: list[Variable]) -> list[Apply]:
+        return [node for node in toposort(graphs) if isinstance(node.op, cls)]
 
-    def __init__(self, curve: str, differentiate: bool) -> None:
-        self.curve, self.differentiate = curve, differentiate
+    def means(self, *inputs: Any) -> Variable:
+        return self(_NO_WEIGHTS, *inputs)[0]
 
-    def __str__(self) -> str:
-        # PyTensor quotes this when a JAX or MLX sampler meets the Op.
-        return f"Expected {self.curve} (needs numba: use nuts_sampler='nutpie' or 'pymc')"
+    def with_gradient(self) -> "RowMeans":
+        twin = copy(self)
+        twin.differentiate = True
+        return twin
 
     def make_node(self, *inputs: Any) -> Apply:
         tensors = [pt.as_tensor_variable(value) for value in inputs]
-        order, rates = tensors[-3:-1]
-        vectors = [
-            pt.tensor(dtype="float64", shape=v.type.shape) for v in (order, order, order, rates)
-        ]
-        return Apply(self, tensors, [*vectors, pt.scalar(dtype="int64")])
+        likes = [tensors[k] for k in (1, *self.continuous)]
+        outputs = [pt.tensor(dtype="float64", shape=like.type.shape) for like in likes]
+        return Apply(self, tensors, [*outputs, pt.scalar(dtype="int64")])
 
     def infer_shape(self, node: Apply, shapes: list[Any]) -> list[Any]:
-        return [shapes[-3], shapes[-3], shapes[-3], shapes[-2], ()]
-
-    def perform(self, node: Apply, inputs: list[Any], storage: list[Any]) -> None:
-        weights, mu, variance, w, sizes, *layout = inputs
-        weights = weights if self.differentiate else None
-        means = kernel.evaluate(self.curve, kernel.Layout(*layout), mu, variance, w, weights, sizes)
-        for cell, value in zip(storage, means, strict=True):
-            cell[0] = np.asarray(value)
+        return [*(shapes[k] for k in (1, *self.continuous)), ()]
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[k < 4] * 4 + [False] for k in range(len(node.inputs))]
+        width = len(node.outputs) - 1
+        return [[k in (0, *self.continuous)] * width + [False] for k in range(len(node.inputs))]
 
     def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Variable]:
-        fixed = [DisconnectedType()() for _ in inputs[4:]]
-        if not all(isinstance(g.type, DisconnectedType) for g in cotangents[1:]):
+        wanted = (0, *self.continuous)
+        if all(isinstance(g.type, DisconnectedType) for g in cotangents[1:]):
+            found = [
+                inputs[0].zeros_like(),
+                *self.with_gradient()(cotangents[0], *inputs[1:])[1:-1],
+            ]
+        else:
             why = "The exact expectation has no second derivative; use method='laplace'."
-            return [grad_not_implemented(self, k, inputs[k], why) for k in range(4)] + fixed
-        g = cotangents[0]
-        _, d_mu, d_variance, d_w, _ = CurveMean(self.curve, differentiate=True)(g, *inputs[1:])
-        return [inputs[0].zeros_like(), g * d_mu, g * d_variance, d_w, *fixed]
+            found = [grad_not_implemented(self, k, inputs[k], why) for k in wanted]
+        gradients = dict(zip(wanted, found, strict=True))
+        return [gradients.get(k, DisconnectedType()()) for k in range(len(inputs))]
 
 
 @register_specialize
-@node_rewriter([CurveMean])
+@node_rewriter([RowMeans])
 def bayesdrop_value_from_gradient(fgraph: FunctionGraph, node: Apply) -> Any:
     """A sweep for the gradient finds the value too, so one sweep serves for both."""
     if node.op.differentiate:
         return None
     for other, _ in fgraph.clients[node.inputs[1]]:
         if (
-            other.op == CurveMean(node.op.curve, differentiate=True)
+            other.op == node.op.with_gradient()
             and other.inputs[1:] == node.inputs[1:]
             and set(node.outputs).isdisjoint(ancestors(other.inputs[:1]))
         ):
             return other.outputs
     return None
+
+
+@node_rewriter([RowMeans])
+def bayesdrop_load_jax_forms(fgraph: FunctionGraph, node: Apply) -> None:
+    """JAX is optional and slow to import, so the first graph bound for it loads its forms."""
+    import_module("bayesdrop._graph.expectations.jax_forms")
+
+
+optdb.register("bayesdrop_load_jax_forms", in2out(bayesdrop_load_jax_forms), "jax", position=100)
+
+
+def curve_mean(
+    curve: str, mu: Variable, variance: Variable, w: Any, sizes: Variable, layout: kernel.Layout
+) -> Variable:
+    return CurveMean(curve, differentiate=False).means(mu, variance, w, sizes, *layout)
+
+
+class CurveMean(RowMeans):
+    """Of a curve that the compiled kernel knows. Its inputs are mu, variance, w, sizes, *layout."""
+
+    __props__ = ("curve", "differentiate")
+    continuous = (1, 2, 3)
+
+    def __init__(self, curve: str, differentiate: bool) -> None:
+        self.curve, self.differentiate = curve, differentiate
+
+    def __str__(self) -> str:
+        return f"Expected {self.curve}"
+
+    def perform(self, node: Apply, inputs: list[Any], storage: list[Any]) -> None:
+        weights, mu, variance, w, sizes, *layout = inputs
+        weights = weights if self.differentiate else None
+        means = kernel.evaluate(self.curve, kernel.Layout(*layout), mu, variance, w, weights, sizes)
+        if self.differentiate:
+            means = means._replace(d_mu=weights * means.d_mu, d_variance=weights * means.d_variance)
+        for cell, value in zip(storage, means, strict=True):
+            cell[0] = np.asarray(value)
 
 
 @register_funcify_default_op_cache_key(CurveMean)
@@ -120,6 +162,9 @@ def _numba_curve_mean(op: CurveMean, node: Apply, **kwargs: Any) -> Any:
             *(solid(sizes).ctypes, solid(weights).ctypes),
             *(value.ctypes, d_mu.ctypes, d_variance.ctypes, d_w.ctypes),
         )
+        for row in range(len(weights)):
+            d_mu[row] *= weights[row]
+            d_variance[row] *= weights[row]
         return value, d_mu, d_variance, d_w, np.array(capped)
 
     return run, crc32(Path(__file__).read_bytes() + str(SIGNATURE).encode())

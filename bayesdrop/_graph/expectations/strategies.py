@@ -19,8 +19,8 @@ from bayesdrop._graph.affine.analysis import AffineAnalysis
 from bayesdrop._graph.density import DensityTerm
 from bayesdrop._graph.evaluation import NotApplicable
 from bayesdrop._graph.expectations.batching import all_masks, largest_intermediate, sum_over
-from bayesdrop._graph.expectations.exact import exact_logp
-from bayesdrop._graph.expectations.rowwise import RowwiseDensity
+from bayesdrop._graph.expectations.exact import exact_logp as special_logp
+from bayesdrop._graph.expectations.rowwise.density import rowwise
 from bayesdrop._kernel.laws import spread_uniforms
 
 # Masks times the size of the largest array, for one evaluation: what "auto" takes for cheap,
@@ -30,11 +30,22 @@ MOST_ENUMERATED_ENTRIES = 20
 MOST_SOBOL_VALUES = 2**27
 
 
+def exact_logp(term: DensityTerm, affine: AffineAnalysis) -> Variable:
+    with suppress(NotApplicable):
+        return special_logp(term, affine)
+    return rowwise(term, affine).exact()
+
+
 def gaussian_logp(term: DensityTerm, affine: AffineAnalysis) -> Variable:
     with suppress(NotApplicable):
         # The kernel integrates against a normal better than Gauss–Hermite, at any variance.
-        return exact_logp(term, affine, as_normal=True)
-    return RowwiseDensity(term, affine).gaussian()
+        return special_logp(term, affine, as_normal=True)
+    return rowwise(term, affine).gaussian()
+
+
+def rough_logp(term: DensityTerm, affine: AffineAnalysis) -> Variable:
+    """A normal predictor on a few nodes: no answer in itself, but a cheap guide for a sampler."""
+    return rowwise(term, affine).gaussian(rough=True)
 
 
 def enumerated_logp(
@@ -46,9 +57,9 @@ def enumerated_logp(
     size = largest_intermediate(term.logp, [mask.variable for mask in term.masks])
     build: Callable[[], Variable] = partial(_over_all_masks, term)
     with suppress(NotApplicable):
-        rowwise = RowwiseDensity(term, affine)
-        if rowwise.most_terms() < n_entries:
-            n_entries, size, build = rowwise.most_terms(), rowwise.n_rows, rowwise.enumerated
+        rows = rowwise(term, affine)
+        if rows.most_terms() < n_entries:
+            n_entries, size, build = rows.most_terms(), rows.n_rows, rows.enumerated
     if n_entries > MOST_ENUMERATED_ENTRIES or 2**n_entries * size > most_work:
         raise NotApplicable(f"its 2^{n_entries} masks are too many to enumerate")
     return build()

@@ -1,0 +1,215 @@
+"""Running a scalar graph on NumPy arrays, with nothing to compile and no state between calls."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial, reduce
+from typing import Any
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from numpy.typing import NDArray
+from pytensor import scalar as ps
+from pytensor.graph import Constant, FunctionGraph, Variable
+from pytensor.graph.rewriting.basic import MergeOptimizer
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.elemwise import Elemwise
+from scipy import special
+
+from bayesdrop._graph.evaluation import is_elemwise
+
+_FUNCTIONS: dict[type, Callable[..., Any]] = {
+    ps.Identity: lambda x: x,
+    ps.Second: lambda like, x: x,
+    ps.Clip: np.clip,
+    ps.Softplus: lambda x: np.logaddexp(0, x),
+    ps.Log1mexp: lambda x: np.where(x < -0.7, np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
+    ps.TriGamma: lambda x: special.polygamma(1, x),
+}
+_COMPILED_LOCK = threading.Lock()
+
+
+class Formula:
+    """A row's log density g(h, θ), of one or two predictors h and the row's parameters θ.
+
+    Rows take different branches, as a censored row and a complete one do. Each *case* is the
+    formula with those branches settled, so that no row pays for another's, or meets its NaNs.
+    """
+
+    def __init__(self, value: Variable, predictors: list[Variable], parameters: list[Variable]):
+        graph = FunctionGraph(predictors + parameters, [value], copy_inputs=False)
+        MergeOptimizer().rewrite(graph)
+        self.value, self.predictors, self.parameters = graph.outputs[0], predictors, parameters
+        tests = {v.owner.inputs[0] for v in ancestors([self.value]) if is_elemwise(v, ps.Switch)}
+        self._flags = [k for k, var in enumerate(parameters) if var in tests]
+        self._cases: dict[bytes, Variable] = {}
+        self._gradients: dict[tuple[Variable, tuple[int, ...]], list[Variable]] = {}
+
+    def cases(
+        self, parameters: Sequence[NDArray], n_rows: int
+    ) -> Iterator[tuple[Variable, NDArray]]:
+        """Each case that some of the rows take, and those rows."""
+        flags = [np.broadcast_to(parameters[k] != 0, n_rows) for k in self._flags]
+        left = np.ones(n_rows, bool)
+        while left.any():
+            taken = np.array([flag[left.argmax()] for flag in flags], bool)
+            rows = reduce(np.logical_and, map(np.equal, flags, taken), left)
+            left = left & ~rows
+            if taken.tobytes() not in self._cases:
+                self._cases[taken.tobytes()] = self._settled(taken)
+            yield self._cases[taken.tobytes()], np.flatnonzero(rows)
+
+    def run(
+        self,
+        outputs: Sequence[Variable],
+        parameters: Sequence[NDArray],
+        rows: Any,
+        *h: NDArray,
+        guarded: bool = False,
+    ) -> list[NDArray]:
+        """Graphs of the formula's inputs, at values `h` whose first axis follows `rows`.
+
+        With `guarded`, 0 · ∞ is 0, as it should be in the gradient of a branch that is not taken.
+        """
+        known = dict(zip(self.predictors, h, strict=True))
+        by_row = dict(zip(self.parameters, parameters, strict=True))
+
+        def find(var: Variable) -> Any:
+            if isinstance(var, Constant):
+                return var.data
+            if var not in known:
+                known[var] = compute(var)
+            return known[var]
+
+        def compute(var: Variable) -> Any:
+            if var in by_row:
+                values = by_row[var]
+                return values[rows].reshape(-1, *[1] * (h[0].ndim - 1)) if values.ndim else values
+            inputs = var.owner.inputs
+            if is_elemwise(var, ps.Switch) and (test := find(inputs[0])).all() == test.any():
+                return find(inputs[1] if test.all() else inputs[2])
+            if is_elemwise(var, ps.Second):
+                return find(inputs[1])
+            result = _function(var)(*map(find, inputs))
+            if guarded and is_elemwise(var, ps.Mul, ps.TrueDiv):
+                return np.where(np.isnan(result), 0.0, result)
+            return result
+
+        try:
+            return [np.asarray(find(var)) for var in outputs]
+        finally:
+            known.clear()  # The two functions form a cycle, which would keep the arrays alive.
+
+    def gradients(self, case: Variable, wanted: tuple[int, ...]) -> list[Variable]:
+        """The derivatives of a case in some of the parameters."""
+        if (case, wanted) not in self._gradients:
+            found = pt.grad(
+                case, [self.parameters[k] for k in wanted], disconnected_inputs="ignore"
+            )
+            self._gradients[case, wanted] = found
+        return self._gradients[case, wanted]
+
+    def _settled(self, taken: NDArray) -> Variable:
+        flags = {self.parameters[k]: flag for k, flag in zip(self._flags, taken, strict=True)}
+        new: dict[Variable, Variable] = {}
+        for node in toposort([self.value]):
+            inputs, [out] = [new.get(var, var) for var in node.inputs], node.outputs[:1]
+            if is_elemwise(out, ps.Switch) and inputs[0] in flags:
+                new[out] = inputs[1 if flags[inputs[0]] else 2].astype(out.dtype)
+            else:
+                new.update(zip(node.outputs, node.op.make_node(*inputs).outputs, strict=True))
+        return new.get(self.value, self.value)
+
+
+class BoundFormula:
+    """A formula with every row's parameters, as the function of its predictors that they make."""
+
+    def __init__(self, formula: Formula, parameters: Sequence[NDArray], n_rows: int) -> None:
+        self._formula, self._parameters = formula, parameters
+        self._cases: list[Variable] = []
+        self._case_of = np.empty(n_rows, int)
+        for case, rows in formula.cases(parameters, n_rows):
+            self._case_of[rows] = len(self._cases)
+            self._cases.append(case)
+
+    def __call__(self, rows: NDArray, *h: NDArray) -> NDArray:
+        if len(self._cases) == 1:
+            return self._formula.run(self._cases, self._parameters, rows, *h)[0]
+        values = np.empty(np.broadcast_shapes(*(each.shape for each in h)))
+        for case, own in self._by_case(rows):
+            at = (each[own] for each in h)
+            [values[own]] = self._formula.run([case], self._parameters, rows[own], *at)
+        return values
+
+    def mean_gradients(
+        self, wanted: tuple[int, ...], rows: NDArray, rule: NDArray, *h: NDArray
+    ) -> NDArray:
+        """The derivatives in some parameters, averaged with the weights `rule`: (wanted, rows)."""
+        means = np.empty((len(wanted), len(rows)))
+        for case, own in self._by_case(rows):
+            arguments = self._formula.gradients(case, wanted), self._parameters, rows[own]
+            for guarded in (False, True):
+                found = self._formula.run(*arguments, *(each[own] for each in h), guarded=guarded)
+                means[:, own] = [
+                    (rule[own] * d).sum(axis=tuple(range(1, rule.ndim))) for d in found
+                ]
+                if np.isfinite(means[:, own]).all():
+                    break
+        return means
+
+    def _by_case(self, rows: NDArray) -> Iterator[tuple[Variable, Any]]:
+        for k, case in enumerate(self._cases):
+            if (own := self._case_of[rows] == k).any():
+                yield case, slice(None) if own.all() else own
+
+
+def with_shared_branches(value: Variable) -> Variable:
+    """`value` with where(c, f(a), f(b)) written as f(where(c, a, b)), as suits a probit.
+
+    A compiled graph computes both branches in every row, so this halves its work.
+    """
+
+    @cache
+    def either(test: Variable, a: Variable, b: Variable) -> Variable:
+        if a is b:
+            return a
+        kinds = [v.owner and (v.owner.op, v.owner.nin, v.owner.nout) for v in (a, b)]
+        if not kinds[0] or kinds[0] != kinds[1] or a.owner.nout > 1:
+            return pt.where(test, a, b)
+        return a.owner.op(*map(partial(either, test), a.owner.inputs, b.owner.inputs))
+
+    new: dict[Variable, Variable] = {}
+    for node in toposort([value]):
+        inputs = [new.get(var, var) for var in node.inputs]
+        is_switch = is_elemwise(node.outputs[0], ps.Switch)
+        found = [either(*inputs)] if is_switch else node.op.make_node(*inputs).outputs
+        new.update(zip(node.outputs, found, strict=True))
+    return new.get(value, value)
+
+
+def _function(var: Variable) -> Callable[..., Any]:
+    op = var.owner.op.scalar_op
+    if isinstance(op, ps.Cast):
+        return lambda x: np.asarray(x, var.dtype)
+    if type(op) in _FUNCTIONS:
+        return _FUNCTIONS[type(op)]
+    if spec := getattr(op, "nfunc_spec", None):
+        function = getattr(special if "." in spec[0] else np, spec[0].rpartition(".")[2])
+        return (
+            (lambda *args: reduce(function, args)) if isinstance(op, ps.Add | ps.Mul) else function
+        )
+    compiled = _compiled(op, tuple(v.dtype for v in var.owner.inputs), var.index)
+
+    def call(*args: Any) -> NDArray:
+        arrays = np.broadcast_arrays(*args)
+        with _COMPILED_LOCK:
+            return compiled(*(array.ravel() for array in arrays)).reshape(arrays[0].shape)
+
+    return call
+
+
+@cache
+def _compiled(op: ps.ScalarOp, dtypes: tuple[str, ...], output: int) -> Any:
+    """For an Op that NumPy lacks, such as the loop behind an incomplete gamma's gradient."""
+    inputs = [pt.vector(dtype=dtype) for dtype in dtypes]
+    return pytensor.function(inputs, Elemwise(op).make_node(*inputs).outputs[output])
