@@ -53,7 +53,8 @@ class GLM(Builder):
         One response for each row, paired by position.
     family : str
         ``"normal"``, ``"bernoulli"``, ``"binomial"``, ``"poisson"``, ``"negative_binomial"``,
-        ``"gamma"``, ``"exponential"``, ``"ordinal"`` or ``"categorical"``.
+        ``"gamma"``, ``"exponential"``, ``"ordinal"``, ``"categorical"``, ``"student_t"``,
+        ``"probit"``, ``"beta"`` or ``"zero_inflated_poisson"``.
     rate : float or "cv"
         The probability of dropping a feature. ``"cv"`` chooses it by cross-validation, together
         with the prior's scale unless `prior_scale` is given.

@@ -14,5 +14,9 @@ for _name in (
     "exponential",
     "ordinal",
     "categorical",
+    "student_t",
+    "probit",
+    "beta",
+    "zero_inflated_poisson",
 ):
     FAMILIES[_name] = import_module(f"{__name__}.{_name}").FAMILY

@@ -119,8 +119,11 @@ class Family:
     check: Callable[[Response], None] = lambda response: None
     # About what one row says of h, per `unit` squared. It guides samplers, never the posterior.
     information: Callable[[Response], float] = lambda response: 1.0
+    # (**params) -> about the distance in h over which the log density bends
+    width: Callable[..., Any] = lambda **params: 1.0
 
-    # (xp, y, **params) -> Expansion, if the expectation over masks has that closed form
+    # (xp, y, **params) -> Expansion, if the expectation over masks has that closed form. Without
+    # one it is found by quadrature, for which `log_density` must be smooth in h.
     expand: Any = None
     # To find that form in a hand-written model: the name of PyMC's random Op, and
     # (xp, *its parameters) -> (h, params)

@@ -1,11 +1,31 @@
 """What the families' formulas are written with: NumPy's namespace, and stable log probabilities."""
 
 import math
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from scipy import special
+
+# An imaginary step this small gives a derivative to machine precision.
+COMPLEX_STEP = 1e-30
+# Parameters that describe the data, and so have no gradient.
+_FIXED = ("trials",)
+
+
+def by_complex_step(params: Mapping[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+    """The gradient of a family's own formula, so that none needs a twin.
+
+    `change` gives the imaginary part of the formula, at parameters of which one has been stepped.
+    """
+    gradient = {name: np.empty(np.shape(params[name])) for name in params if name not in _FIXED}
+    for name, result in gradient.items():
+        for index in np.ndindex(result.shape):
+            stepped = {**params, name: np.array(params[name], dtype=complex)}
+            stepped[name][index] += 1j * COMPLEX_STEP
+            result[index] = change(stepped) / COMPLEX_STEP
+    return gradient
 
 
 def _softplus(x: Any) -> Any:
@@ -22,6 +42,7 @@ NUMPY = SimpleNamespace(
     softplus=_softplus,
     gammaln=special.loggamma,
     log=np.log,
+    log_ndtr=special.log_ndtr,
     pick=lambda values, index: np.asarray(values)[index],
     where=np.where,
 )

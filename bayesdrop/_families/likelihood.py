@@ -10,15 +10,12 @@ import numpy as np
 from scipy import special
 
 from bayesdrop._families.family import FAMILIES, Curve, Expansion, Expected, Family
-from bayesdrop._families.formulas import NUMPY
+from bayesdrop._families.formulas import NUMPY, by_complex_step
+from bayesdrop._families.smooth import expected_by_quadrature
 from bayesdrop._families.softmax import expected_log_softmax
 from bayesdrop._kernel import numba as kernel
 from bayesdrop._kernel.terms import Terms
 
-# Parameters that describe the data, and so have no gradient.
-_FIXED = ("trials",)
-# An imaginary step this small gives a derivative to machine precision.
-COMPLEX_STEP = 1e-30
 # Rows that weigh more than this need the digits that only a curve's gap keeps.
 _HEAVY = 16.0
 
@@ -49,7 +46,7 @@ def expected_loglik(
 
     Without `terms` this is the plain log-likelihood at the test-stage predictor `mu`. With
     `gaussian` each predictor is replaced by a normal variable of the same mean and variance.
-    Without `gradient`, ``d_w`` and ``d_params`` are skipped. `y` and `params` must be in their
+    Without `gradient`, only ``rows`` can be relied on. `y` and `params` must be in their
     domains.
     """
     family = FAMILIES[family] if isinstance(family, str) else family
@@ -60,7 +57,7 @@ def expected_loglik(
     if family.per_class:
         return expected_log_softmax(y, mu, terms, w, counts)
     if family.expand is None:
-        raise NotImplementedError(f"family={family.name!r} has no `expand`.")
+        return expected_by_quadrature(family, y, mu, params, terms, w, counts, gaussian, gradient)
     expansion = family.expand(NUMPY, y, **params)
     by_gaps = terms is None or expansion.constant is None or counts.max(initial=0) > _HEAVY
 
@@ -84,22 +81,15 @@ def expected_loglik(
         curvature -= curve.weight * mean.bend
         means.append(mean)
 
-    def by_complex_step(name: str) -> np.ndarray:
-        """Differentiate the family's own formula, so that none needs a twin."""
-        value = np.asarray(params[name], dtype=float)
-        result = np.empty_like(value)
-        for index in np.ndindex(value.shape):
-            stepped = {**params, name: value.astype(complex)}
-            stepped[name][index] += 1j * COMPLEX_STEP
-            moved = family.expand(NUMPY, y, **stepped)
-            change = np.imag(base(stepped, moved))
-            for curve, mean in zip(moved.curves, means, strict=True):
-                change = change + np.imag(curve.weight) * mean.value
-                change = change + np.real(curve.weight) * np.imag(curve.shift) * mean.slope
-            result[index] = counts @ change / COMPLEX_STEP
-        return result
+    def change(stepped: Mapping[str, Any]) -> float:
+        moved = family.expand(NUMPY, y, **stepped)
+        total = np.imag(base(stepped, moved))
+        for curve, mean in zip(moved.curves, means, strict=True):
+            total = total + np.imag(curve.weight) * mean.value
+            total = total + np.real(curve.weight) * np.imag(curve.shift) * mean.slope
+        return counts @ total
 
-    d_params = {name: by_complex_step(name) for name in params if gradient and name not in _FIXED}
+    d_params = by_complex_step(params, change) if gradient else {}
     d_w = sum((mean.d_w for mean in means), np.zeros_like(w))
     return Expected(rows, d_mu, curvature, d_w, d_params, sum(mean.capped for mean in means))
 

@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayesdrop._families.family import Expected, Family, Parameter
-from bayesdrop._families.likelihood import COMPLEX_STEP, expected_loglik
+from bayesdrop._families.formulas import COMPLEX_STEP
+from bayesdrop._families.likelihood import expected_loglik
 from bayesdrop._kernel.terms import Terms
 from bayesdrop._regression.blocks import Predictor, Variables
 from bayesdrop._regression.problem import Problem

@@ -23,6 +23,10 @@ def response(family, h, rng):
         "poisson": lambda: rng.poisson(np.exp(h)),
         "negative_binomial": lambda: rng.poisson(rng.gamma(2, np.exp(h) / 2)),
         "exponential": lambda: rng.exponential(np.exp(h)),
+        "student_t": lambda: h + 0.5 * rng.standard_t(4, n),
+        "probit": lambda: (h > rng.normal(size=n)).astype(int),
+        "beta": lambda: rng.beta(20 * expit(h), 20 * expit(-h)),
+        "zero_inflated_poisson": lambda: rng.poisson(np.exp(h + 1)) * (rng.random(n) < 0.7),
         "gamma": lambda: rng.gamma(3, np.exp(h) / 3),
     }
     return draw[family](), {}

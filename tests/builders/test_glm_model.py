@@ -18,15 +18,17 @@ pytestmark = pytest.mark.filterwarnings("ignore:method='laplace' approximates")
 
 
 def model_log_densities(glm, variables):
-    """In the units of the data, but of the log of each positive variable."""
+    """In the units of the data, but of the log or logit of each bounded variable."""
     model = pm.model.transform.conditioning.remove_value_transforms(
         bd.average_masks(glm.model, expectation="exact")
     )
     logp = model.compile_logp(mode="FAST_COMPILE")
     names = [rv.name for rv in model.free_RVs]
     values = [logp({name: variables[name][i] for name in names}) for i in range(3)]
-    for name in {"sigma", "alpha", "cutpoint_gaps"} & set(names):
+    for name in {"sigma", "alpha", "cutpoint_gaps", "nu", "kappa", "psi"} & set(names):
         values += np.log(variables[name]).reshape(3, -1).sum(axis=1)
+    if "psi" in names:
+        values += np.log1p(-variables["psi"])
     return np.array(values)
 
 
