@@ -7,6 +7,8 @@ NAMES = (
     "negative_binomial",
     "ordinal",
     "robust",
+    "survival",
+    "zero_inflated",
     "varying_intercepts",
     "varying_slopes",
     "categorical_groups",

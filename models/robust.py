@@ -4,7 +4,8 @@
     w̃ = w·m/(1 − rate),   m ~ Bernoulli(1 − rate), one for each feature
     y ~ StudentT(4, intercept + X w̃, σ)
 
-This likelihood's expectation has no formula, so `bd.sample` sums over all eight masks.
+This likelihood's expectation has no formula. With three features `bd.sample` sums over all eight
+masks, and with more than six it would use quadrature. Both are exact.
 """
 
 import arviz as az
