@@ -1,4 +1,8 @@
-"""The step's cheap stand-in for (9), and the correction that makes up the difference."""
+"""A cheap stand-in ℓ* for the dropout posterior's log density ℓ, and the correction for it.
+
+A move from θ to θ′ that is reversible under ℓ* follows ℓ once it is accepted with probability
+min(1, exp Δ), where Δ = [ℓ(θ′) − ℓ*(θ′)] − [ℓ(θ) − ℓ*(θ)].
+"""
 
 from contextlib import suppress
 

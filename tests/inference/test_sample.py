@@ -9,7 +9,7 @@ import pymc as pm
 import pytensor
 import pytest
 import xarray as xr
-from scipy import special, stats
+from scipy import special
 from threadpoolctl import ThreadpoolController
 
 import bayesdrop as bd
@@ -124,14 +124,15 @@ def test_draws_that_reach_the_kernels_cap_warn():
 
 @pytest.fixture(scope="module")
 def kinked():
-    """Gaussian noise under a Laplace likelihood has no exact or enumerated form."""
+    """No exact form, since the clip is a kink, though one too far out to move the posterior."""
     x, y = X[:, 0], Y + X[:, 1]
     with pm.Model() as model:
         w = bd.Dropout("w_tilde", pm.Normal("w"), 0.3, noise="gaussian")
-        pm.Laplace("y", x * w, 0.5, observed=y)
-    grid = np.linspace(0.01, 2, 200)
-    sd = np.sqrt(0.3 / 0.7) * np.abs(np.outer(grid, x))
-    loglik = -stats.foldnorm.mean(np.abs(y - np.outer(grid, x)) / sd, scale=sd).sum(-1) / 0.5
+        pm.StudentT("y", nu=3, mu=(x * w).clip(-50, 50), sigma=0.5, observed=y)
+    nodes, weights = special.roots_hermitenorm(80)
+    grid = np.linspace(0, 2, 201)
+    thinned = np.outer(grid, 1 + np.sqrt(0.3 / 0.7) * nodes)[..., None]
+    loglik = -2 * np.log1p((y - x * thinned) ** 2 / 0.75).sum(-1) @ weights / weights.sum()
     p = special.softmax(loglik - grid**2 / 2)
     return model, Moments(np.array([p @ grid]), np.sqrt([p @ (grid - p @ grid) ** 2]))
 
