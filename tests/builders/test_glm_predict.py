@@ -53,10 +53,14 @@ def test_y_scatters_about_mu_and_mu_follows_the_coefficients(family):
         expected = special.expit(h[..., None] - draws_of(idata, "cutpoints")[:, None]).sum(axis=2)
     elif family == "categorical":
         expected, drawn = special.softmax(h, axis=2), np.eye(4)[drawn]
-    elif family in ("bernoulli", "binomial"):
+    elif family in ("bernoulli", "binomial", "beta"):
         expected = arguments.get("trials", 1) * special.expit(h)
+    elif family == "probit":
+        expected = stats.norm.cdf(h)
+    elif family == "zero_inflated_poisson":
+        expected = draws_of(idata, "psi")[:, None] * np.exp(h)
     else:
-        expected = h if family == "normal" else np.exp(h)
+        expected = h if family in ("normal", "student_t") else np.exp(h)
     np.testing.assert_allclose(mu, expected, atol=1e-10)
     assert np.abs(stats.ttest_1samp(drawn - mu, 0).statistic).max() < 4.5
     own = glm.predict(idata, random_seed=0)
@@ -64,6 +68,13 @@ def test_y_scatters_about_mu_and_mu_follows_the_coefficients(family):
     if "alpha" in idata.posterior:
         variance = mu**2 / draws_of(idata, "alpha")[:, None] + mu * (family != "gamma")
         assert np.mean((drawn - mu) ** 2 / variance) == pytest.approx(1, abs=0.05)
+    if family == "student_t":
+        sigma, nu = (draws_of(idata, name)[:, None] for name in ("sigma", "nu"))
+        assert stats.kstest(stats.t.cdf(drawn, nu, mu, sigma).ravel(), "uniform").pvalue > 1e-4
+    if family == "beta":
+        kappa = draws_of(idata, "kappa")[:, None]
+        levels = stats.beta.cdf(drawn, kappa * mu, kappa * (1 - mu))
+        assert stats.kstest(levels.ravel(), "uniform").pvalue > 1e-4
 
 
 def test_any_number_of_rows_and_nothing_changes():

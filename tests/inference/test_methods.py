@@ -60,8 +60,7 @@ def test_every_method_keeps_its_limits(case, method):
         assert_within(Moments.of(idata), CASES[case]().truth, FROM_THE_POSTERIOR[target])
     assert az.rhat(idata)["w"].max() < 1 + bounds[0] / 10
     assert idata.posterior.attrs["method"] == options["method"]
-    best = "enumerate" if case == "non-affine" else "exact"
-    assert idata.posterior.attrs["expectation"] == options.get("expectation", best)
+    assert idata.posterior.attrs["expectation"] == options.get("expectation", "exact")
 
 
 def test_no_method_is_left_out():
