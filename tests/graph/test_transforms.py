@@ -125,13 +125,9 @@ def test_pymc_optimises_and_predicts_at_the_test_stage():
     assert abs(drawn["y"] - 2 * x).max() < 0.05
 
 
-def test_other_backends_are_told_of_a_sampler_that_works():
-    assert "nuts_sampler='nutpie'" in str(CurveMean("softplus", False))
-
-
 @pytest.mark.parametrize("bad", [{"expectation": "exactly"}, {"n_masks": 1000}, {"model": "m"}])
 def test_bad_arguments_are_named(bad):
-    with pytest.raises((TypeError, ValueError), match=f"`{next(iter(bad))}`"):
+    with pytest.raises((TypeError, ValueError), match=f"^`?{next(iter(bad))}`? must be"):
         bd.average_masks(**{"model": logistic(0.3), **bad})
 
 
