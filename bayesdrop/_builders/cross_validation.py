@@ -65,6 +65,7 @@ def choose_rates(
     folds: list[Fold] | None,
     n_jobs: int | None,
     progressbar: bool,
+    grid: Sequence[float] = RATES,
 ) -> tuple[Predictor, dict[str, RateSelection]]:
     """The predictor with `rates` in its first blocks, and by block the scores behind each "cv".
 
@@ -92,9 +93,10 @@ def choose_rates(
             folds = folds or stratified_folds(problem.response.y)
             scorer = Folds(problem, predictor, folds, parallel)
         for place in (place for place in searched * 2 if place in stale):
-            progress.reset(task)
+            own = RATES if place else grid
+            progress.reset(task, total=len(own))
             tried, scores = [], []
-            for candidate, pointwise in search(scorer, predictor, place):
+            for candidate, pointwise in search(scorer, predictor, place, own):
                 tried.append(candidate)
                 scores.append(pointwise)
                 progress.advance(task)
@@ -102,8 +104,8 @@ def choose_rates(
                     stack.enter_context(progress)
                     progressbar = False
             columns = {} if place else {"scale": [each.features.scale for each in tried]}
-            selection = compare_rates(RATES, scores, name=names[place], **columns)
-            old, predictor = predictor[place], tried[RATES.index(selection.rate)]
+            selection = compare_rates(own, scores, name=names[place], **columns)
+            old, predictor = predictor[place], tried[own.index(selection.rate)]
             changed = (old.rate, old.scale) != (selection.rate, predictor[place].scale)
             selections[old.name], stale = selection, (set(searched) if changed else stale) - {place}
     if scorer.unconverged:

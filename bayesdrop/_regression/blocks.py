@@ -33,11 +33,16 @@ class Block:
     rate: float = 0.0
     scale: float = 1.0
 
+    @property
+    def rates(self) -> NDArray:
+        """Of each coefficient."""
+        return np.full(len(self.labels), self.rate)
+
     def shapes(self) -> Shapes:
         """Its variables in the posterior, the coefficients first."""
         return {}
 
-    def prior_sd(self, unit: float) -> NDArray:
+    def prior_sd(self, unit: Any) -> NDArray:
         """Of each coefficient, where `unit` is a large change in the predictor."""
         return np.full(len(self.labels), self.scale * unit)
 
@@ -57,14 +62,23 @@ class Features(Block):
     design: Design
     name: str = "feature"
     standardised: bool = True  # whether `scale` is per unit of each column, or in the data's own
+    never_drop: tuple[int, ...] = ()  # the places of the columns that keep rate 0
+    prior: str = "normal"  # or "sparse"; "auto" until a search has settled it
+    relative: NDArray | None = None  # each column's multiple of `scale`, if they differ
+    noise: float | None = None  # the variance of predictions' noise, if folds had to measure it
+
+    @property
+    def rates(self) -> NDArray:
+        rates = super().rates
+        rates[list(self.never_drop)] = 0.0
+        return rates
 
     def shapes(self) -> Shapes:
         return {"w": {self.name: self.labels}, "intercept": {}}
 
-    def prior_sd(self, unit: float) -> NDArray:
-        if self.standardised:
-            return super().prior_sd(unit) / self.design.scale
-        return super().prior_sd(1.0)
+    def prior_sd(self, unit: Any) -> NDArray:
+        sd = super().prior_sd(unit / self.design.scale if self.standardised else 1.0)
+        return sd if self.relative is None else sd * self.relative
 
     def term(self, draws: Variables, dropout: bool, rng: np.random.Generator) -> tuple[Any, Any]:
         design, w = self.design, np.moveaxis(draws["w"], 0, 1)
@@ -125,7 +139,7 @@ class Predictor(tuple[Block, ...]):
     @property
     def rates(self) -> NDArray:
         """Of each column of `design`."""
-        return np.repeat([block.rate for block in self], [len(block.labels) for block in self])
+        return np.concatenate([block.rates for block in self])
 
     @property
     def odds(self) -> NDArray:

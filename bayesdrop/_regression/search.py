@@ -1,6 +1,6 @@
 """Trying each rate for one block of a predictor, by held-out log density."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +16,10 @@ _WORTH_A_STEP = 0.05  # nats; on a plateau the narrower prior is kept
 type Scorer = Callable[[Predictor], Scored]
 
 
-def search(scorer: Scorer, predictor: Predictor, place: int) -> Iterator[tuple[Predictor, NDArray]]:
-    """The predictor with each of `RATES` in the block at `place`, and its pointwise scores.
+def search(
+    scorer: Scorer, predictor: Predictor, place: int, rates: Sequence[float]
+) -> Iterator[tuple[Predictor, NDArray]]:
+    """The predictor with each of `rates` in the block at `place`, and its pointwise scores.
 
     With the features' rate goes the best scale of their prior, unless the user gave one.
     """
@@ -25,7 +27,7 @@ def search(scorer: Scorer, predictor: Predictor, place: int) -> Iterator[tuple[P
         # Start where the prior still matters: under it the predictor's variance is about 1.
         width = min(len(predictor.features.labels), 256)
         predictor = predictor.changed(0, scale=2.0 ** -round(np.log2(width) / 2))
-    for rate in RATES:
+    for rate in rates:
         predictor = predictor.changed(place, rate=rate)
         scored = scorer(predictor)
         if tunes:
