@@ -1,5 +1,9 @@
 """The compiled kernel against enumeration, binomial sums and published check values."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -167,3 +171,36 @@ def test_columns_that_share_a_mask_entry_are_added_first(seed, form):
 def test_uniforms_are_stratified_past_sobols_last_dimension():
     uniforms = spread_uniforms(8, 21_300, np.random.default_rng(0))
     assert (np.sort(np.floor(8 * uniforms), axis=0) == np.arange(8)[:, None]).all()
+
+
+@pytest.mark.parametrize("rate", [0.05, 0.5])
+@pytest.mark.parametrize("jumps", [(0.7, 1.1), (1.0, 2 * np.pi), (3.0, 6.0)])
+def test_many_large_terms_against_two_binomial_sums(rate, jumps):
+    """Their φ dies early and so ends the nodes, unless equal terms make it rise again."""
+    kept, keep = np.arange(41), 1 - rate
+    chances = np.outer(*[stats.binom.pmf(kept, 40, keep)] * 2)
+    h = 0.3 + np.subtract.outer(*np.outer(jumps, kept - 40 * keep))
+    a = np.repeat(np.multiply(jumps, [keep, -keep]), 40)
+    means, gradient = softplus_row(a, 0.3 - a.sum(), rate)
+    assert means.value[0] == pytest.approx((chances * np.logaddexp(0, h)).sum(), abs=1e-7)
+    slopes = chances * special.expit(h) / (40 * keep)
+    wanted = np.repeat([kept @ slopes.sum(1), kept @ slopes.sum(0)], 40)
+    np.testing.assert_allclose(gradient, wanted, atol=1e-6, rtol=0)
+
+
+@given(mu=st.floats(-60, 60), sd=st.sampled_from([0, 1e-3, 0.5, 3, 40]), other=st.floats(0, 100))
+def test_a_normal_predictor_against_the_trapezoid_rule(mu, sd, other):
+    z = np.linspace(-9, 9, 4001)
+    h, chances = mu + sd * z, special.softmax(-z * z / 2)
+    curves = np.logaddexp(0, h), special.expit(h), special.expit(h) * special.expit(-h) / 2
+    means = kernel.evaluate("softplus", kernel.Layout.empty(2), [mu, other], [sd**2, other], [])
+    np.testing.assert_allclose(np.array(means[:3])[:, 0], curves @ chances, atol=1e-6, rtol=0)
+
+
+def test_four_lanes_give_what_enumeration_does():
+    """Processors without AVX-512 get other code, which a machine with it would never run."""
+    tests = "equal_terms or many_large or chunks_add_up or spoils_only"
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", tests]
+    plain = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
+    run = subprocess.run(command, env=plain, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout

@@ -19,7 +19,6 @@ from pytensor.tensor.rewriting.basic import register_specialize
 
 from bayesdrop._kernel import numba as kernel
 
-_SYMBOL = "bayesdrop_sweep"
 _NO_WEIGHTS = pt.constant(np.empty(0))
 
 
@@ -133,10 +132,12 @@ def _numba_curve_mean(op: CurveMean, node: Apply, **kwargs: Any) -> Any:
     from bayesdrop._kernel.numba.sweep import SIGNATURE, compiled
 
     # Linked by name, the kernel is neither compiled into each graph nor cached, stale, with it.
-    binding.add_symbol(_SYMBOL, compiled().address)
+    form = kernel.form_of(*(var.type.shape[0] for var in node.inputs[5:7]))
+    symbol = f"bayesdrop_{op.curve}_{form}"
+    binding.add_symbol(symbol, compiled(op.curve, form).address)
     arguments = [types.voidptr if kind == types.uintp else kind for kind in SIGNATURE.args]
-    sweep = types.ExternalFunction(_SYMBOL, SIGNATURE.return_type(*arguments))
-    curve, differentiate, solid = kernel.CURVES[op.curve], op.differentiate, np.ascontiguousarray
+    sweep = types.ExternalFunction(symbol, SIGNATURE.return_type(*arguments))
+    differentiate, solid = op.differentiate, np.ascontiguousarray
 
     @numba_njit
     def run(
@@ -155,7 +156,7 @@ def _numba_curve_mean(op: CurveMean, node: Apply, **kwargs: Any) -> Any:
         value, d_mu, d_variance = np.empty(len(mu)), np.empty(len(mu)), np.empty(len(mu))
         d_w = np.zeros(len(w))
         capped = sweep(
-            *(curve, 0, len(mu), len(w), len(columns) == 0, differentiate, series_rate.item()),
+            *(0, len(mu), len(w), differentiate, series_rate.item()),
             *(solid(values).ctypes, solid(columns).ctypes, solid(starts).ctypes),
             *(solid(order).ctypes, solid(rates).ctypes),
             *(solid(mu).ctypes, solid(variance).ctypes, solid(w).ctypes),
@@ -167,4 +168,4 @@ def _numba_curve_mean(op: CurveMean, node: Apply, **kwargs: Any) -> Any:
             d_variance[row] *= weights[row]
         return value, d_mu, d_variance, d_w, np.array(capped)
 
-    return run, crc32(Path(__file__).read_bytes() + str(SIGNATURE).encode())
+    return run, crc32(Path(__file__).read_bytes() + f"{symbol}{SIGNATURE}".encode())

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from bayesdrop._kernel.numba.curves import CURVES
+from bayesdrop._kernel.numba.curves import form_of
 
 # Rows are reordered within windows of this size, so any whole number of windows is a valid range.
 _WINDOW = 256
@@ -78,15 +78,15 @@ def evaluate(
     mu, variance, sizes, row_weights = (_floats(np.broadcast_to(a, n_rows)) for a in by_row)
     outputs = np.empty(n_rows), np.empty(n_rows), np.empty(n_rows), np.zeros(len(w))
     arrays = (*layout[:5], mu, variance, _floats(w), sizes, row_weights, *outputs)
-    settings = len(w), len(layout.columns) == 0, differentiate, float(layout.series_rate)
+    settings = len(w), differentiate, float(layout.series_rate)
     arguments = (*settings, *(array.ctypes.data for array in arrays))
 
     # Each call also walks over the columns, so it should hold many more terms than that.
     chunk_terms = max(_CHUNK_TERMS, 16 * len(w))
     step = _WINDOW * max(1, chunk_terms * n_rows // (_WINDOW * max(1, len(layout.values))))
+    sweep = compiled(curve, form_of(len(layout.values), len(layout.columns))).ctypes
     capped = sum(
-        compiled().ctypes(CURVES[curve], first, min(first + step, n_rows), *arguments)
-        for first in range(0, n_rows, step)
+        sweep(first, min(first + step, n_rows), *arguments) for first in range(0, n_rows, step)
     )
     return Means(*outputs, capped)
 

@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 
 from bayesdrop._kernel.numba.exponential import log_factor
-from bayesdrop._kernel.numba.lanes import WIDTH, Pointer, stage
-from bayesdrop._kernel.numba.tile import Problem
+from bayesdrop._kernel.numba.tracing import WIDTH, scalar
 
 # The error allowed in the gap times its coefficient is e to minus this.
 _ACCURACY = 18.0
@@ -24,19 +23,31 @@ _LONGEST_SERIES, _MOST_NODES = 8, 16384
 _LARGEST_EXPONENT = 600.0
 
 
-@stage
+@scalar
 def refine(
-    problem: Problem, row: int, mu: float, variance: float, size: float, weight: float, out: Any
+    is_dense: int,
+    count: int,
+    values: Any,
+    columns: Any,
+    column_rates: Any,
+    jumps: Any,
+    totals: Any,
+    mu: float,
+    variance: float,
+    size: float,
+    weight: float,
+    out: Any,
 ) -> bool:
-    """Write the row's gap and its derivatives to `out`, and add `weight` times its gradient to
-    ``problem.totals``. False, with nothing done, if that would take too many nodes."""
-    begin, count = problem.starts[row], problem.starts[row + 1] - problem.starts[row]
+    """Write the gap and its derivatives to one lane of the vectors at `out`, and add `weight`
+    times its gradient to `totals`. False, with nothing done, if that would take too many nodes.
+
+    `values` and `columns` point to the row's own `count` terms.
+    """
     sign = -1.0 if mu > 0 else 1.0  # The gap of −h is that of h.
     u, rates = np.empty(count), np.empty(count)
     for j in range(count):
-        column = j if problem.dense else problem.columns[begin + j]
-        u[j] = sign * problem.values[begin + j] * problem.jumps[column]
-        rates[j] = problem.rates[column]
+        column = j if is_dense else columns[j]
+        u[j], rates[j] = sign * values[j] * jumps[column], column_rates[column]
     mu *= sign
     n_nodes, first, step = _choose_rule(u, rates, mu, variance, _ACCURACY + math.log(size))
     if n_nodes > _MOST_NODES:
@@ -45,8 +56,8 @@ def refine(
     nodes = np.empty((2, n_nodes), np.complex128)
     for k in range(n_nodes):
         nodes[0, k] = _expm1(variance * (first + k * step) ** 2 / 2)
-    for j in range(count):
-        _sweep_term(u[j], rates[j], first, step, nodes, False)
+    for j in range(count):  # numba would compile a function again for each of True and False.
+        _sweep_term(u[j], rates[j], first, step, nodes, np.False_)
     gap = d_mu = d_variance = 0.0
     for k in range(n_nodes):
         s = first + k * step
@@ -56,17 +67,16 @@ def refine(
         d_mu += (scaled * nodes[0, k]).real
         nodes[1, k] = scaled * (1 + nodes[0, k])
         d_variance += (nodes[1, k] * s).real / 2
-    out[0][row], out[1][row], out[2][row] = gap, sign * d_mu, d_variance
+    out[0], out[WIDTH], out[2 * WIDTH] = gap, sign * d_mu, d_variance
     for j in range(count if weight else 0):
-        slope = sign * _sweep_term(u[j], rates[j], first, step, nodes, True)
-        at = j * WIDTH if problem.dense else problem.columns[begin + j]
-        problem.totals[at] += weight * slope * problem.values[begin + j]
+        slope = sign * _sweep_term(u[j], rates[j], first, step, nodes, np.True_)
+        totals[j * WIDTH if is_dense else columns[j]] += weight * slope * values[j]
     return True
 
 
-@stage
+@scalar
 def _choose_rule(
-    u: Pointer, rates: Pointer, mu: float, variance: float, accuracy: float
+    u: Any, rates: Any, mu: float, variance: float, accuracy: float
 ) -> tuple[int, complex, complex]:
     """The number of nodes, the first, and the step between them."""
     # Where h is far below 0: eʰ − e²ʰ/2 + e³ʰ/3 − …, whose error is less than the next term.
@@ -89,8 +99,8 @@ def _choose_rule(
     return int(n_nodes), complex(c, step / 2), complex(0.0, step)
 
 
-@stage
-def _log_moment(u: Any, rates: Pointer, mu: float, variance: float, s: float) -> float:
+@scalar
+def _log_moment(u: Any, rates: Any, mu: float, variance: float, s: float) -> float:
     """log E exp(sh)."""
     total = s * mu + variance * s * s / 2
     for j in range(len(u)):
@@ -98,7 +108,7 @@ def _log_moment(u: Any, rates: Pointer, mu: float, variance: float, s: float) ->
     return total
 
 
-@stage
+@scalar
 def _sweep_term(
     u: float, rate: float, first: complex, step: complex, nodes: Any, differentiate: bool
 ) -> float:
@@ -117,7 +127,7 @@ def _sweep_term(
     return rate * keep * slope
 
 
-@stage
+@scalar
 def _expm1(z: complex) -> complex:
     grown = math.expm1(z.real)
     real = grown * math.cos(z.imag) - 2 * math.sin(z.imag / 2) ** 2

@@ -6,13 +6,15 @@ arrays.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numba import njit
 
 from bayesdrop._kernel.numba.exponential import log_factor
-from bayesdrop._kernel.numba.lanes import WIDTH, cos_sin, fma, load, pointer_to, splat, stage, store
+from bayesdrop._kernel.numba.lanes import cos_sin, fma, product, splat
+from bayesdrop._kernel.numba.tracing import LANES, WIDTH, Cell, Pointer, Value, loop, traced
 
 _cached = njit(cache=True, nogil=True, error_model="numpy")
 # Keeps a factor of φ, which can vanish at rate ½, safe to divide by.
@@ -50,7 +52,6 @@ def sweep(
     longest = (starts[rows + 1] - starts[rows]).max()
     # By term: the angle between frequencies, in turns, and the tilted chance of dropping.
     terms, nodes = np.empty((longest + 1, 2, WIDTH)), np.empty((count, 2, WIDTH))
-    term_lanes, node_lanes = lanes_of(terms), lanes_of(nodes)
     for first in range(0, len(rows), WIDTH):
         tile = rows[first : first + WIDTH]
         n_terms = (starts[tile + 1] - starts[tile]).max()
@@ -69,7 +70,7 @@ def sweep(
                 terms[slot, 0, lane], terms[slot, 1, lane] = u * turns, rate
             terms[n_terms, 0, lane] = -shift * turns
         if not len(d_jumps):
-            _multiply(term_lanes, n_terms, node_lanes, count)
+            _multiply(terms, n_terms, nodes, count)
             for lane in range(len(tile)):
                 for j in range(count):
                     phi[first + lane, j] = complex(nodes[j, 0, lane], nodes[j, 1, lane])
@@ -78,7 +79,7 @@ def sweep(
             for j in range(count):
                 z = phi[first + lane, j]
                 nodes[j, 0, lane], nodes[j, 1, lane] = z.real, z.imag
-        _divide(term_lanes, n_terms, node_lanes, count)
+        _divide(terms, n_terms, nodes, count)
         for lane in range(len(tile)):
             begin, total = starts[tile[lane]], nodes[:, 0, lane].sum()
             for slot in range(starts[tile[lane] + 1] - begin):
@@ -88,37 +89,36 @@ def sweep(
     return log_means
 
 
-@stage
-def lanes_of(array: Any) -> Any:
-    return pointer_to(array.ctypes.data, np.float64)
-
-
-@stage
-def _multiply(terms: Any, n_terms: int, nodes: Any, count: int) -> None:
+@traced
+def _multiply(terms: Pointer, n_terms: Value, nodes: Pointer, count: Value) -> None:
     """The product of the factors at each frequency. The term after the last is a pure phase."""
-    for j in range(count):
-        store(nodes, 2 * j, splat(1.0))
-        store(nodes, 2 * j + 1, splat(0.0))
-    for slot in range(n_terms + 1):
-        (turn_cos, turn_sin), rate = cos_sin(load(terms, 2 * slot)), load(terms, 2 * slot + 1)
-        cos, sin, back = 1.0 - rate, splat(_NOT_QUITE_ZERO), turn_sin * -1.0
-        for j in range(1, count):
-            cos, sin = fma(cos, turn_cos, sin * back), fma(cos, turn_sin, sin * turn_cos)
-            real, imag, factor = load(nodes, 2 * j), load(nodes, 2 * j + 1), cos + rate
-            store(nodes, 2 * j, real * factor - imag * sin)
-            store(nodes, 2 * j + 1, fma(real, sin, imag * factor))
+    terms, nodes = terms.of(LANES), nodes.of(LANES)
+    for j in loop(0, count):
+        nodes[2 * j], nodes[2 * j + 1] = 1.0, 0.0
+    for slot in loop(0, n_terms + 1):
+        for j, factor in _factors(terms[2 * slot], terms[2 * slot + 1], count):
+            nodes[2 * j], nodes[2 * j + 1] = product((nodes[2 * j], nodes[2 * j + 1]), factor)
 
 
-@stage
-def _divide(terms: Any, n_terms: int, nodes: Any, count: int) -> None:
+@traced
+def _divide(terms: Pointer, n_terms: Value, nodes: Pointer, count: Value) -> None:
     """Replace each term's angle by Σⱼ Re(node / its factor), rebuilding the factors bit for bit."""
-    for slot in range(n_terms):
-        (turn_cos, turn_sin), rate = cos_sin(load(terms, 2 * slot)), load(terms, 2 * slot + 1)
-        cos, sin, back = 1.0 - rate, splat(_NOT_QUITE_ZERO), turn_sin * -1.0
-        total = load(nodes, 0)
-        for j in range(1, count):
-            cos, sin = fma(cos, turn_cos, sin * back), fma(cos, turn_sin, sin * turn_cos)
-            real, imag, factor = load(nodes, 2 * j), load(nodes, 2 * j + 1), cos + rate
-            size = fma(factor, factor, fma(sin, sin, _NOT_QUITE_ZERO**2))
-            total += fma(real, factor, imag * sin) / size
-        store(terms, 2 * slot, total)
+    terms, nodes = terms.of(LANES), nodes.of(LANES)
+    for slot in loop(0, n_terms):
+        total = Cell(nodes[0])
+        for j, (real, imag) in _factors(terms[2 * slot], terms[2 * slot + 1], count):
+            size = fma(real, real, fma(imag, imag, _NOT_QUITE_ZERO**2))
+            total += fma(nodes[2 * j], real, nodes[2 * j + 1] * imag) / size
+        terms[2 * slot] = total
+
+
+def _factors(
+    turns: Value, rate: Value, count: Value
+) -> Iterator[tuple[Value, tuple[Value, Value]]]:
+    """A loop over the frequencies after the first, with a term's factor at each."""
+    turn, cos, sin = cos_sin(turns), Cell(1.0 - rate), Cell(splat(_NOT_QUITE_ZERO))
+    for j in loop(1, count):
+        real, imag = product((cos, sin), turn)
+        cos.set(real)
+        sin.set(imag)
+        yield j, (real + rate, imag)

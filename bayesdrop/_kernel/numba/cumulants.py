@@ -13,10 +13,22 @@ import numpy as np
 from numba import njit
 
 from bayesdrop._kernel.hermite import MOST_CANCELLATION
-from bayesdrop._kernel.numba.characteristic import lanes_of
-from bayesdrop._kernel.numba.lanes import WIDTH, fma, load, splat, stage, store, strided
+from bayesdrop._kernel.numba.lanes import fma, minimum, splat, vector
+from bayesdrop._kernel.numba.tracing import (
+    LANES,
+    WIDTH,
+    Cell,
+    Pointer,
+    Value,
+    loop,
+    traced,
+    when,
+    where,
+)
 
 _cached = njit(cache=True, nogil=True, error_model="numpy")
+# Terms in one round of a loop, since each power of one must wait for the power before.
+_AT_ONCE = 4
 
 
 @_cached
@@ -41,10 +53,9 @@ def hermite_means(
         slot = 0
         while slot < n_terms:
             end = _load_run(series[0], kinds, slot, n_terms, table, loaded)
-            at = lanes_of(terms), lanes_of(shrink), lanes_of(table), lanes_of(b)
-            _add_powers(*at, slot, end, count)
+            _add_powers(terms, shrink, table, b, slot, end, count)
             slot = end
-        _exponentiate(lanes_of(b), lanes_of(m), lanes_of(shares), count)
+        _exponentiate(b, m, shares, count)
         for lane in range(len(tile)):
             if (abs(b[-1, lane]) + abs(b[-2, lane])) / count * roots[-1] > MOST_CANCELLATION:
                 m[-1, lane] = np.inf
@@ -71,8 +82,7 @@ def pull_back(matrix: Any, series: Any, rows: Any, scale: Any, d_b: Any) -> Any:
         slot = 0
         while slot < n_terms:
             end = _load_run(series[0], kinds, slot, n_terms, table, loaded)
-            at = lanes_of(terms), lanes_of(shrink), lanes_of(table), lanes_of(d)
-            _differentiate(*at, slot, end, count)
+            _differentiate(terms, shrink, table, d, slot, end, count)
             slot = end
         for lane in range(len(tile)):
             begin = starts[tile[lane]]
@@ -95,8 +105,7 @@ def _gather(matrix: Any, series: Any, tile: Any, terms: Any, kinds: Any, squares
     """Lay the rows' terms side by side and add up their variances. Returns the longest's length."""
     values, columns, starts, rates, jumps = matrix
     if not len(columns) and len(tile) == WIDTH and tile[-1] - tile[0] == WIDTH - 1:
-        block = lanes_of(values[starts[tile[0]] :])
-        _gather_block(block, rates, jumps, lanes_of(terms), lanes_of(squares))
+        _gather_block(values[starts[tile[0]] :], rates, jumps, len(jumps), terms, squares)
         for slot in range(len(jumps) if series[0].shape[1] > 1 else 0):
             kinds[slot] = series[1][slot]
         return len(jumps)
@@ -117,15 +126,16 @@ def _gather(matrix: Any, series: Any, tile: Any, terms: Any, kinds: Any, squares
     return n_terms
 
 
-@stage
-def _gather_block(block: Any, rates: Any, jumps: Any, terms: Any, squares: Any) -> None:
+@traced
+def _gather_block(
+    block: Pointer, rates: Pointer, jumps: Pointer, n_terms: Value, terms: Pointer, squares: Pointer
+) -> None:
     """The same for consecutive rows of a dense matrix."""
-    total = splat(0.0)
-    for slot in range(len(jumps)):
-        u = strided(block, slot, len(jumps)) * jumps[slot]
-        total = fma(u * (rates[slot] * (1 - rates[slot])), u, total)
-        store(terms, slot, u)
-    store(squares, 0, total)
+    total, rows = Cell(splat(0.0)), [block + lane * n_terms for lane in range(WIDTH)]
+    for slot in loop(0, n_terms):
+        terms.of(LANES)[slot] = u = vector([row[slot] for row in rows]) * jumps[slot]
+        total.set(fma(u * (rates[slot] * (1 - rates[slot])), u, total))
+    squares.of(LANES)[0] = total
 
 
 @_cached
@@ -141,39 +151,64 @@ def _load_run(series: Any, kinds: Any, slot: int, n_terms: int, table: Any, load
     return n_terms
 
 
-@stage
+@traced
 def _add_powers(
-    terms: Any, shrink: Any, table: Any, b: Any, first: int, end: int, count: int
+    terms: Pointer,
+    shrink: Pointer,
+    table: Pointer,
+    b: Pointer,
+    first: Value,
+    end: Value,
+    count: Value,
 ) -> None:
-    # Two terms at a time, since each power must wait for the one before.
-    for slot in range(first, end, 2):
-        u = load(terms, slot) * load(shrink, 0)
-        v = load(terms, slot + 1) * load(shrink, 0) if slot + 1 < end else splat(0.0)
-        of_u, of_v = u * u, v * v
-        for k in range(3, count):
-            of_u, of_v = of_u * u, of_v * v
-            store(b, k, fma(load(table, k), of_u + of_v, load(b, k)))
+    terms, shrink, table, b = (each.of(LANES) for each in (terms, shrink, table, b))
+    for start in loop(first, end, _AT_ONCE):
+        us = _several(terms, start, end, shrink[0])
+        powers = [Cell(u * u) for u in us]
+        for k in loop(3, count):
+            for power, u in zip(powers, us, strict=True):
+                power.set(power * u)
+            b[k] = fma(table[k], sum(powers[1:], powers[0]), b[k])
 
 
-@stage
-def _exponentiate(b: Any, m: Any, shares: Any, count: int) -> None:
+@traced
+def _exponentiate(b: Pointer, m: Pointer, shares: Pointer, count: Value) -> None:
     """The exponential of a series, by n mₙ = Σₖ k bₖ mₙ₋ₖ."""
-    store(m, 0, splat(1.0))
-    for n in range(1, count):
-        store(b, n, load(b, n) * n)
-        total = splat(0.0)
-        for k in range(n, 1, -1):
-            total = fma(load(b, k), load(m, n - k), total)
-        store(m, n, total * shares[n])
+    b, m = b.of(LANES), m.of(LANES)
+    m[0] = 1.0
+    for n in loop(1, count):
+        b[n] *= n
+        total = Cell(splat(0.0))
+        for lower in loop(0, n - 1):
+            total.set(fma(b[n - lower], m[lower], total))
+        m[n] = total * shares[n]
 
 
-@stage
+@traced
 def _differentiate(
-    terms: Any, shrink: Any, table: Any, d: Any, first: int, end: int, count: int
+    terms: Pointer,
+    shrink: Pointer,
+    table: Pointer,
+    d: Pointer,
+    first: Value,
+    end: Value,
+    count: Value,
 ) -> None:
     """Replace each term by the derivative in it."""
-    for slot in range(first, end):
-        u, total = load(terms, slot) * load(shrink, 0), splat(0.0)
-        for k in range(count - 1, 1, -1):
-            total = fma(total, u, load(table, k) * load(d, k))
-        store(terms, slot, total * u * load(shrink, 0))
+    terms, shrink, table, d = (each.of(LANES) for each in (terms, shrink, table, d))
+    for start in loop(first, end, _AT_ONCE):
+        us = _several(terms, start, end, shrink[0])
+        totals = [Cell(splat(0.0)) for _ in us]
+        for back in loop(1, count - 1):
+            coefficient = table[count - back] * d[count - back]
+            for total, u in zip(totals, us, strict=True):
+                total.set(fma(total, u, coefficient))
+        for k, (total, u) in enumerate(zip(totals, us, strict=True)):
+            with when(end > start + k):
+                terms[start + k] = total * u * shrink[0]
+
+
+def _several(terms: Pointer, start: Value, end: Value, shrink: Value) -> list[Value]:
+    """The next few terms, scaled, with zeros past the end."""
+    slots = [start + k for k in range(_AT_ONCE)]
+    return [where(end > at, terms[minimum(at, end - 1)] * shrink, 0.0) for at in slots]

@@ -7,38 +7,44 @@ The product is taken in logs.
 
 import math
 
-from bayesdrop._kernel.numba.lanes import WIDTH, Lanes, Pointer, fma, load, stage, store
-from bayesdrop._kernel.numba.series import ORDER
+from bayesdrop._kernel.numba.lanes import fma, libm
+from bayesdrop._kernel.numba.series import ByOrder
 from bayesdrop._kernel.numba.tile import Tile
+from bayesdrop._kernel.numba.tracing import WIDTH, Cell, Pointer, Value, call, loop, scalar
 
 
-@stage
-def average(tile: Tile, n_large: int, mu: Lanes, variance: Lanes, coefficients: Pointer) -> None:
-    """Fill ``tile.means`` and ``tile.d_sums``, and replace each large term by its derivative."""
+def average(
+    tile: Tile | None,
+    sums: ByOrder,
+    coefficients: Pointer,
+    mu: Value,
+    variance: Value,
+    means: Pointer,
+) -> ByOrder:
+    """Fill `means`, and replace each large term by its derivative. Returns those in the sums."""
     log_ratio = variance * 0.5
-    for k in range(2, ORDER + 1):
-        log_ratio = fma(load(tile.sums, k), coefficients[k], log_ratio)
-    store(tile.means, 0, log_ratio)
-    store(tile.means, 1, mu)
-    for lane in range(WIDTH):
-        total = tile.means[lane]
-        for slot in range(tile.counts[lane]):
-            at = slot * WIDTH + lane
-            value, tile.large[at] = log_factor(tile.large[at], tile.large_rates[at])
-            total += value
-        whole = math.exp(tile.means[WIDTH + lane] + total)
-        tile.means[lane], tile.means[WIDTH + lane] = -math.expm1(-total) * whole, whole
+    for k, total in sums.items():
+        log_ratio = fma(total, coefficients[k], log_ratio)
+    means[0], means[1] = log_ratio, mu
+    for lane in loop(0, WIDTH):
+        total = Cell(means[0, lane])
+        if tile:
+            large, rates = tile.space.large, tile.space.large_rates
+            for slot in loop(0, tile.counts[lane]):
+                value, large[slot, lane] = call(log_factor, large[slot, lane], rates[slot, lane])
+                total += value
+        whole = libm("exp", means[1, lane] + total)
+        means[0, lane], means[1, lane] = -libm("expm1", -total) * whole, whole
 
-    mean = load(tile.means, 1)
-    store(tile.means, 1, load(tile.means, 0))
-    store(tile.means, 2, mean * 0.5)
-    for k in range(2, ORDER + 1):
-        store(tile.d_sums, k, mean * coefficients[k])
-    for slot in range(n_large):
-        store(tile.large, slot, load(tile.large, slot) * mean)
+    mean = means[1]
+    means[1], means[2] = means[0], mean * 0.5
+    if tile:
+        for slot in loop(0, tile.n_large):
+            tile.space.large[slot] *= mean
+    return {k: mean * coefficients[k] for k in sums}
 
 
-@stage
+@scalar
 def log_factor(u: float, rate: float) -> tuple[float, float]:
     """log E exp u(m − p), and its derivative in u."""
     # About the commoner outcome, so that the result keeps its digits however small it is.

@@ -1,196 +1,203 @@
 """The kernel's entry point: a C function that sweeps a range of rows, a tile at a time."""
 
-import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 from numba import cfunc, types
 
 from bayesdrop._kernel.numba import careful, exponential, series, softplus
-from bayesdrop._kernel.numba.curves import CURVES
-from bayesdrop._kernel.numba.lanes import (
+from bayesdrop._kernel.numba.curves import CURVES, FORMS
+from bayesdrop._kernel.numba.lanes import lane_of, libm, maximum, minimum, vector
+from bayesdrop._kernel.numba.large_terms import AT_ONCE
+from bayesdrop._kernel.numba.tile import Matrix, Tile, Workspace
+from bayesdrop._kernel.numba.tracing import (
+    FLOAT,
+    INDEX,
+    INTEGER,
+    LANES,
     WIDTH,
+    Cell,
     Pointer,
-    gather,
-    inline,
-    load,
-    pointer_to,
-    stage,
+    Value,
+    call,
+    loop,
+    scratch,
+    traced,
+    when,
+    where,
 )
-from bayesdrop._kernel.numba.tile import SMALL, UNROLL, Problem, Tile, accumulate, pack
 
-# (curve, first row, last row, columns, dense, whether to add to the gradient, series rate, then
-# the addresses of: the layout's five arrays; mu, variance, w, sizes, row weights; value, d_mu,
-# d_variance, gradient) -> rows past the cap
-SIGNATURE = types.int64(*[types.int64] * 6, types.float64, *[types.uintp] * 14)
+# (first row, last row, columns, whether to add to the gradient, series rate, then the address of
+# each of `_Arrays`) -> rows past the cap
+SIGNATURE = types.int64(*[types.int64] * 4, types.float64, *[types.uintp] * 14)
 
-_SOFTPLUS_GAP, _EXP_GAP = CURVES["softplus_gap"], CURVES["exp_gap"]
-_VECTOR_BYTES = 8 * WIDTH
-_ORDERS = series.ORDER + 1
-_FIXED_SLOTS = 8 + 3 * _ORDERS + 2 * softplus.MAX_NODES
+
+class _Arrays(NamedTuple):
+    values: Pointer
+    columns: Pointer
+    starts: Pointer
+    order: Pointer
+    rates: Pointer
+    mu: Pointer
+    variance: Pointer
+    w: Pointer
+    sizes: Pointer
+    row_weights: Pointer
+    value: Pointer
+    d_mu: Pointer
+    d_variance: Pointer
+    gradient: Pointer
+
+
+def source_version() -> str:
+    """numba's cache watches one file alone, so a closure must tell it of changes in the others."""
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    return sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 @cache
-def compiled() -> Any:
-    """The compiled kernel, from numba's disk cache when it is there."""
-    # numba watches this file alone, but keys its cache on the closure too.
-    sources = sorted(Path(__file__).parent.glob("*.py"))
-    version = sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+def compiled(curve: str, form: str) -> Any:
+    """The kernel for one curve and one form of terms, from numba's disk cache when it is there."""
+    version, curve_, form_ = source_version(), CURVES.index(curve), FORMS.index(form)
 
-    def sweep(
-        curve: int,
-        first: int,
-        last: int,
-        n_columns: int,
-        dense: int,
-        differentiate: int,
-        series_rate: float,
-        values: int,
-        columns: int,
-        starts: int,
-        order: int,
-        rates: int,
-        mu: int,
-        variance: int,
-        w: int,
-        sizes: int,
-        row_weights: int,
-        value: int,
-        d_mu: int,
-        d_variance: int,
-        gradient: int,
-    ) -> int:
+    # numba needs a name for each of the signature's arguments.
+    def sweep(a, b, c, d, e, f, g, h, i, j, k, m, n, o, p, q, r, s, t):  # type: ignore[no-untyped-def]
         _ = version
-        n_slots, size = UNROLL, 1.0
-        for row in range(first, last):
-            n_slots = max(n_slots, UNROLL + _integers(starts)[row + 1] - _integers(starts)[row])
-            size = max(size, abs(_floats(sizes)[row])) if curve == _SOFTPLUS_GAP else size
-        cutoff = softplus.cutoff_for(size)
-        # The series' error falls as the 17th power of its terms.
-        small = SMALL * math.exp((softplus.CUTOFF - cutoff) / _ORDERS)
-        width = WIDTH if dense else 1
-        scratch = np.empty((_FIXED_SLOTS + 6 * n_slots) * WIDTH + (2 + width) * n_columns)
-        tile, coefficients, rest = _carve(np.int64(scratch.ctypes.data), n_slots)
-        series.fill_coefficients(series_rate, coefficients)
-        problem = Problem(
-            dense != 0,
-            _floats(values),
-            pointer_to(columns, np.int32),
-            _integers(starts),
-            _floats(rates),
-            _floats(rest + 8 * width * n_columns),
-            _floats(rest + 8 * (width + 1) * n_columns),
-            _floats(rest),
-        )
-        for j in range(n_columns):
-            problem.jumps[j] = _floats(w)[j] / (1 - problem.rates[j])
-            problem.limits[j] = small if problem.rates[j] == series_rate else 0.0
-        for at in range(width * n_columns):
-            problem.totals[at] = 0.0
+        return _sweep(curve_, form_, a, b, c, d, e, f, g, h, i, j, k, m, n, o, p, q, r, s, t)
 
-        inputs = _integers(order), _floats(mu), _floats(variance), _floats(sizes)
-        outputs = _floats(value), _floats(d_mu), _floats(d_variance)
-        rows = first, last, differentiate != 0, _floats(row_weights)
-        n_capped = _sweep(curve, cutoff, rows, problem, tile, coefficients, inputs, outputs)
-        for j in range(n_columns if differentiate else 0):
-            for lane in range(width):
-                _floats(gradient)[j] += problem.totals[j * width + lane] / (1 - problem.rates[j])
-        # numba frees an array after its last use, and until here only pointers into it were used.
-        scratch[0] = 0.0
-        return n_capped
-
+    # Functions of one name, cached by different processes, could be linked in each other's place.
+    sweep.__qualname__ = f"sweep_{curve}_{form}"
     return cfunc(SIGNATURE, cache=True, error_model="numpy")(sweep)
 
 
-@inline
-def _floats(address: int) -> Pointer:
-    return pointer_to(address, np.float64)
-
-
-@inline
-def _integers(address: int) -> Pointer:
-    return pointer_to(address, np.int64)
-
-
-@inline
-def _carve(address: int, n_slots: int) -> tuple[Tile, Pointer, int]:
-    """Lay out a tile and the series' coefficients. Also returns the address after them."""
-    at = (address // _VECTOR_BYTES + 1) * _VECTOR_BYTES
-    terms, orders = n_slots * _VECTOR_BYTES, _ORDERS * _VECTOR_BYTES
-    by_order = at + 7 * _VECTOR_BYTES
-    by_term = by_order + 3 * orders
-    tile = Tile(
-        rows=_integers(at),
-        begins=_integers(at + _VECTOR_BYTES),
-        counts=_integers(at + 2 * _VECTOR_BYTES),
-        homes=_integers(by_term),
-        values=_floats(by_term + terms),
-        small=_floats(by_term + 2 * terms),
-        large=_floats(by_term + 3 * terms),
-        large_rates=_floats(by_term + 4 * terms),
-        powers=_floats(by_term + 5 * terms),
-        sums=_floats(by_order),
-        d_sums=_floats(by_order + orders),
-        means=_floats(at + 3 * _VECTOR_BYTES),
-        nodes=_floats(by_term + 6 * terms),
-    )
-    end = by_term + 6 * terms + 2 * softplus.MAX_NODES * _VECTOR_BYTES
-    return tile, _floats(by_order + 2 * orders), end
-
-
-@stage
+@traced
 def _sweep(
     curve: int,
-    cutoff: float,
-    rows: tuple[int, int, bool, Pointer],
-    problem: Problem,
-    tile: Tile,
-    coefficients: Pointer,
-    inputs: tuple[Pointer, ...],
-    outputs: tuple[Pointer, ...],
-) -> int:
-    first, last, differentiate, row_weights = rows
-    order, all_mu, all_variance, sizes = inputs
-    n_capped = 0
-    for start in range(first, last, WIDTH):
-        # Spare lanes of the last tile repeat its last row, with no weight.
-        n_lanes = min(WIDTH, last - start)
-        for lane in range(WIDTH):
-            tile.rows[lane] = order[start + min(lane, n_lanes - 1)]
-        n_small, n_large = pack(problem, tile)
-        series.add_up(tile, n_small)
-        mu, variance = gather(all_mu, tile.rows, 0), gather(all_variance, tile.rows, 0)
-        capped = refined = 0
-        if curve == _EXP_GAP:
-            exponential.average(tile, n_large, mu, variance, coefficients)
-        else:
-            capped = softplus.average(
-                tile, n_small, n_large, mu, variance, coefficients, cutoff, differentiate
+    form: int,
+    first: Value,
+    last: Value,
+    n_columns: Value,
+    differentiate: Value,
+    series_rate: Value,
+    *addresses: Value,
+) -> Value:
+    arrays = _Arrays(*map(Pointer, addresses, (FLOAT, INDEX, INTEGER, INTEGER, *[FLOAT] * 10)))
+    size = Cell(1.0)
+    for row in loop(first, last) if CURVES[curve] == "softplus_gap" else ():
+        size.set(maximum(size, abs(arrays.sizes[row])))
+    sweep = _Sweep(CURVES[curve], arrays, softplus.cutoff_for(size), differentiate > 0, series_rate)
+    n_slots, is_dense = Cell(1), FORMS[form] == "dense"
+    for row in loop(first, last if FORMS[form] == "sparse" else first + 1):
+        n_slots.set(maximum(n_slots, arrays.starts[row + 1] - arrays.starts[row] + 1))
+    with nullcontext() if FORMS[form] == "none" else sweep.with_terms(is_dense, n_slots, n_columns):
+        for start in loop(first, last, WIDTH):
+            sweep.tile(start, last)
+    return sweep.n_capped
+
+
+class _Sweep:
+    def __init__(
+        self, curve: str, arrays: _Arrays, cutoff: Value, differentiate: Value, series_rate: Value
+    ) -> None:
+        self._curve, self._arrays, self._cutoff = curve, arrays, cutoff
+        self._differentiate, self._series_rate = differentiate, series_rate
+        self._coefficients = series.coefficients(series_rate)
+        # A gap may be tiny, and must keep its digits.
+        self._highest = series.ECONOMY if curve == "softplus" else series.ORDER
+        self._rows, self._weights = (Pointer.on_stack(kind, WIDTH) for kind in (INTEGER, FLOAT))
+        self._means = Pointer.on_stack(LANES, 3)
+        self._matrix: Matrix | None = None
+        self.n_capped = Cell(0)
+
+    @contextmanager
+    def with_terms(self, is_dense: bool, n_slots: Value, n_columns: Value) -> Iterator[None]:
+        """Make room for the terms, and afterwards add their gradient to the caller's."""
+        arrays, by_column = self._arrays, n_columns // WIDTH + 1
+        counts = n_columns if is_dense else by_column, 2 * (softplus.MAX_NODES + AT_ONCE)
+        with scratch(by_column, by_column, *counts, *[n_slots] * 8) as found:
+            jumps, limits, totals, self._nodes, *floats, homes, busy = found
+            jumps, limits, totals = (
+                jumps.of(FLOAT),
+                limits.of(FLOAT),
+                totals.of(LANES if is_dense else FLOAT),
             )
-        for lane in range(n_lanes if curve == _SOFTPLUS_GAP else 0):
-            row = tile.rows[lane]
-            if not softplus.to_gap(tile, lane, all_mu[row], abs(sizes[row])):
-                refined |= 1 << lane
-        for lane in range(n_lanes):
-            for k in range(3):
-                outputs[k][tile.rows[lane]] = tile.means[k * WIDTH + lane]
-        for lane in range(WIDTH):
-            row = tile.rows[lane]
-            weight = row_weights[row] if differentiate and lane < n_lanes else 0.0
-            if (refined >> lane) & 1:
-                size = abs(sizes[row])
-                if careful.refine(
-                    problem, row, all_mu[row], all_variance[row], size, weight, outputs
-                ):
-                    weight = 0.0
-                else:
-                    capped |= 1 << lane
-            tile.means[lane] = weight
-            n_capped += (capped >> lane) & (lane < n_lanes)
-        if differentiate:
-            series.differentiate(tile, n_small)
-            accumulate(problem, tile, load(tile.means, 0))
-    return n_capped
+            self._space = Workspace._make([*floats, homes.of(INTEGER), busy.of(INTEGER)])
+            self._matrix = Matrix(is_dense, *arrays[:3], arrays.rates, jumps, limits, totals)
+            # The series' error falls as the 17th power of its terms.
+            small = series.SMALL * libm(
+                "exp", (softplus.CUTOFF - self._cutoff) / (series.ORDER + 1)
+            )
+            for j in loop(0, n_columns):
+                jumps[j], totals[j] = arrays.w[j] / (1 - arrays.rates[j]), 0.0
+                limits[j] = where(arrays.rates[j].equals(self._series_rate), small, 0.0)
+            for slot in loop(0, n_slots):
+                homes[slot] = 0.0
+            yield
+            for j in loop(0, where(self._differentiate, n_columns, 0)):
+                total = sum(totals[j, lane] for lane in range(WIDTH)) if is_dense else totals[j]
+                arrays.gradient[j] += total / (1 - arrays.rates[j])
+
+    def tile(self, start: Value, last: Value) -> None:
+        arrays, means = self._arrays, self._means
+        # Spare lanes of the last tile repeat its last row, with no weight.
+        rows = [arrays.order[minimum(start + lane, last - 1)] for lane in range(WIDTH)]
+        n_lanes = minimum(last - start, WIDTH)
+        for lane, row in enumerate(rows):
+            self._rows[lane], self._weights[lane] = row, 0.0
+        for each in loop(0, where(self._differentiate, n_lanes, 0)):
+            self._weights[each] = arrays.row_weights[self._rows[each]]
+        mu, variance = (vector([array[row] for row in rows]) for array in arrays[5:7])
+        tile = Tile(self._matrix, self._space, self._rows) if self._matrix else None
+        sums = series.add_up(tile.space.small, tile.n_slots, self._highest) if tile else {}
+
+        if self._curve == "exp_gap":
+            d_sums = exponential.average(tile, sums, self._coefficients, mu, variance, means)
+        else:
+            if tile:
+                average = softplus.Average(
+                    tile, sums, self._coefficients, mu, variance, self._cutoff, self._nodes
+                )
+                found, rule = average.means, average.rule
+            else:
+                found, rule = softplus.normal_average(mu, variance, self._cutoff)
+            means[0], means[1], means[2] = found
+            for each in loop(0, n_lanes):
+                is_capped = Cell((rule.capped >> each) & 1)
+                if self._curve == "softplus_gap":
+                    self._to_gap(rule, each, is_capped)
+                self.n_capped += is_capped
+
+        for k, output in enumerate((arrays.value, arrays.d_mu, arrays.d_variance)):
+            # Backwards, so that a row's own lane has the last word.
+            for lane in reversed(range(WIDTH)):
+                output[rows[lane]] = lane_of(means[k], lane)
+        if tile:
+            with when(self._differentiate):
+                d_sums = d_sums if self._curve == "exp_gap" else average.differentiate()
+                tile.accumulate(series.slope_coefficients(d_sums, self._highest), self._weights)
+
+    def _to_gap(self, rule: softplus.Rule, lane: Value, is_capped: Cell) -> None:
+        arrays, matrix, row = self._arrays, self._matrix, self._rows[lane]
+        mu, size, begin = arrays.mu[row], abs(arrays.sizes[row]), arrays.starts[row]
+        with when(rule.to_gap(self._means, lane, mu, size)):
+            # With no terms, these pointers are never followed.
+            by_column = (matrix.jumps, matrix.totals.of(FLOAT)) if matrix else (arrays.w, arrays.w)
+            is_refined = call(
+                careful.refine,
+                int(matrix is not None and matrix.is_dense),
+                arrays.starts[row + 1] - begin,
+                *(arrays.values + begin, arrays.columns + begin, arrays.rates, *by_column),
+                *(
+                    mu,
+                    arrays.variance[row],
+                    size,
+                    self._weights[lane],
+                    self._means.of(FLOAT) + lane,
+                ),
+            )
+            self._weights[lane] = where(is_refined, 0.0, self._weights[lane])
+            is_capped.set(where(is_refined, is_capped, 1))

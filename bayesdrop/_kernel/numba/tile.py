@@ -2,35 +2,37 @@
 
 A term is held as u = a/p, the jump in h between dropped and kept. Small terms stay in their
 slots, to be summed as a series. The others move to a short list per lane, and leave a zero.
+Nothing branches on a term's size, which the processor could not foresee.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
+from bayesdrop._kernel.numba import series
 from bayesdrop._kernel.numba.lanes import (
-    WIDTH,
-    Lanes,
-    Pointer,
-    absolute,
+    bits,
     fma,
-    gather,
-    lanes_above,
-    load,
+    in_any,
+    maximum,
     prefetch,
-    splat,
-    stage,
-    store,
-    strided,
-    where_above,
+    transposed,
+    vector,
+)
+from bayesdrop._kernel.numba.tracing import (
+    FLOAT,
+    INTEGER,
+    LANES,
+    WIDTH,
+    Cell,
+    Pointer,
+    Value,
+    loop,
+    where,
 )
 
-# At `softplus.CUTOFF`, this keeps t·u below 0.95π, inside every series' disc of convergence.
-SMALL = 0.55
-# The series takes this many slots at a time.
-UNROLL = 4
 
-
-class Problem(NamedTuple):
-    dense: bool
+class Matrix(NamedTuple):
+    is_dense: bool
     values: Pointer
     columns: Pointer
     starts: Pointer
@@ -41,105 +43,112 @@ class Problem(NamedTuple):
     totals: Pointer
 
 
-class Tile(NamedTuple):
-    """Scratch memory, each field a run of vectors."""
+class Workspace(NamedTuple):
+    """Scratch memory, each field with a vector for each slot."""
 
-    rows: Pointer  # integers: each lane's row,
-    begins: Pointer  # where its terms begin,
-    counts: Pointer  # how many large terms it has,
-    homes: Pointer  # and the slot that each of those came from
     values: Pointer  # of a dense matrix
-    small: Pointer  # u, and later the derivative in u
-    powers: Pointer  # of u
-    large: Pointer
+    small: Pointer
+    large: Pointer  # u, and later the derivative in u
     large_rates: Pointer
-    sums: Pointer  # by order k: Σ uᵏ over the small terms
-    d_sums: Pointer  # the derivative in each of those sums
-    means: Pointer  # the value, its derivatives in μ and in the variance, and the rule's period
-    nodes: Pointer
+    cos: Pointer  # of each large term's angle at the first node
+    sin: Pointer
+    homes: Pointer  # integers: the slot that each large term came from
+    busy: Pointer  # integers: the slots that hold a large term
 
 
-@stage
-def pack(problem: Problem, tile: Tile) -> tuple[int, int]:
-    """Fill the tile from the rows ``tile.rows``; return how many small and large slots it uses."""
-    n_slots = 0
-    for lane in range(WIDTH):
-        row = tile.rows[lane]
-        tile.begins[lane], tile.counts[lane] = problem.starts[row], 0
-        n_slots = max(n_slots, problem.starts[row + 1] - problem.starts[row])
-    padded = (n_slots + UNROLL - 1) // UNROLL * UNROLL
-    for slot in range(n_slots if problem.dense else 0, padded):
-        store(tile.small, slot, splat(0.0))
-    if problem.dense:
-        _pack_dense(problem, tile, n_slots)
-    else:
-        _pack_sparse(problem, tile)
+class Tile:
+    """The terms of some rows, packed into `space`."""
 
-    n_large = 0
-    for lane in range(WIDTH):
-        n_large = max(n_large, tile.counts[lane])
-    for lane in range(WIDTH):
-        for slot in range(tile.counts[lane], n_large):
-            tile.large[slot * WIDTH + lane], tile.large_rates[slot * WIDTH + lane] = 0.0, 0.0
-    return padded, n_large
+    def __init__(self, matrix: Matrix, space: Workspace, rows: Pointer) -> None:
+        self._matrix, self.space, self._rows = matrix, space, rows
+        self.counts = Pointer.on_stack(INTEGER, WIDTH)  # of each lane's large terms
+        self.n_slots = self._pack_dense() if matrix.is_dense else self._pack_sparse()
+        counts = [self.counts[lane] for lane in range(WIDTH)]
+        self.n_large, by_lane = reduce(maximum, counts), vector(counts)
+        for slot in loop(0, self.n_large):
+            for field in (space.large, space.large_rates):
+                field[slot] = where(by_lane > slot, field[slot], 0.0)
 
+    def accumulate(self, slopes: list[Value], weights: Pointer) -> None:
+        """Add the derivatives in u, times each lane's weight, to the matrix's totals."""
+        matrix, space, by_lane = self._matrix, self.space, weights.of(LANES)[0]
+        if matrix.is_dense:
+            slopes = [each * by_lane for each in slopes]
+            for slot in loop(0, self.n_slots):
+                slope = series.slope(slopes, space.small[slot])
+                matrix.totals[slot] = fma(slope, space.values[slot], matrix.totals[slot])
+            for slot in loop(0, self.n_large):
+                space.large[slot] *= by_lane
+                for lane in range(WIDTH):
+                    home = space.homes[slot, lane]
+                    matrix.totals[home, lane] += space.large[slot, lane] * space.values[home, lane]
+            return
+        for slot in loop(0, self.n_slots):
+            space.small[slot] = series.slope(slopes, space.small[slot])
+        for each in loop(0, WIDTH):
+            for slot in loop(0, self.counts[each]):
+                space.small[space.homes[slot, each], each] = space.large[slot, each]
+            (begin, length), weight = self._extent(each), weights[each]
+            for slot in loop(0, length):
+                term = space.small[slot, each] * matrix.values[begin + slot]
+                matrix.totals[matrix.columns[begin + slot]] += weight * term
 
-@stage
-def _pack_dense(problem: Problem, tile: Tile, n_slots: int) -> None:
-    first = tile.begins[0]
-    is_full = tile.begins[WIDTH - 1] == first + (WIDTH - 1) * n_slots
-    for slot in range(n_slots):
-        prefetch(problem.values, first + WIDTH * (n_slots + slot))
-        if is_full:
-            values = strided(problem.values, first + slot, n_slots)
-        else:
-            values = gather(problem.values, tile.begins, slot)
-        store(tile.values, slot, values)
-        u, limit = values * problem.jumps[slot], problem.limits[slot]
-        are_large = lanes_above(absolute(u), limit)
-        if are_large:
-            store(tile.small, slot, u)
-            # Without a branch: a lane whose term is small overwrites it with its next.
-            for lane in range(WIDTH):
-                at = tile.counts[lane] * WIDTH + lane
-                tile.large[at], tile.homes[at] = tile.small[slot * WIDTH + lane], slot
-                tile.large_rates[at] = problem.rates[slot]
-                tile.counts[lane] += (are_large >> lane) & 1
-        store(tile.small, slot, where_above(absolute(u), limit, 0.0, u))
+    def _extent(self, lane: Value | int) -> tuple[Value, Value]:
+        starts = self._matrix.starts + self._rows[lane]
+        return starts[0], starts[1] - starts[0]
 
+    def _pack_dense(self) -> Value:
+        matrix, space, n_busy = self._matrix, self.space, Cell(0)
+        rows = [matrix.values + self._extent(lane)[0] for lane in range(WIDTH)]
+        n_slots = matrix.starts[1]
+        in_squares = n_slots & -WIDTH
 
-@stage
-def _pack_sparse(problem: Problem, tile: Tile) -> None:
-    for lane in range(WIDTH):
-        begin, count = tile.begins[lane], 0
-        for slot in range(problem.starts[tile.rows[lane] + 1] - begin):
-            column = problem.columns[begin + slot]
-            u = problem.values[begin + slot] * problem.jumps[column]
-            if abs(u) <= problem.limits[column]:
-                tile.small[slot * WIDTH + lane] = u
-            else:
-                at = count * WIDTH + lane
-                tile.large[at], tile.homes[at] = u, slot
-                tile.large_rates[at] = problem.rates[column]
-                count += 1
-        tile.counts[lane] = count
+        def keep(slot: Value, values: Value) -> None:
+            space.values[slot], u = values, values * matrix.jumps[slot]
+            is_large = abs(u) > matrix.limits[slot]
+            space.small[slot], space.busy[n_busy] = where(is_large, 0.0, u), slot
+            n_busy.set(n_busy + in_any(is_large))
 
+        for first in loop(0, in_squares, WIDTH):
+            for line in range(0, WIDTH * WIDTH, 8):
+                prefetch(rows[0] + (WIDTH * (n_slots + first) + line))
+            square = transposed([(row + first).of(LANES)[0] for row in rows])
+            for column, values in enumerate(square):
+                keep(first + column, values)
+        for slot in loop(in_squares, n_slots):
+            keep(slot, vector([row[slot] for row in rows]))
 
-@stage
-def accumulate(problem: Problem, tile: Tile, row_weights: Lanes) -> None:
-    """Add the tile's derivatives in u to ``problem.totals``."""
-    for lane in range(WIDTH):
-        for slot in range(tile.counts[lane]):
-            at = slot * WIDTH + lane
-            tile.small[tile.homes[at] * WIDTH + lane] = tile.large[at]
-    if problem.dense:
-        for slot in range(problem.starts[1]):
-            term = load(tile.small, slot) * load(tile.values, slot)
-            store(problem.totals, slot, fma(term, row_weights, load(problem.totals, slot)))
-        return
-    store(tile.values, 0, row_weights)
-    for lane in range(WIDTH):
-        begin, weight = tile.begins[lane], tile.values[lane]
-        for slot in range(problem.starts[tile.rows[lane] + 1] - begin):
-            term = tile.small[slot * WIDTH + lane] * problem.values[begin + slot]
-            problem.totals[problem.columns[begin + slot]] += weight * term
+        counts, spilled = [Cell(0) for _ in range(WIDTH)], Pointer.on_stack(LANES, 1)
+        for k in loop(0, n_busy):
+            slot = space.busy[k]
+            spilled[0] = u = space.values[slot] * matrix.jumps[slot]
+            are_large, rate = bits(abs(u) > matrix.limits[slot]), matrix.rates[slot]
+            for lane, count in enumerate(counts):
+                self._offer(count, lane, spilled.of(FLOAT)[lane], rate, slot)
+                count += (are_large >> lane) & 1
+        for lane, count in enumerate(counts):
+            self.counts[lane] = count
+        return n_slots
+
+    def _pack_sparse(self) -> Value:
+        matrix, space = self._matrix, self.space
+        n_slots = reduce(maximum, [self._extent(lane)[1] for lane in range(WIDTH)])
+        for slot in loop(0, n_slots):
+            space.small[slot] = 0.0
+        for lane in loop(0, WIDTH):
+            (begin, length), count = self._extent(lane), Cell(0)
+            for slot in loop(0, length):
+                column = matrix.columns[begin + slot]
+                u = matrix.values[begin + slot] * matrix.jumps[column]
+                space.small[slot, lane] = u
+                self._offer(count, lane, u, matrix.rates[column], slot)
+                count += abs(u) > matrix.limits[column]
+            self.counts[lane] = count
+            for slot in loop(0, count):
+                space.small[space.homes[slot, lane], lane] = 0.0
+        return n_slots
+
+    def _offer(self, at: Value, lane: Value | int, u: Value, rate: Value, home: Value) -> None:
+        """Put a term at the end of a lane's list, where the next overwrites it unless it counts."""
+        space = self.space
+        space.large[at, lane], space.large_rates[at, lane], space.homes[at, lane] = u, rate, home
