@@ -1,34 +1,45 @@
 """scikit-learn estimators over the same numerics as `bayesdrop.GLM`. They do not import PyMC."""
 
+from contextlib import suppress
 from typing import Any, Self
 
+import narwhals as nw
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike, NDArray
-from scipy import sparse, special
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from scipy import special
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_regressor
 from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+from sklearn.utils.validation import (
+    check_array,
+    check_consistent_length,
+    check_is_fitted,
+    validate_data,
+)
 
 from bayesdrop._builders.cross_validation import choose_rates
-from bayesdrop._builders.data.encoding import Encoding, canonical_csr
-from bayesdrop._builders.data.reading import feature_block, gather
-from bayesdrop._builders.data.scales import check_response
+from bayesdrop._builders.data.reading import gather, read_training
+from bayesdrop._builders.data.settings import prior_in_force, read_grid
+from bayesdrop._builders.data.survey import Survey
+from bayesdrop._builders.data.table import Table
+from bayesdrop._builders.data.values import is_numeric
+from bayesdrop._builders.data.weights import kept_folds, read_weights
 from bayesdrop._families.family import FAMILIES
-from bayesdrop._families.response import Response
-from bayesdrop._numerics.folds import Fold, read_folds
+from bayesdrop._numerics.folds import read_folds
 from bayesdrop._regression.blocks import Predictor
 from bayesdrop._regression.conjugate import Conjugate
-from bayesdrop._regression.design import Design
+from bayesdrop._regression.gaps import fill_gaps
 from bayesdrop._regression.mode import fit_mode
 from bayesdrop._regression.objective import LogPosterior
 from bayesdrop._regression.precision import Curvature, Tall
 from bayesdrop._regression.problem import Problem
 from bayesdrop._regression.rows import LARGEST_FACTOR
+from bayesdrop.exceptions import _warn
 
 __all__ = ["BayesianDropoutClassifier", "BayesianDropoutRegressor"]
 
-_ARRAYS: dict[str, Any] = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
+_ARRAYS = {"accept_sparse": "csr", "dtype": (np.float64, np.float32), "ensure_all_finite": False}
 
 
 class _Estimator(BaseEstimator):
@@ -40,58 +51,84 @@ class _Estimator(BaseEstimator):
         center: Any = "median",
         n_jobs: int | None = None,
         cv: Any = None,
+        rates: Any = None,
+        never_drop: Any = None,
+        prior: str = "auto",
+        missing: str = "raise",
     ) -> None:
         self.rate = rate
         self.prior_scale = prior_scale
         self.center = center
         self.n_jobs = n_jobs
         self.cv = cv
+        self.rates = rates
+        self.never_drop = never_drop
+        self.prior = prior
+        self.missing = missing
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = self.missing == "center"
         return tags
 
-    def _pose(
-        self, X: Any, y: NDArray, weights: NDArray, folds: Any, name: str, classes: Any = None
-    ) -> tuple[Problem, Predictor]:
-        """The regression in the family `name`, and its predictor at the rate in force."""
-        X, family = _canonical(X), FAMILIES[name]
-        names = list(getattr(self, "feature_names_in_", range(X.shape[1])))
-        center = Encoding(list(map(str, names)), {}, True).by_name(self.center)
-        design = Design.build(X, center, weights=weights)
-        predictor = Predictor([feature_block(design, X, names, family, self.prior_scale)])
-        response = Response(y.astype(float), weights, np.zeros(len(y)), None, classes)
-        check_response(family, response)
-        problem = Problem(family, response, design)
-        predictor, chosen = choose_rates(problem, predictor, [self.rate], folds, self.n_jobs, False)
-        self.rate_, self.rate_selection_ = (
-            predictor.features.rate,
-            next(iter(chosen.values()), None),
-        )
-        return problem, predictor
-
-    def _weighted_rows(
+    def _training_rows(
         self, X: Any, y: Any, sample_weight: Any, groups: Any
-    ) -> tuple[Any, Any, Any, Any]:
-        """X, y, weights and folds without the rows of weight zero, which must not move a centre."""
-        weights = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
+    ) -> tuple[Table, NDArray, NDArray, Any]:
+        given = {"X": X, "y": y, "sample_weight": sample_weight, "groups": groups}
+        X, y, sample_weight, groups = gather(given).values()
         if groups is not None and self.cv is None:
             raise ValueError("groups are for a splitter: set cv, as in cv=GroupKFold(5).")
-        folds = None if self.cv is None else read_folds(self.cv, len(y), y=y, groups=groups)
-        if (kept := weights > 0).all():
-            return X, y, weights, folds
-        if folds:
-            places = np.cumsum(kept) - 1
-            folds = [Fold(*(places[rows[kept[rows]]] for rows in fold)) for fold in folds]
-            if not (folds := [fold for fold in folds if min(map(len, fold))]):
-                raise ValueError("No fold of `cv` has weight in both its train and its test rows.")
-        return X[kept], y[kept], weights[kept], folds
+        y = validate_data(self, y=y, y_numeric=is_regressor(self))
+        if _is_frame(X):
+            table = _open_frame(validate_data(self, X, skip_check_array=True))
+            table.named = hasattr(self, "feature_names_in_")
+            _keep_numbers(table)
+        else:
+            table = Table(validate_data(self, X, **_ARRAYS))
+        check_consistent_length(range(table.rows), y)
+        return table, y, read_weights(sample_weight, len(y), "sample_weight"), groups
+
+    def _pose(
+        self, table: Table, y: NDArray, weights: NDArray, groups: Any, family: str
+    ) -> tuple[Problem, Predictor]:
+        """The regression, and its predictor at the rate in force."""
+        grid = read_grid(self.rates, self.rate)
+        given = {"prior": self.prior, "never_drop": self.never_drop, "missing": self.missing}
+        data = read_training(
+            table, y, FAMILIES[family], self.center, self.prior_scale, weights=weights, **given
+        )
+        folds = None
+        if self.cv is not None:
+            folds = kept_folds(read_folds(self.cv, len(y), y=y, groups=groups), data.kept)
+        problem = Problem(FAMILIES[family], data.response, data.predictor.design())
+        predictor, chosen = choose_rates(
+            problem, data.predictor, [self.rate], folds, self.n_jobs, False, grid=grid
+        )
+        self.rate_, self.prior_ = predictor.features.rate, prior_in_force(predictor.features)
+        self.rate_selection_ = next(iter(chosen.values()), None)
+        self.coef_names_ = np.array(data.encoding.names, dtype=object)
+        self._encoding, self._center = data.encoding, problem.design.center
+        self._entries = problem.design.entries
+        return problem, predictor
 
     def _new_rows(self, X: Any) -> Any:
+        """As a matrix of the features, with no gaps."""
         check_is_fitted(self)
-        X = gather({"X": X, "its predictions": []})["X"]
-        return _canonical(validate_data(self, X, reset=False, **_ARRAYS))
+        X, encoding = gather({"X": X, "its predictions": []})["X"], self._encoding
+        if not _is_frame(X):
+            how = {"skip_check_array": True} if encoding.levels else _ARRAYS
+            table = Table(validate_data(self, X, reset=False, **how))
+        else:
+            if not (encoding.named and all(isinstance(name, str) for name in _names(X))):
+                validate_data(self, X, reset=False, skip_check_array=True)
+            table = _open_frame(X)
+            table.named = all(isinstance(name, str) for name in _names(X))
+            if not encoding.levels:
+                table.columns = list(map(_as_numbers, table.columns))
+        Survey(table, encoding).conclude()
+        X = encoding.encode(table)
+        return fill_gaps(X, self._center, self._entries) if encoding.missing == "center" else X
 
 
 class BayesianDropoutRegressor(RegressorMixin, _Estimator):
@@ -111,12 +148,25 @@ class BayesianDropoutRegressor(RegressorMixin, _Estimator):
         How many folds of `cv` joblib fits at once.
     cv : splitter, iterable of (train, test) rows or int, optional
         Which rows the search holds out, in place of leave-one-out.
+    rates : sequence of float, optional
+        The rates that ``"cv"`` tries.
+    never_drop : sequence of str or int, optional
+        The columns of X that keep rate 0, by name or by position.
+    prior : {"auto", "normal", "sparse"}
+        The kind of prior on the coefficients.
+    missing : {"raise", "center"}
+        With ``"center"``, a missing value or an unseen level takes its column's centre.
 
     Attributes
     ----------
     coef_ : ndarray of shape (n_features,)
         The posterior mean.
     intercept_ : float
+    coef_names_ : ndarray of shape (n_features,)
+        The feature that each coefficient belongs to. A text or categorical column has one for
+        each level, named ``column[level]``.
+    prior_ : str
+        ``"normal"`` or ``"sparse"``.
     rate_ : float
     rate_selection_ : RateSelection or None
         With ``rate="cv"``, the score of every rate.
@@ -139,10 +189,8 @@ class BayesianDropoutRegressor(RegressorMixin, _Estimator):
         self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None, groups: Any = None
     ) -> Self:
         """Fit the model. A row of weight k counts as k rows; `groups` go to the splitter `cv`."""
-        given = {"X": X, "y": y, "sample_weight": sample_weight, "groups": groups}
-        X, y, sample_weight, groups = gather(given).values()
-        X, y = validate_data(self, X, y, y_numeric=True, **_ARRAYS)
-        problem, predictor = self._pose(*self._weighted_rows(X, y, sample_weight, groups), "normal")
+        table, y, weights, groups = self._training_rows(X, y, sample_weight, groups)
+        problem, predictor = self._pose(table, y.astype(float), weights, groups, "normal")
         fit = Conjugate(problem, predictor)
         self.coef_ = fit.mean[1:]
         self.intercept_ = float(fit.mean[0] - problem.design.mean @ self.coef_)
@@ -181,6 +229,14 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
         How many folds joblib fits at once.
     cv : splitter, iterable of (train, test) rows or int, optional
         Which rows the search holds out, in place of its stratified folds.
+    rates : sequence of float, optional
+        The rates that ``"cv"`` tries.
+    never_drop : sequence of str or int, optional
+        The columns of X that keep rate 0, by name or by position.
+    prior : {"auto", "normal", "sparse"}
+        The kind of prior on the coefficients.
+    missing : {"raise", "center"}
+        With ``"center"``, a missing value or an unseen level takes its column's centre.
 
     Attributes
     ----------
@@ -191,6 +247,11 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
     intercept_ : ndarray of shape (1,) or (n_classes,)
     expectation_ : str
         ``"exact"``, or ``"gaussian"`` where more than two classes need that approximation.
+    coef_names_ : ndarray of shape (n_features,)
+        The feature that each coefficient belongs to. A text or categorical column has one for
+        each level, named ``column[level]``.
+    prior_ : str
+        ``"normal"`` or ``"sparse"``.
     rate_ : float
     rate_selection_ : RateSelection or None
         With ``rate="cv"``, the score of every rate.
@@ -216,13 +277,10 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
         self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None, groups: Any = None
     ) -> Self:
         """Fit the model. A row of weight k counts as k rows; `groups` go to the splitter `cv`."""
-        given = {"X": X, "y": y, "sample_weight": sample_weight, "groups": groups}
-        X, y, sample_weight, groups = gather(given).values()
-        X, y = validate_data(self, X, y, **_ARRAYS)
+        table, y, weights, groups = self._training_rows(X, y, sample_weight, groups)
         check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
-        X, codes, weights, folds = self._weighted_rows(X, codes, sample_weight, groups)
-        weighted, codes = np.unique(codes, return_inverse=True)
+        weighted = np.unique(codes[weights > 0])
         count = len(weighted)
         if count < 2:
             raise ValueError(
@@ -230,7 +288,8 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
                 f"{self.classes_[weighted[0]]}."
             )
         family = "bernoulli" if count == 2 else "categorical"
-        problem, predictor = self._pose(X, codes, weights, folds, family, list(weighted))
+        problem, predictor = self._pose(table, codes, weights, groups, family)
+        width = problem.design.shape[1]
         density = LogPosterior(problem, predictor)
         mode = fit_mode(density)
         theta, _ = density.likelihood.split(mode.point)
@@ -239,14 +298,14 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
         if count < len(self.classes_):
             # A class without weight has probability 0; the first of two others is the baseline.
             coef, intercept = self.coef_, self.intercept_
-            self.coef_ = np.zeros((len(self.classes_), X.shape[1]))
+            self.coef_ = np.zeros((len(self.classes_), width))
             self.intercept_ = np.full(len(self.classes_), -np.inf)
             self.intercept_[weighted] = 0.0
             fitted = weighted[-len(coef) :]
             self.coef_[fitted], self.intercept_[fitted] = coef, intercept
-        self.expectation_ = "gaussian" if count > 2 and self.rate_ else "exact"
+        self.expectation_ = "gaussian" if count > 2 and predictor.rates.any() else "exact"
         self._variance = None
-        if count == 2 and X.shape[1] <= min(weights.sum(), LARGEST_FACTOR - 1):
+        if count == 2 and width <= min(weights.sum(), LARGEST_FACTOR - 1):
             curvature = Curvature(problem.design, np.maximum(mode.at.curvature[:, 0], 0.0))
             self._variance = Tall(curvature, density.odds, density.prior_sd).predictor_variance()
         return self
@@ -279,5 +338,42 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
         ]
 
 
-def _canonical(X: Any) -> Any:
-    return canonical_csr(X) if sparse.issparse(X) else X
+def _is_frame(X: Any) -> bool:
+    return nw.dependencies.is_into_dataframe(X)
+
+
+def _names(frame: Any) -> list[Any]:
+    return nw.from_native(frame, eager_only=True).columns
+
+
+def _open_frame(frame: Any) -> Table:
+    """A frame of sparse columns stays sparse."""
+    kinds = list(frame.dtypes) if isinstance(frame, pd.DataFrame) else []
+    if not (kinds and all(isinstance(k, pd.SparseDtype) and k.fill_value == 0 for k in kinds)):
+        return Table(frame)
+    table = Table(check_array(frame, **_ARRAYS))
+    table.names = list(map(str, frame.columns))
+    return table
+
+
+def _as_numbers(column: NDArray) -> NDArray:
+    """Text that spells numbers, as those numbers; anything else as it is."""
+    if column.dtype.kind in "OU":
+        with suppress(TypeError, ValueError):
+            return np.where(pd.isna(column), np.nan, column.astype(object)).astype(float)
+    return column
+
+
+def _keep_numbers(table: Table) -> None:
+    """A frame that scikit-learn can read as a matrix of numbers is that matrix."""
+    columns = list(map(_as_numbers, table.columns))
+    if not all(map(is_numeric, columns)):
+        return
+    held = (k for k, column in enumerate(table.columns) if not is_numeric(column[~pd.isna(column)]))
+    if names := [table.names[k] for k in sorted({*held, *table.categorical})]:
+        _warn(
+            f"The columns {names[:10]} of X are text or categorical, but all of X reads as "
+            "numbers, so they are taken as numbers. Convert them if that is meant. For one feature "
+            "for each level, give the levels names that are not numbers."
+        )
+    table.columns, table.categorical = columns, set()

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from bayesdrop._builders import storage
 from bayesdrop._builders.data.reading import Data, read_inputs
+from bayesdrop._builders.data.settings import prior_in_force
 from bayesdrop._builders.data.values import Label
 from bayesdrop._builders.limits import check_rows
 from bayesdrop._builders.mark import check_mark
@@ -20,6 +21,7 @@ from bayesdrop._inference.results import Seed, as_generator
 from bayesdrop._numerics.arguments import check_choice
 from bayesdrop._regression.blocks import Predictor, Variables
 from bayesdrop._workflow.elpd import leave_one_out, leave_one_out_pit
+from bayesdrop.exceptions import ApproximationWarning, _warn
 
 if TYPE_CHECKING:
     import pymc as pm
@@ -79,7 +81,8 @@ class Builder:
         Returns
         -------
         arviz.ELPDData
-            Pointwise, with Pareto k; ``az.compare`` accepts it.
+            Pointwise, with Pareto k; ``az.compare`` accepts it. With weights, one of a row's
+            copies is left out, and its score counts as often as the row does.
 
         Raises
         ------
@@ -91,7 +94,7 @@ class Builder:
         bayesdrop.loo : The same score for any PyMC model, and how it is estimated.
         """
         scores = self._likelihoods(idata)
-        return leave_one_out(scores["expected"], scores["y"])
+        return leave_one_out(scores["expected"], scores["y"], self._weights)
 
     def loo_pit(
         self, idata: xr.DataTree, *, noise: str = "posterior", random_seed: Seed = None
@@ -111,7 +114,8 @@ class Builder:
         -------
         xarray.DataTree
             Each row's probability integral transform, which is uniform if the predictions are
-            calibrated. Plot it with ``az.plot_ecdf_pit(result, group="loo_pit")``.
+            calibrated. Plot it with ``az.plot_ecdf_pit(result, group="loo_pit")``. With
+            weights, a row appears as often as it counts.
 
         Raises
         ------
@@ -124,7 +128,8 @@ class Builder:
         """
         rng, expected = as_generator(random_seed), self._likelihoods(idata)["expected"]
         drawn = self._predict(idata, None, False, noise, rng)["posterior_predictive"]
-        return leave_one_out_pit(expected, drawn.to_dataset()["y"], self._data.response.y, rng)
+        predicted, observed = drawn.to_dataset()["y"], self._data.response.y
+        return leave_one_out_pit(expected, predicted, observed, rng, self._weights)
 
     def save(self, path: storage.StrPath, idata: xr.DataTree) -> None:
         """Write the model, its training data and its draws to one netCDF file.
@@ -157,6 +162,10 @@ class Builder:
             self._mark = settings["mark"]
         return self
 
+    @property
+    def _weights(self) -> NDArray | None:
+        return self._data.response.weights if self._data.response.is_weighted else None
+
     @own_turn()
     def _sample(self, draws: int, **options: Any) -> xr.DataTree:
         from bayesdrop._inference.sample import sample
@@ -170,7 +179,7 @@ class Builder:
         draws, rng = self._draws(idata), as_generator(seed)
         predictor, trials, index = read_inputs(self._data, X, **by_row)
         values = self._responses(predictor, trials, draws, dropout, noise, rng)
-        group = by_chain(idata, values)
+        group = by_chain(idata, values, self._data.positions if X is None else None)
         if index is not None:
             group = group.assign_coords(index=("obs", index.to_numpy()))
         if "class" in group.dims:
@@ -208,10 +217,16 @@ class Builder:
 
     def _likelihoods(self, idata: xr.DataTree) -> xr.Dataset:
         draws = self._draws(idata)
+        if prior_in_force(self._data.predictor.features) == "sparse":
+            _warn(
+                "The sparse prior's scales were fitted to all the rows, including each one that is "
+                "left out, so leave-one-out flatters this model. Judge it on held-out rows.",
+                ApproximationWarning,
+            )
         # A row is removed by the same factor that put it in.
         gaussian = idata["posterior"].attrs.get("expectation") == "gaussian"
         expected, test_stage = self._pointwise(draws, gaussian)
-        return by_chain(idata, {"expected": expected, "y": test_stage})
+        return by_chain(idata, {"expected": expected, "y": test_stage}, self._data.positions)
 
     def _check_own(self, idata: Any) -> None:
         if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
@@ -276,12 +291,12 @@ def _flat_draws(posterior: xr.Dataset, name: str, coords: dict[str, Any]) -> NDA
     )
 
 
-def by_chain(idata: xr.DataTree, values: Variables) -> xr.Dataset:
+def by_chain(idata: xr.DataTree, values: Variables, obs: NDArray | None = None) -> xr.Dataset:
     """Arrange arrays of (draws[, rows[, classes]]) with the posterior's chains."""
     coords = {dim: idata["posterior"].dataset[dim].to_numpy() for dim in ("chain", "draw")}
     dims, samples = (*coords, "obs", "class"), tuple(map(len, coords.values()))
     arrays = {k: (dims[: v.ndim + 1], v.reshape(*samples, *v.shape[1:])) for k, v in values.items()}
     group = xr.Dataset(arrays, coords)
-    return group.assign_coords(
-        {"obs": np.arange(group.sizes["obs"])} if "obs" in group.dims else {}
-    )
+    if "obs" not in group.dims:
+        return group
+    return group.assign_coords(obs=np.arange(group.sizes["obs"]) if obs is None else obs)

@@ -1,7 +1,6 @@
 """`GLM`: a generalised linear model with dropout on its features."""
 
 from functools import cached_property
-from html import escape
 from typing import Any
 
 import numpy as np
@@ -12,14 +11,18 @@ from numpy.typing import NDArray
 from bayesdrop._builders.base import Builder, by_chain
 from bayesdrop._builders.cross_validation import choose_rates, read_cv, read_group_rates
 from bayesdrop._builders.data.reading import read_training
+from bayesdrop._builders.data.settings import prior_in_force, read_grid
+from bayesdrop._builders.data.weights import kept_folds
 from bayesdrop._builders.limits import check_draws, check_rows
 from bayesdrop._builders.mark import ATTRIBUTE, make_mark
+from bayesdrop._builders.summary import as_html, as_text, describe
 from bayesdrop._families.family import FAMILIES, coords_of
 from bayesdrop._graph.choices import EXPECTATIONS
 from bayesdrop._inference import results
 from bayesdrop._inference.methods import METHODS
 from bayesdrop._inference.results import Seed
 from bayesdrop._numerics.arguments import check_choice
+from bayesdrop._numerics.folds import read_folds
 from bayesdrop._regression.blocks import Predictor, Variables
 from bayesdrop._regression.collapsed import draw_collapsed
 from bayesdrop._regression.conjugate import Conjugate
@@ -58,11 +61,23 @@ class GLM(Builder):
     rate : float or "cv"
         The probability of dropping a feature. ``"cv"`` chooses it by cross-validation, together
         with the prior's scale unless `prior_scale` is given.
+    rates : sequence of float, optional
+        The rates that ``"cv"`` tries; by default ten, from 0 to 0.9.
+    never_drop : sequence of str or int, optional
+        The columns of X that keep rate 0, such as a treatment, by name or by position. A
+        categorical column's name covers all its levels.
+    prior : {"auto", "normal", "sparse"}
+        The kind of prior on ``w``.
     prior_scale : float, optional
         The prior sd of each ``w`` in the units of the data, times σ for the normal family. The
         default is weakly informative and gives the same predictions in any units.
     center : "median", "mean", None or array
         The value that a dropped feature takes. None is zero.
+    missing : {"raise", "center"}
+        With ``"center"``, a missing value in X or an unseen level takes its column's centre, as a
+        dropped feature does, in training and in prediction.
+    weights : array-like, optional
+        Frequency weights: a row of weight k counts as k rows, and one of weight 0 is removed.
     trials : int or array-like, optional
         For the binomial family.
     offset : float or array-like, optional
@@ -86,8 +101,8 @@ class GLM(Builder):
     Raises
     ------
     ValueError
-        If a value is missing or lies outside the family's support, or the arguments differ in
-        their numbers of rows.
+        If y is missing or lies outside the family's support, if the arguments differ in their
+        numbers of rows, or if columns of X cannot be read. The message lists all such columns.
 
     See Also
     --------
@@ -114,8 +129,13 @@ class GLM(Builder):
         *,
         family: str = "normal",
         rate: float | str = "cv",
+        rates: Any = None,
+        never_drop: Any = None,
+        prior: str = "auto",
         prior_scale: float | None = None,
         center: Any = "median",
+        missing: str = "raise",
+        weights: Any = None,
         trials: Any = None,
         offset: Any = None,
         groups: Any = None,
@@ -130,15 +150,24 @@ class GLM(Builder):
                 f"family={family!r} takes no offset or groups: what is added to every class's "
                 "predictor cancels. Put the groups in X as a categorical column."
             )
-        by_row = {"trials": trials, "offset": offset, "groups": groups}
-        data = read_training(X, y, self._family, center, prior_scale, **by_row)
+        grid = read_grid(rates, rate)
+        given = {"weights": weights, "trials": trials, "offset": offset, "groups": groups}
+        given |= {"prior": prior, "never_drop": never_drop, "missing": missing}
+        data = read_training(X, y, self._family, center, prior_scale, **given)
         self._problem = problem = Problem(self._family, data.response, data.predictor.design())
-        rates = [rate, *read_group_rates(group_rate, data.predictor.factors)]
+        by_block = [rate, *read_group_rates(group_rate, data.predictor.factors)]
+        if data.kept is not None and _lists_rows(cv):
+            cv = kept_folds(read_folds(cv, len(data.kept)), data.kept)
         folds = read_cv(cv, self._family.observed(data.response), data.predictor.factors)
         predictor, self._selections = choose_rates(
-            problem, data.predictor, rates, folds, n_jobs, progressbar
+            problem, data.predictor, by_block, folds, n_jobs, progressbar, grid=grid
         )
         self._data = data._replace(predictor=predictor)
+
+    @property
+    def prior(self) -> str:
+        """The prior in force: ``"normal"`` or ``"sparse"``."""
+        return prior_in_force(self._data.predictor.features)
 
     @property
     def rate_selection(self) -> RateSelection | None:
@@ -274,13 +303,11 @@ class GLM(Builder):
     def __repr__(self) -> str:
         return f"GLM({', '.join(f'{name}={value!r}' for name, value in self._summary().items())})"
 
+    def __str__(self) -> str:
+        return as_text(describe(self._family, self._data, self._selections))
+
     def _repr_html_(self) -> str:
-        summary = self._summary()
-        for name in ("rate", "group_rate"):
-            if getattr(self, f"{name}_selection"):
-                summary[name] = f"{summary[name]}, chosen by cross-validation"
-        rows = (f"<tr><th>{k}</th><td>{escape(str(v))}</td></tr>" for k, v in summary.items())
-        return f"<table><caption>bayesdrop GLM</caption>{''.join(rows)}</table>"
+        return as_html(describe(self._family, self._data, self._selections))
 
     def _summary(self) -> dict[str, Any]:
         rows, features = self._data.predictor.features.design.shape
@@ -301,14 +328,14 @@ class GLM(Builder):
     def _build_model(self) -> Any:
         from bayesdrop._builders.glm_model import build_model
 
-        return build_model(self._problem, self._data.predictor)
+        return build_model(self._problem, self._data.predictor, self._data.positions)
 
     def _fit_directly(
         self, method: str, expectation: str, count: int, chains: int, seed: Seed
     ) -> xr.DataTree:
         problem, family, rng = self._problem, self._family, results.as_generator(seed)
         gaussian = expectation == "gaussian" and not family.conjugate
-        if family.per_class and self.rate and not gaussian:
+        if family.per_class and self._data.predictor.rates.any() and not gaussian:
             gaussian = True
             reason = f"The {family.name} likelihood of 'y' has no exact expectation"
             if expectation == "exact":
@@ -332,7 +359,7 @@ class GLM(Builder):
             expectation="gaussian" if gaussian else "exact",
             observed_data={"y": family.observed(problem.response)},
             dims={name: list(dims) for name, dims in self._shapes.items()} | {"y": ["obs"]},
-            coords=coords_of(self._shapes),
+            coords=coords_of(self._shapes) | dict[str, Any](obs=self._data.positions),
             attrs=attrs | {ATTRIBUTE: self._mark},
         )
         if method == "collapsed":
@@ -371,6 +398,14 @@ class GLM(Builder):
             name: RateSelection(pd.DataFrame(table).set_index(next(iter(table))))
             for name, table in settings["selections"].items()
         }
+        for block in self._data.predictor:  # The search need not have taken the highest score.
+            if block.name in self._selections:
+                self._selections[block.name].rate = block.rate
+
+
+def _lists_rows(cv: Any) -> bool:
+    """Whether its folds are fixed positions in X, as in scikit-learn's ``PredefinedSplit``."""
+    return hasattr(cv, "test_fold") or (np.iterable(cv) and not hasattr(cv, "split"))
 
 
 def _check_mixing(idata: xr.DataTree, names: list[str]) -> None:

@@ -11,6 +11,7 @@ from scipy import sparse
 from bayesdrop._builders.transforms import PartlyCentred, Standardised, Whitened
 from bayesdrop._families.family import coords_of
 from bayesdrop._graph.node import Dropout
+from bayesdrop._graph.weighted import WeightedRV
 from bayesdrop._regression.blocks import Factor, Predictor
 from bayesdrop._regression.precision import Curvature, Tall
 from bayesdrop._regression.problem import GROUP_SD_SCALE, Problem
@@ -19,9 +20,9 @@ from bayesdrop.exceptions import UnsupportedModelError
 _WIDEST_WHITENED = 400
 
 
-def build_model(problem: Problem, predictor: Predictor) -> pm.Model:
+def build_model(problem: Problem, predictor: Predictor, obs: Any) -> pm.Model:
     family, response, features = problem.family, problem.response, predictor.features
-    design, rows, unit = features.design, len(response.y), family.unit(response)
+    design, rows, unit = features.design, response.weights.sum(), family.unit(response)
     if not design.rows.in_memory:
         raise UnsupportedModelError(
             "A PyMC model would gather the Dask collection X. Use method='conjugate', "
@@ -30,7 +31,7 @@ def build_model(problem: Problem, predictor: Predictor) -> pm.Model:
     by_class = ("class",) if family.per_class else ()
     prior_sd = problem.prior_sd(Predictor([features]))
     information = family.information(response) / unit**2
-    with pm.Model(coords=coords_of(problem.shapes(predictor)) | {"obs": range(rows)}) as model:
+    with pm.Model(coords=coords_of(problem.shapes(predictor)) | {"obs": obs.tolist()}) as model:
         params = {parameter.argument: parameter.prior(pm) for parameter in problem.parameters}
         sigma, typical_sigma = (params["sigma"], unit) if family.conjugate else (1.0, 1.0)
         curvature = Curvature(design, information * response.weights)
@@ -43,14 +44,15 @@ def build_model(problem: Problem, predictor: Predictor) -> pm.Model:
             default_transform=_whitening(curvature, odds, typical_sigma * prior_sd, bool(by_class)),
         )
         entries = design.entries if design.shared or by_class else None
-        w_tilde = Dropout("w_tilde", w, features.rate, mask_entries=entries)
+        rate = design.by_entry(features.rates) if features.never_drop else features.rate
+        w_tilde = Dropout("w_tilde", w, rate, mask_entries=entries)
         h = pt.dot(design.center, w) + design_times(design.matrix(), w_tilde)
         at_mean_row = pt.dot(design.mean, w)
         for block in predictor[1:]:
             if not isinstance(block, Factor):
                 h += block.values
                 continue
-            sizes = np.bincount(block.values)
+            sizes = np.bincount(block.values, response.weights)
             sd = pm.HalfNormal(block.sd, GROUP_SD_SCALE * unit)
             transform = PartlyCentred((information * sizes) ** -0.5, free_shift=True)
             effect = pm.Normal(block.effect, 0.0, sd, dims=block.name, default_transform=transform)
@@ -65,7 +67,14 @@ def build_model(problem: Problem, predictor: Predictor) -> pm.Model:
             default_transform=Standardised((information * rows) ** -0.5, bool(by_class)),
         )
         params |= {} if response.trials is None else {"trials": response.trials}
-        family.observe(pm, intercept + h, **params, observed=family.observed(response), dims="obs")
+        data = {"observed": family.observed(response), "dims": ("obs",)}
+        if response.is_weighted:
+            with pm.Model(model=None):  # The family spells its variable by adding it to a model.
+                plain = family.observe(pm, intercept + h, **params)
+            plain.name = None
+            model.register_rv(WeightedRV.wrap(plain, response.weights), "y", **data)
+        else:
+            family.observe(pm, intercept + h, **params, **data)
     return model
 
 

@@ -4,6 +4,7 @@ It ignores what leaves the posterior as it is: the order of the rows, the contai
 rounding in sums. So X enters through a few rounded projections, rather than by its bytes.
 """
 
+from collections.abc import Iterator
 from hashlib import sha256
 from typing import Any
 
@@ -13,6 +14,8 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from bayesdrop._builders.data.reading import Data
+from bayesdrop._builders.data.settings import prior_in_force
+from bayesdrop._regression.blocks import Features
 
 ATTRIBUTE = "builder_mark"
 
@@ -23,9 +26,11 @@ def make_mark(data: Data, *settings: Any) -> str:
     design, by_row = features.design, (response.y, response.trials, *(b.values for b in predictor))
     settings += (features.scale, features.standardised, response.classes)
     settings += tuple(part for b in predictor for part in (b.name, b.labels, b.rate))
-    columns = {k: values + 0.0 for k, values in enumerate(by_row) if values is not None}
+    columns: Any = {k: values + 0.0 for k, values in enumerate(by_row) if values is not None}
+    columns |= {"weights": response.weights} if response.is_weighted else {}
     hashes = pd.util.hash_pandas_object(pd.DataFrame(columns), index=False).to_numpy()
     weights = 1.5 + np.sin(np.arange(design.shape[1]))
+    settings += tuple(_further_settings(features, weights))
     summaries = (np.log(design.scale), design.center / design.scale, design.shift / design.scale)
     mark = _digest(
         [f"{value:.9g}" if isinstance(value, float) else value for value in settings],
@@ -36,6 +41,18 @@ def make_mark(data: Data, *settings: Any) -> str:
         return mark
     projected = design.rows.join(lambda Z: Z @ (weights / design.scale))
     return f"{mark}-{_digest(_rounded((1 + hashes / 2.0**64) @ np.arcsinh(projected)))}"
+
+
+def _further_settings(features: Features, weights: NDArray) -> Iterator[tuple[str, Any]]:
+    """Only those that are set, so that a model without them has the mark that it always had."""
+    if features.never_drop:
+        yield "never_drop", features.never_drop
+    if prior_in_force(features) != "normal":
+        yield "prior", features.prior
+    if features.relative is not None:
+        yield "relative", _rounded(weights @ np.log(features.relative))
+    if features.noise is not None:
+        yield "noise", f"{features.noise:.5g}"
 
 
 def check_mark(idata: xr.DataTree, mark: str, y: NDArray) -> None:

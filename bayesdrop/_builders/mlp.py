@@ -12,7 +12,8 @@ from scipy import sparse, special
 
 from bayesdrop._builders.base import Builder, by_chain
 from bayesdrop._builders.cross_validation import read_rate
-from bayesdrop._builders.data.reading import read_prior_scale, read_training
+from bayesdrop._builders.data.reading import read_training
+from bayesdrop._builders.data.settings import read_prior_scale
 from bayesdrop._builders.data.values import is_dask
 from bayesdrop._builders.limits import check_draws, check_rows, check_size
 from bayesdrop._builders.mark import make_mark
@@ -51,6 +52,9 @@ class MLP(Builder):
     prior_scale : float
         A hidden unit's weights have the prior sd ``prior_scale / sqrt(number of inputs)``, and
         the output's have twice that.
+    missing : {"raise", "center"}
+        With ``"center"``, a missing value or an unseen level takes its column's median, or its
+        commonest level.
 
     Raises
     ------
@@ -82,13 +86,14 @@ class MLP(Builder):
         family: str = "normal",
         rate: float = 0.05,
         prior_scale: float = 2.0,
+        missing: str = "raise",
     ) -> None:
         self._family = FAMILIES[check_choice("family", family, ("normal", "bernoulli"))]
         widths = tuple(check_count("each of hidden", n) for n in np.atleast_1d(hidden).tolist())
         rate, scale = read_rate(rate), read_prior_scale(prior_scale)
         if not widths or scale is None:
             raise ValueError("MLP needs a width in `hidden`, such as (50,), and a `prior_scale`.")
-        self._data = read_training(_in_memory(X), y, self._family)
+        self._data = read_training(_in_memory(X), y, self._family, missing=missing)
         y, (rows, features) = self._data.response.y, self._data.predictor.features.design.shape
         weights = sum(a * b for a, b in pairwise((features, *widths, 1)))
         check_size(

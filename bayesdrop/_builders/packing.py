@@ -9,6 +9,7 @@ from scipy import sparse
 
 from bayesdrop._builders.data.encoding import Encoding
 from bayesdrop._builders.data.reading import Data
+from bayesdrop._builders.data.settings import prior_in_force
 from bayesdrop._families.response import Response
 from bayesdrop._regression.blocks import Block, Factor, Features, Predictor
 from bayesdrop._regression.design import Design
@@ -27,10 +28,14 @@ def pack(data: Data) -> tuple[dict[str, Any], dict[str, NDArray]]:
     settings: dict[str, Any] = {"features": asdict(data.encoding), "classes": response.classes}
     settings |= {"rate": features.rate, "scale": features.scale}
     settings |= {"prior_scale": None if features.standardised else features.scale}
+    settings |= {"prior": prior_in_force(features), "never_drop": features.never_drop}
+    settings |= {"noise": None if features.noise is None else float(features.noise)}
     Z = features.design.matrix()
     arrays = {f"Z_{part}": getattr(Z, part) for part in _CSR} if sparse.issparse(Z) else {"Z": Z}
     arrays |= {name: getattr(features.design, name) for name in _SUMMARIES}
-    arrays |= {"y": response.y, "trials": response.trials}
+    arrays |= {"y": response.y, "trials": response.trials, "relative": features.relative}
+    arrays |= {"weights": response.weights if response.is_weighted else None}
+    arrays |= {"kept": None if data.kept is None else data.kept.astype(np.int8)}
     factors = data.predictor.factors
     settings["factors"] = [{"name": f.name, "labels": f.labels, "rate": f.rate} for f in factors]
     arrays |= {f"groups_{k}": factor.values for k, factor in enumerate(factors)}
@@ -46,16 +51,22 @@ def unpack(settings: dict[str, Any], arrays: dict[str, NDArray]) -> Data:
         Z = sparse.csr_array(parts, shape=(len(y), len(arrays["center"])))
         Z.check_format()
     center, mean, scale = (arrays[name] for name in _SUMMARIES)
+    weights = arrays.get("weights", np.ones(len(y)))
     features = Features(
-        design=Design(Rows.split(Z), center, mean, scale, encoding.entries),
+        design=Design(Rows.split(Z), center, mean, scale, encoding.entries, weights=weights),
         labels=encoding.names,
         standardised=settings.get("prior_scale") is None,
-        **{name: settings[name] for name in ("rate", "scale") if name in settings},
+        never_drop=tuple(settings.get("never_drop", ())),
+        relative=arrays.get("relative"),
+        **{
+            name: settings[name] for name in ("rate", "scale", "prior", "noise") if name in settings
+        },
     )
     blocks: list[Block] = [features]
     blocks += [Factor(**f, values=arrays[f"groups_{k}"]) for k, f in enumerate(settings["factors"])]
     if "offset" in arrays:
         blocks.append(Block(name="offset", values=arrays["offset"]))
     offset = arrays.get("offset", np.zeros(len(y)))
-    response = Response(y, np.ones(len(y)), offset, arrays.get("trials"), settings["classes"])
-    return Data(encoding, Predictor(blocks), response)
+    response = Response(y, weights, offset, arrays.get("trials"), settings["classes"])
+    kept = arrays["kept"].astype(bool) if "kept" in arrays else None
+    return Data(encoding, Predictor(blocks), response, kept=kept)

@@ -20,6 +20,7 @@ def plot_paths(glm: GLM, rates: Sequence[float] | None = None, *, axes: Any = No
 
     The left panel keeps the model's prior and varies the rate. The right has rate 0 and varies
     the prior's precision, which is the ridge penalty. The ten largest paths are named.
+    Columns in the model's `never_drop` keep rate 0 throughout.
 
     Parameters
     ----------
@@ -50,7 +51,7 @@ def plot_paths(glm: GLM, rates: Sequence[float] | None = None, *, axes: Any = No
     problem, predictor = glm._problem, glm._data.predictor
     if problem.family.per_class or predictor.factors:
         raise ValueError("Paths need one coefficient per feature: no groups, and not categorical.")
-    rows, columns = problem.design.shape
+    rows, columns = problem.response.weights.sum(), problem.design.shape[1]
 
     def at(**setting: float) -> np.ndarray:
         fit = problem, predictor.changed(0, **setting)

@@ -28,6 +28,10 @@ class Response:
     def average(self, values: Any) -> float:
         return float(np.average(values, weights=self.weights))
 
+    @property
+    def is_weighted(self) -> bool:
+        return bool(np.any(self.weights != 1))
+
     @cached_property
     def class_counts(self) -> NDArray:
         return np.bincount(self.y.astype(int), self.weights, len(self.classes or []))
@@ -78,7 +82,7 @@ def _logit_level(r: Response) -> float:
 
 
 def _check_events(r: Response) -> None:
-    if len(r.y) > 1 and not r.y.any():
+    if max(len(r.y), r.weights.sum()) > 1 and not r.y.any():
         _warn(
             "y does not vary: it is 0 in every row, so only the prior keeps the fitted mean "
             "above 0. Check y, or add rows in which it differs."
@@ -86,9 +90,10 @@ def _check_events(r: Response) -> None:
 
 
 def _check_offset(r: Response) -> None:
-    if abs(np.mean(r.offset) - np.median(r.offset)) > INTERCEPT_SD:
+    median = np.quantile(r.offset, 0.5, weights=r.weights, method="inverted_cdf")
+    if abs(r.average(r.offset) - median) > INTERCEPT_SD:
         _warn(
-            f"Extreme values of offset move its mean to {np.mean(r.offset):.3g}, and the "
+            f"Extreme values of offset move its mean to {r.average(r.offset):.3g}, and the "
             "intercept's prior with it. Correct them, or clip them: a logit of ±40 is already a "
             "certainty."
         )

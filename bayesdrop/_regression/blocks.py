@@ -53,8 +53,8 @@ class Block:
         """Its share of h, as (draws, rows): what was fitted, and what new groups add to that."""
         return self.values, 0.0
 
-    def _thinning(self, shape: tuple[int, ...], rng: np.random.Generator) -> NDArray:
-        return (rng.random(shape) >= self.rate) / (1 - self.rate)
+    def _thinning(self, rates: Any, shape: tuple[int, ...], rng: np.random.Generator) -> NDArray:
+        return (rng.random(shape) >= rates) / (1 - rates)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +84,8 @@ class Features(Block):
         design, w = self.design, np.moveaxis(draws["w"], 0, 1)
         level = draws["intercept"] + np.tensordot(design.center, w, 1)
         if dropout and self.rate:  # Each draw gets one mask, shared by all rows.
-            mask = self._thinning((design.entries[-1] + 1, w.shape[1]), rng)[design.entries]
+            rates = design.by_entry(self.rates)[:, None]
+            mask = self._thinning(rates, (len(rates), w.shape[1]), rng)[design.entries]
             w = w * (mask if w.ndim == 2 else mask[..., None])
         flat = np.ascontiguousarray(w).reshape(len(w), -1)
         h = design.rows.join(lambda Z: Z @ flat).reshape(design.shape[0], *w.shape[1:])
@@ -114,7 +115,7 @@ class Factor(Block):
         new = rng.standard_normal((count, max(places.max(initial=0) + 1 - known, 0)))
         effects = np.hstack([fitted, draws[self.sd][:, None] * new])
         if dropout and self.rate:
-            effects *= self._thinning(effects.shape, rng)
+            effects *= self._thinning(self.rate, effects.shape, rng)
         by_row = effects[:, places]
         return by_row * (places < known), by_row * (places >= known) if new.size else 0.0
 

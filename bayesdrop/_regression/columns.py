@@ -1,13 +1,14 @@
 """Where each column of a design sits and how widely it ranges."""
 
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
 from bayesdrop._numerics.rounding import is_constant
+from bayesdrop._regression.gaps import find_gaps, replace_nan
 from bayesdrop._regression.rows import Matrix, Rows, dense
 
 _COLUMNS_AT_ONCE = 16
@@ -18,9 +19,10 @@ _RARE = 100
 
 @dataclass(frozen=True)
 class Moments:
-    """Weighted summaries of every column, which add across blocks of rows."""
+    """Weighted summaries of every column's observed values, which add across blocks of rows."""
 
-    weight: float
+    weight: NDArray
+    missing: NDArray  # the weight of the gaps
     mean: NDArray
     squares: NDArray  # about the mean
     low: NDArray
@@ -29,17 +31,19 @@ class Moments:
     at_high: NDArray
 
     @classmethod
-    def of(cls, rows: Rows, weights: NDArray) -> "Moments":
+    def of(cls, rows: Rows, weights: NDArray, entries: NDArray) -> "Moments":
         with np.errstate(over="ignore", invalid="ignore"):  # Callers check the scale.
-            return reduce(cls._merge, rows.map(_block_moments, weights))
+            return reduce(cls._merge, rows.map(partial(_block_moments, entries), weights))
 
     def _merge(self, other: "Moments") -> "Moments":
         weight, gap = self.weight + other.weight, other.mean - self.mean
         low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        share = other.weight / np.where(weight > 0, weight, 1.0)
         return Moments(
             weight,
-            self.mean + gap * (other.weight / weight),
-            self.squares + other.squares + gap**2 * (self.weight * other.weight / weight),
+            self.missing + other.missing,
+            self.mean + gap * share,
+            self.squares + other.squares + gap * share * gap * self.weight,
             low,
             high,
             self.at_low * (self.low == low) + other.at_low * (other.low == low),
@@ -52,17 +56,19 @@ class Moments:
         It is the sd of a continuous column, 1 for a 0/1 column, and about the size of a
         non-zero value for sparse counts, whose sd would mostly measure how rare they are.
         """
-        tied = np.maximum(self.at_low, self.at_high) / self.weight
-        varies = ~is_constant(self.low, self.high) & (tied < 1)
+        weight = np.where(self.weight > 0, self.weight, 1.0)
+        tied = np.maximum(self.at_low, self.at_high) / weight
+        low, high = (np.where(self.weight > 0, end, 0.0) for end in (self.low, self.high))
+        varies = ~is_constant(low, high) & (tied < 1)
         share = np.where(varies, (1 - tied) * np.maximum(tied, 1 - tied), 1.0)
         constant = np.maximum(_CONSTANT_UNIT * np.abs(self.mean), 1.0)
-        return np.where(varies, np.sqrt(self.squares / self.weight / share), constant)
+        return np.where(varies, np.sqrt(self.squares / weight / share), constant)
 
 
 def dwarfed(X: Matrix, scale: NDArray) -> NDArray:
     """Whether each column's scale comes from one row in twenty or fewer, and dwarfs the rest.
 
-    Rows at the median count for neither side, so a rare indicator is not dwarfed.
+    Gaps and rows at the median count for neither side, so a rare indicator is not dwarfed.
     """
     X = X if X.shape[0] % 2 else X[1:]  # so that the median is one of the values
     n, d = X.shape
@@ -83,32 +89,41 @@ def dwarfed(X: Matrix, scale: NDArray) -> NDArray:
     return near >= 9 + 19 * np.maximum(far - 1, 0)
 
 
-def _block_moments(X: Matrix, weights: NDArray) -> Moments:
-    X = X.astype(float, copy=False)
-    weight = float(weights.sum())
-    low, high = dense(X.min(axis=0)), dense(X.max(axis=0))
-    mean = np.clip(weights @ X / weight, low, high)  # The clip keeps a constant column exact.
+def _block_moments(entries: NDArray, X: Matrix, weights: NDArray) -> Moments:
+    X, (n, d) = X.astype(float, copy=False), X.shape
+    missing, observed, lows, highs = np.zeros(d), np.full(d, n), X, X
+    if (gaps := find_gaps(X, entries)) is not None:
+        missing, observed = (weights @ gaps)[entries], n - gaps.sum(axis=0)[entries]
+        lows, highs = replace_nan(X, np.inf), replace_nan(X, -np.inf)
+    weight = np.where(observed > 0, weights.sum() - missing, 0.0)
+    low, high = dense(lows.min(axis=0)), dense(highs.max(axis=0))
+    total = weights @ (X if gaps is None else replace_nan(X, 0.0))
+    # The clip keeps a constant column exact.
+    mean = np.where(weight > 0, np.clip(total / weight, low, high), 0.0)
     if not sparse.issparse(X):
-        deviations = X - mean
+        if gaps is not None:
+            X = np.where(gaps.astype(bool).toarray()[:, entries], np.nan, X)
+        deviations = X - mean if gaps is None else replace_nan(X - mean, 0.0)
         squares = weights @ np.square(deviations, out=deviations)
-        return Moments(
-            weight, mean, squares, low, high, weights @ (low == X), weights @ (high == X)
-        )
+        at_low, at_high = weights @ (low == X), weights @ (high == X)
+        return Moments(weight, missing, mean, squares, low, high, at_low, at_high)
 
-    stored_weights = np.repeat(weights, np.diff(X.indptr))
+    stored = slice(None) if gaps is None else ~np.isnan(X.data)
+    data, columns = X.data[stored], X.indices[stored]
+    stored_weights = np.repeat(weights, np.diff(X.indptr))[stored]
 
     def by_column(values: NDArray | float) -> NDArray:
-        return np.bincount(X.indices, stored_weights * values, X.shape[1])
+        return np.bincount(columns, stored_weights * values, d)
 
-    full = np.bincount(X.indices, minlength=X.shape[1]) == X.shape[0]
+    full = np.bincount(columns, minlength=d) == observed
     zeros = np.where(full, 0.0, np.maximum(weight - by_column(1.0), 0.0))
-    squares = by_column((X.data - mean[X.indices]) ** 2) + zeros * mean**2
-    at_low, at_high = (by_column(X.data == v[X.indices]) + zeros * (v == 0) for v in (low, high))
-    return Moments(weight, mean, squares, low, high, at_low, at_high)
+    squares = by_column((data - mean[columns]) ** 2) + zeros * mean**2
+    at_low, at_high = (by_column(data == v[columns]) + zeros * (v == 0) for v in (low, high))
+    return Moments(weight, missing, mean, squares, low, high, at_low, at_high)
 
 
 def medians(X: Matrix, weights: NDArray) -> NDArray:
-    """Each column's median, with a row of weight k counting as k rows."""
+    """Of each column's observed values, or NaN. A row of weight k counts as k rows."""
     columns = np.arange(X.shape[1])
     if sparse.issparse(X):
         stored = np.bincount(X.indices, np.repeat(weights, np.diff(X.indptr)), X.shape[1])
@@ -126,6 +141,11 @@ def medians(X: Matrix, weights: NDArray) -> NDArray:
 
 def _row_medians(values: NDArray, weights: NDArray) -> NDArray:
     n = values.shape[1]
+    if not n:
+        return np.full(len(values), np.nan)
+    if np.isnan(values).any():
+        pairs = zip(values, ~np.isnan(values), strict=True)
+        return np.concatenate([_row_medians(v[None, held], weights[held]) for v, held in pairs])
     if np.ptp(weights) > 0:
         lower, negated_upper = (
             np.quantile(v, 0.5, axis=1, weights=weights, method="inverted_cdf")

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from bayesdrop._regression.columns import Moments, medians
+from bayesdrop._regression.gaps import fill_gaps
 from bayesdrop._regression.rows import Matrix, Rows, dense, scale_rows, stack
 
 
@@ -20,10 +21,11 @@ from bayesdrop._regression.rows import Matrix, Rows, dense, scale_rows, stack
 class Design:
     rows: Rows  # the blocks of Z
     center: NDArray
-    mean: NDArray  # of X
+    mean: NDArray  # of X, with its gaps filled
     scale: NDArray
     entries: NDArray  # each column's mask entry; those that share one are adjacent
     largest_factor: range = range(0)  # the columns of the factor with the most groups, if any
+    weights: NDArray | None = None  # of the rows, in `mean`; None if they are equal
 
     @classmethod
     def build(
@@ -33,20 +35,27 @@ class Design:
         entries: Any = None,
         weights: NDArray | None = None,
         rows: Rows | None = None,
+        sampled: NDArray | None = None,
     ) -> "Design":
-        """From a finite matrix, dense or canonical CSR, of any real dtype.
+        """From a matrix, dense or canonical CSR, of any real dtype. A gap takes the centre.
 
-        Given `rows`, it is those that make the design, and `X` is a sample of them for the median.
+        Given `rows`, it is those that make the design, and `X` holds the ones that are `sampled`,
+        for the median.
         """
         rows, center = rows or Rows.split(X), _check_center(center, X.shape[1], sparse.issparse(X))
         weights = np.ones(rows.count) if weights is None else weights
         entries = np.arange(X.shape[1]) if entries is None else entries
-        moments = Moments.of(rows, weights)
+        moments = Moments.of(rows, weights, entries)
         if isinstance(center, str) and center == "median":
-            center = _commonest_levels(medians(X, weights[: X.shape[0]]), moments.mean, entries)
+            median = medians(X, weights if sampled is None else weights[sampled])
+            median = np.where(np.isnan(median), moments.mean, median)
+            center = _commonest_levels(median, moments.mean, entries)
         center = moments.mean if isinstance(center, str) else center
-        Z = rows.apply(partial(_subtract, center))
-        return cls(Z, center, moments.mean, moments.scale(), entries)
+        mean, gaps = moments.mean.copy(), np.flatnonzero(moments.missing)
+        share = moments.weight[gaps] / weights.sum()
+        mean[gaps] = center[gaps] + share * (mean[gaps] - center[gaps])
+        Z = rows.apply(partial(_subtract, center, entries))
+        return cls(Z, center, mean, moments.scale(), entries, weights=weights)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -62,24 +71,32 @@ class Design:
         """The runs of columns that share a mask entry."""
         return _runs(self.entries)
 
+    def by_entry(self, values: NDArray) -> NDArray:
+        """One for each mask entry, from one for each column."""
+        return values[np.unique(self.entries, return_index=True)[1]]
+
     def matrix(self) -> Matrix:
         """Z in one piece."""
         return stack(self.rows.blocks)
 
     def at(self, X: Rows) -> "Design":
         """The same columns, with new rows."""
-        return replace(self, rows=X.apply(partial(_subtract, self.center)))
+        return replace(
+            self, rows=X.apply(partial(_subtract, self.center, self.entries)), weights=None
+        )
 
     def with_groups(self, codes: NDArray, count: int) -> "Design":
         """With an indicator column for each group, dropped to zero."""
         own = range(self.shape[1], self.shape[1] + count)
+        sizes = np.bincount(codes, self.weights)
         return Design(
             self.rows.apply(partial(_append_indicators, count), codes),
             np.r_[self.center, np.zeros(count)],
-            np.r_[self.mean, np.bincount(codes) / len(codes)],
+            np.r_[self.mean, sizes / sizes.sum()],
             np.r_[self.scale, np.ones(count)],
             np.r_[self.entries, self.entries[-1] + 1 + np.arange(count)],
             max(self.largest_factor, own, key=len),
+            self.weights,
         )
 
     def dot(self, theta: NDArray) -> NDArray:
@@ -144,7 +161,8 @@ def _commonest_levels(median: NDArray, mean: NDArray, entries: NDArray) -> NDArr
     return center
 
 
-def _subtract(center: NDArray, X: Matrix) -> Matrix:
+def _subtract(center: NDArray, entries: NDArray, X: Matrix) -> Matrix:
+    X = fill_gaps(X, center, entries)
     if not sparse.issparse(X):
         return np.subtract(X, center, dtype=float, order="C")
     if not center.any():

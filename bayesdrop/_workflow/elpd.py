@@ -13,35 +13,41 @@ Its probability integral transform (PIT) takes the same weights, and a predictio
 
     PITᵢ = Σₛ wₛᵢ [ỹₛᵢ < yᵢ] + uᵢ Σₛ wₛᵢ [ỹₛᵢ = yᵢ],      uᵢ uniform on (0, 1).
 
+A row with the frequency weight k stands for k rows. One of them is left out, or the whole row if
+k < 1, and its score counts k times.
+
 The largest weights are smoothed by fitting a Pareto tail to them (Vehtari, Gelman and Gabry 2017).
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
+from scipy import special
 
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
 _SAMPLE_DIMS = ("chain", "draw")
 _FEWEST_DRAWS = 25  # Pareto smoothing fits the top fifth, and needs five values.
+_MOST_COPIES = 1_000_000
 
 
-def leave_one_out(expected: xr.DataArray, test_stage: xr.DataArray) -> Any:
+def leave_one_out(expected: xr.DataArray, test_stage: xr.DataArray, weights: Any = None) -> Any:
     """Score each row with the test-stage model, under the posterior that lacks that row.
 
     Removing a row from the dropout posterior divides by exp(`expected`), its log-likelihood
     averaged over the masks, but what is scored is its `test_stage` log-likelihood. Both arrays
-    have the dims chain and draw, then the observations' own.
+    have the dims chain and draw, then the observations' own, and neither includes the `weights`.
     """
     import arviz_stats as azs
 
     expected, test_stage = (a.transpose(*_SAMPLE_DIMS, ...) for a in (expected, test_stage))
-    relative_ess = _relative_ess(expected)
-    log_weights, pareto_k = _smoothed_weights(expected, relative_ess)
+    relative_ess = _relative_ess(expected, weights)
+    log_weights, pareto_k = _smoothed_weights(expected, relative_ess, weights)
     name = str(test_stage.name or "y")
     tree = xr.DataTree.from_dict({"log_likelihood": test_stage.to_dataset(name=name)})
-    return azs.loo(
+    result = azs.loo(
         tree,
         pointwise=True,
         var_name=name,
@@ -49,10 +55,28 @@ def leave_one_out(expected: xr.DataArray, test_stage: xr.DataArray) -> Any:
         log_weights=log_weights.rename(name),
         pareto_k=pareto_k,
     )
+    if weights is None:
+        return result
+    scores, draws = result.elpd_i.to_numpy(), np.concatenate(test_stage.to_numpy())
+    fitted = special.logsumexp(draws, axis=0) - np.log(len(draws))
+    # As ArviZ has it for repeated rows, with Bessel's correction.
+    count = max(weights.sum(), len(weights), 2)
+    squares = weights @ (scores - np.average(scores, weights=weights)) ** 2
+    return replace(
+        result,
+        elpd=float(weights @ scores),
+        se=float(np.sqrt(squares * count / (count - 1))),
+        p=float(weights @ (fitted - scores)),
+        elpd_i=result.elpd_i * weights,
+    )
 
 
 def leave_one_out_pit(
-    expected: xr.DataArray, predicted: xr.DataArray, observed: Any, rng: np.random.Generator
+    expected: xr.DataArray,
+    predicted: xr.DataArray,
+    observed: Any,
+    rng: np.random.Generator,
+    weights: Any = None,
 ) -> xr.DataTree:
     """Where each `observed` value falls among the `predicted` ones, when its row is left out.
 
@@ -61,7 +85,7 @@ def leave_one_out_pit(
     expected = expected.transpose(*_SAMPLE_DIMS, ...)
     name = str(predicted.name or "y")
     predicted = expected.copy(data=predicted.transpose(*_SAMPLE_DIMS, ...).to_numpy())
-    log_weights, pareto_k = _smoothed_weights(expected, _relative_ess(expected))
+    log_weights, pareto_k = _smoothed_weights(expected, _relative_ess(expected, weights), weights)
     # Smoothing the tails keeps a PIT off 0 and 1, which ArviZ's test of uniformity needs. It would
     # also replace the uniform draw that breaks a tie, so it is for continuous responses only.
     is_continuous = bool((predicted % 1 != 0).any())
@@ -74,6 +98,16 @@ def leave_one_out_pit(
             random_state=rng,
             pareto_pit=is_continuous,
         )
+    if weights is not None:  # Only with every copy of each row are the PITs uniform.
+        rows = _copies(weights, rng)
+        pit, pareto_k = pit[rows], pareto_k[rows]
+        if not is_continuous:
+            chances = np.exp(log_weights)
+            below, tied = (
+                (chances * side).sum(_SAMPLE_DIMS).to_numpy()[rows]
+                for side in (predicted < observed, predicted == observed)
+            )
+            pit = pit.copy(data=below + rng.random(len(rows)) * tied)
     draws = expected.sizes["chain"] * expected.sizes["draw"]
     if not is_continuous:
         pit = pit.clip(0.5 / draws, 1 - 0.5 / draws)
@@ -87,19 +121,29 @@ def leave_one_out_pit(
     return xr.DataTree.from_dict({"loo_pit": values, "pareto_k": pareto_k.to_dataset(name=name)})
 
 
-def _relative_ess(expected: xr.DataArray) -> float:
+def _copies(weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each row as often as its weight says, in proportion if the total is tiny or huge."""
+    total = weights.sum()
+    ends = np.cumsum(weights) * (max(min(total, _MOST_COPIES), len(weights)) / total)
+    counts = np.diff(np.floor(ends + rng.random()), prepend=0).astype(int)
+    return np.repeat(np.arange(len(weights)), counts)
+
+
+def _relative_ess(expected: xr.DataArray, weights: Any) -> float:
     import arviz_stats  # noqa: F401  (it adds `.azstats` to arrays)
 
     draws = expected.sizes["chain"] * expected.sizes["draw"]
     if draws < _FEWEST_DRAWS:
         raise ValueError(f"Leave-one-out needs at least {_FEWEST_DRAWS} draws; idata has {draws}.")
+    expected = expected if weights is None else expected * weights
     total = expected.sum([dim for dim in expected.dims if dim not in _SAMPLE_DIMS])
     ess = float(total.azstats.ess(method="mean", relative=True))
     # Below the floor, ArviZ's tail would take in most of the draws.
     return float(np.clip(np.nan_to_num(ess, nan=1.0), 0.05, 1.0))
 
 
-def _smoothed_weights(expected: xr.DataArray, relative_ess: float) -> tuple[Any, Any]:
+def _smoothed_weights(expected: xr.DataArray, relative_ess: float, weights: Any) -> tuple[Any, Any]:
+    expected = expected if weights is None else expected * np.minimum(weights, 1.0)
     # ArviZ refuses a tail of equal values, as for a row that no parameter affects. A ramp far
     # below Monte Carlo error breaks the ties, and has the bounded tail that such a row deserves.
     ramp = np.linspace(0, 1e-9, expected.sizes["chain"] * expected.sizes["draw"])

@@ -23,6 +23,7 @@ from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import constant_value
 from bayesdrop._graph.model_graph import mask_outputs, to_graph, to_model
 from bayesdrop._graph.transforms import without_dropout
+from bayesdrop._graph.weighted import row_weights
 from bayesdrop._inference.flat import refuse_minibatches, term_expectations
 from bayesdrop._inference.interrupt import plain_interrupts
 from bayesdrop._inference.methods import METHODS
@@ -55,12 +56,13 @@ class Score(NamedTuple):
 def cross_validate(
     fit: Fit, model: pm.Model, name: str, folds: Sequence[Fold], groups: Any
 ) -> Score:
-    scores, doubtful = [], set()
+    scores, doubtful, weights = [], set(), row_weights(model[name])
     for fold in folds:
+        counts = 1.0 if weights is None else weights[fold.test]
         logp = fit(fold) / total_size_factor(model[name])
-        logp = logp.reshape(len(logp), len(fold.test), -1).sum(axis=2)
+        logp = logp.reshape(len(logp), len(fold.test), -1).sum(axis=2) / counts
         total = special.logsumexp(logp, axis=0)
-        scores.append(total - np.log(len(logp)))
+        scores.append(counts * (total - np.log(len(logp))))
         with np.errstate(invalid="ignore"):
             effective = np.exp(2 * total - special.logsumexp(2 * logp, axis=0))
         doubtful.update(fold.test[~(effective >= _FEWEST_EFFECTIVE_DRAWS)])

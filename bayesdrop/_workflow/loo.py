@@ -17,6 +17,7 @@ from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import current_value, shape_of, shapes_of
 from bayesdrop._graph.model_graph import resolve_model
 from bayesdrop._graph.transforms import without_dropout
+from bayesdrop._graph.weighted import row_weights
 from bayesdrop._inference.results import Seed, as_generator
 from bayesdrop._workflow.draws import generative_model, parameter_draws, posterior_of
 from bayesdrop._workflow.elpd import leave_one_out, leave_one_out_pit
@@ -76,8 +77,7 @@ def loo(idata: xr.DataTree, *, model: pm.Model | None = None, var_name: str | No
     >>> score.elpd_i.shape
     (4,)
     """
-    expected, test_stage = _likelihoods(idata, model, var_name)
-    return leave_one_out(expected, test_stage)
+    return leave_one_out(*_likelihoods(idata, model, var_name))
 
 
 def loo_pit(
@@ -138,7 +138,7 @@ def loo_pit(
     """
     rng, own = as_generator(random_seed), generative_model(model)
     name = scored_variable(own, var_name)
-    expected, _ = _likelihoods(idata, model, name)
+    expected, _, weights = _likelihoods(idata, model, name)
     observed = current_value(own.rvs_to_values[own[name]])
     if observed.shape != expected.shape[2:]:
         raise ValueError(
@@ -146,23 +146,29 @@ def loo_pit(
             "draws from `bd.predict` with the data instead."
         )
     drawn = predict(idata, model=own, var_names=[name], random_seed=rng).children
-    return leave_one_out_pit(expected, drawn["posterior_predictive"].dataset[name], observed, rng)
+    predicted = drawn["posterior_predictive"].dataset[name]
+    return leave_one_out_pit(expected, predicted, observed, rng, weights)
 
 
 def _likelihoods(
     idata: xr.DataTree, model: pm.Model | None, var_name: str | None
-) -> tuple[xr.DataArray, xr.DataArray]:
-    """For each draw and row, the log-likelihood that the fit used, and the one that predicts."""
+) -> tuple[xr.DataArray, xr.DataArray, np.ndarray | None]:
+    """For each draw and row, the log-likelihood that the fit used, and the one that predicts.
+
+    Both are those of one copy of a row. Last come the rows' weights, if they have any.
+    """
     given, posterior = resolve_model(model), posterior_of(idata)
     model = generative_model(given)
     name = scored_variable(model, var_name)
     check_scoring(idata, model, name)
     draws = parameter_draws(posterior, model)
     density = MaskedDensity(model)
-    test_stage = pointwise(draws, without_dropout(model), name)
+    weights = row_weights(model[name])
+    counts = 1.0 if weights is None else weights
+    test_stage = pointwise(draws, without_dropout(model), name) / counts
     score = test_stage / total_size_factor(model[name])
     if name not in (term.name for term in density.terms):
-        return test_stage, score
+        return test_stage, score, weights
 
     # A row is removed by the same factor that put it in.
     how, n_masks = _sampled_expectation(idata, given, name)
@@ -173,7 +179,7 @@ def _likelihoods(
             f"{fallback_reasons(density)} The leave-one-out weights use fixed Sobol masks.",
             ApproximationWarning,
         )
-    return pointwise(draws, averaged, name), score
+    return pointwise(draws, averaged, name) / counts, score, weights
 
 
 def total_size_factor(rv: Variable) -> float:

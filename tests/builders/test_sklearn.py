@@ -3,6 +3,8 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 from scipy import sparse
 from sklearn.datasets import load_iris
@@ -13,11 +15,18 @@ from sklearn.preprocessing import MaxAbsScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import bayesdrop as bd
+from bayesdrop.exceptions import DropoutWarning
 from bayesdrop.sklearn import BayesianDropoutClassifier, BayesianDropoutRegressor
-from tests.builders.data import draws_of, table
+from tests.builders.data import draws_of, frame, table
 
 
-@parametrize_with_checks([BayesianDropoutRegressor(), BayesianDropoutClassifier(rate=0.2)])
+@parametrize_with_checks(
+    [
+        BayesianDropoutRegressor(),
+        BayesianDropoutClassifier(),
+        BayesianDropoutRegressor(0.2, missing="center"),
+    ]
+)
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 
@@ -80,6 +89,51 @@ def test_the_classifier_chooses_a_rate_with_weights():
     plain = BayesianDropoutClassifier().fit(X[:60], y[:60])
     assert weighted.rate_ == plain.rate_selection_.rate
     np.testing.assert_allclose(weighted.coef_, plain.coef_)
+
+
+@pytest.mark.parametrize("hold", [pd.DataFrame, pl.from_pandas])
+def test_a_frame_is_read_as_glm_reads_it(hold):
+    data, y, _ = frame()
+    glm, estimator = bd.GLM(data, y, rate=0.3), BayesianDropoutRegressor(0.3).fit(hold(data), y)
+    assert list(estimator.coef_names_) == list(glm.fit(2).posterior["feature"])
+    assert list(estimator.feature_names_in_) == list(data)
+    assert estimator.n_features_in_ == 4
+    np.testing.assert_allclose(estimator.coef_, glm._conjugate.mean[1:])
+    expected = estimator.predict(hold(data))
+    np.testing.assert_array_equal(estimator.predict(hold(data.assign(z=1).iloc[:, ::-1])), expected)
+    with pytest.warns(UserWarning, match="does not have valid feature names"):
+        np.testing.assert_array_equal(estimator.predict(data.to_numpy()), expected)
+    with pytest.raises(ValueError, match=r"(?s)lacks.*'year'.*'pink'"):
+        estimator.predict(hold(data.drop(columns="year").assign(colour="pink")))
+
+
+def test_a_level_that_has_no_weight_is_no_level():
+    data, y, _ = frame("categorical")
+    weights = (data.colour != "red") * (1 + np.arange(60) % 3)
+    copies = np.repeat(np.arange(60), weights)
+    weighted = BayesianDropoutClassifier(0.3).fit(data, y, weights)
+    repeated = BayesianDropoutClassifier(0.3).fit(data.iloc[copies], y[copies])
+    assert "colour[red]" not in weighted.coef_names_
+    np.testing.assert_allclose(weighted.coef_, repeated.coef_, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["category", str])
+def test_a_frame_that_reads_as_numbers_is_those_numbers(dtype):
+    X, y, _ = table()
+    numbers = pd.DataFrame(np.round(X), columns=["a", "b", "c"])
+    held, plain = numbers.astype({"b": dtype}), BayesianDropoutRegressor(0.3).fit(numbers, y)
+    with pytest.warns(DropoutWarning, match=r"\['b'\].*taken as numbers"):
+        estimator = BayesianDropoutRegressor(0.3).fit(held, y)
+    np.testing.assert_allclose(estimator.predict(held), plain.predict(numbers))
+
+
+def test_a_frame_of_sparse_columns_stays_sparse():
+    X, y, _ = table()
+    data = pd.DataFrame(X * (X > 0), columns=["a", "b", "c"]).astype(pd.SparseDtype(float, 0.0))
+    estimator = BayesianDropoutRegressor(0.3).fit(data, y)
+    assert sparse.issparse(estimator._new_rows(data))
+    expected = BayesianDropoutRegressor(0.3).fit(X * (X > 0), y).predict(X * (X > 0))
+    np.testing.assert_allclose(estimator.predict(data[["c", "a", "b"]]), expected)
 
 
 def test_the_estimators_work_without_pymc():

@@ -6,8 +6,8 @@ Rows with equal hashes are equal, so it does not matter which of them takes whic
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import dask
@@ -16,8 +16,11 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
-from bayesdrop._builders.data.encoding import Encoding, Table
+from bayesdrop._builders.data.encoding import Encoding
+from bayesdrop._builders.data.survey import Survey
+from bayesdrop._builders.data.table import Table
 from bayesdrop._builders.data.values import is_dask
+from bayesdrop._builders.data.weights import kept_rows
 from bayesdrop._regression.rows import Matrix, Rows, stack
 from bayesdrop.exceptions import _warn
 
@@ -51,34 +54,37 @@ class Partitions(Rows):
 
 
 def open_partitions(
-    X: Any, given: dict[str, Any], encoding: Encoding | None
-) -> tuple[Encoding, Rows, dict[str, Any], pd.Index | None]:
-    """The encoding, learned unless given; the encoded rows; `given` in memory; and the index."""
+    X: Any, given: dict[str, Any], encoding: Encoding | None, missing: str
+) -> tuple[Encoding, Rows, dict[str, Any], pd.Index | None, NDArray | None]:
+    """As `reading._open` does for a table in memory."""
     is_frame = not hasattr(X, "chunks")
     X = X.to_frame() if is_frame and X.ndim == 1 else X
-    blocks = _blocks(X)
+    blocks: Any = _blocks(X)
     lazy = _paired_blocks(given, blocks)
     tasks = _tasks(blocks)
     apart = [name for name, own in lazy.items() if tasks.isdisjoint(_tasks(own))]
-    describe = dask.delayed(partial(_describe, encoding is None))
+    describe = dask.delayed(partial(_describe, encoding))
     described, parts = dask.compute(list(map(describe, blocks)), lazy, optimize_graph=False)
     filled = [(block, *found) for block, found in zip(blocks, described, strict=True) if found]
     if not filled:
         raise ValueError("X needs at least one row.")
-    kept, hashes, indexes, learned = zip(*filled, strict=True)
+    blocks, hashes, indexes, surveys = zip(*filled, strict=True)
     index = None if indexes[0] is None else indexes[0].append(list(indexes[1:]))
     if encoding and _named(tasks, _UNORDERED) and (index is None or not index.is_unique):
         _warn(
             "Dask may order the rows of X anew in each computation, and X has no unique index "
             "to tell which prediction is whose. Call X.persist() first, or set a unique index."
         )
-    if encoding is None:
-        encoding = _merge(learned)
-        dtypes = X.dtypes.items() if is_frame else []
-        encoding.warn_of_misread_numbers([str(name) for name, kind in dtypes if kind == "category"])
-    rows: Rows = Partitions(kept, list(map(len, hashes)))
-    rows = rows.apply(partial(_encode, encoding, apart), np.concatenate(hashes))
-    return encoding, rows, _joined(given, parts), index
+    rows: Rows = Partitions(blocks, list(map(len, hashes)))
+    given, first, sizes = _joined(given, parts), np.concatenate(hashes), rows.sizes
+    if (kept := kept_rows(given.get("weights"), rows.count)) is not None:
+        surveys = tuple(rows.map(partial(_survey_again, apart), first, kept))
+        sizes = [int(part.sum()) for part in np.split(kept, np.cumsum(sizes)[:-1])]
+        index = None if index is None else index[kept]
+    encoding = Survey.merge(surveys).conclude(missing)
+    encoded = rows.apply(partial(_encode, encoding, apart), first, kept).blocks
+    rows = Partitions(list(compress(encoded, sizes)), list(filter(None, sizes)))
+    return encoding, rows, given, index, kept
 
 
 def gather_together(given: dict[str, Any], blocks: Sequence[Any] | None) -> dict[str, Any]:
@@ -88,12 +94,12 @@ def gather_together(given: dict[str, Any], blocks: Sequence[Any] | None) -> dict
     return _joined(given, *dask.compute(_paired_blocks(given, blocks), optimize_graph=False))
 
 
-def sample_rows(X: Rows, columns: int) -> Matrix:
-    """All of them, or a fixed random sample if they are many."""
+def sample_rows(X: Rows, columns: int) -> tuple[Matrix, NDArray]:
+    """All of them, or a fixed random sample if they are many; and which they are."""
     size = min(_MOST_SAMPLED_ROWS, max(_MOST_SAMPLED_VALUES // columns, 1000), X.count)
     chosen = np.zeros(X.count, bool)
     chosen[np.random.default_rng(0).choice(X.count, size, replace=False)] = True
-    return stack(list(X.map(lambda block, rows: block[rows], chosen)))
+    return stack(list(X.map(lambda block, rows: block[rows], chosen))), chosen
 
 
 def _blocks(collection: Any) -> list[Any]:
@@ -152,11 +158,11 @@ def _join(parts: Sequence[Any]) -> Any:
     return (np.ma if any(map(np.ma.isMaskedArray, parts)) else np).concatenate(parts)
 
 
-def _describe(learn: bool, block: Any) -> tuple[NDArray, Any, Encoding | None] | None:
+def _describe(encoding: Encoding | None, block: Any) -> tuple[NDArray, Any, Survey] | None:
     table = Table(block)
     if not table.rows:
         return None
-    return _hashes(table), getattr(block, "index", None), Encoding.learn(table) if learn else None
+    return _hashes(table), getattr(block, "index", None), Survey(table, encoding)
 
 
 def _hashes(table: Table) -> NDArray:
@@ -172,20 +178,23 @@ def _hashes(table: Table) -> NDArray:
     return bits @ factors
 
 
-def _merge(parts: Sequence[Encoding]) -> Encoding:
-    levels = {
-        column: sorted({level for part in parts for level in part.levels.get(column, [])})
-        for column in parts[0].levels
-    }
-    return replace(parts[0], levels=levels)
+def _survey_again(apart: list[str], block: Any, first: NDArray, kept: NDArray) -> Survey:
+    return Survey(_restored(apart, block, first, kept))
 
 
-def _encode(encoding: Encoding, apart: list[str], block: Any, first: NDArray) -> Matrix:
-    """In the order of the hashes `first`; the arguments `apart` were not read in X's graph."""
+def _encode(encoding: Encoding, apart: list[str], block: Any, *rows: Any) -> Matrix:
+    return encoding.encode(_restored(apart, block, *rows))
+
+
+def _restored(apart: list[str], block: Any, first: NDArray, kept: NDArray | None) -> Table:
+    """The rows that are kept, in the order of the hashes `first`.
+
+    The arguments `apart` were not read in X's graph.
+    """
     table = Table(block)
     hashes = _hashes(table)
     if np.array_equal(hashes, first):
-        return encoding.encode(table)
+        return table.take(kept)
     if not np.array_equal(np.sort(hashes), np.sort(first)):
         raise ValueError(
             "A partition of X holds other rows or values than when it was first read. Call "
@@ -199,4 +208,4 @@ def _encode(encoding: Encoding, apart: list[str], block: Any, first: NDArray) ->
         )
     order = np.empty(len(first), int)
     order[np.argsort(first)] = np.argsort(hashes)
-    return encoding.encode(table)[order]
+    return table.take(order).take(kept)

@@ -1,20 +1,24 @@
 """Reading a user's X, and the arguments with a value for each of its rows, into blocks."""
 
 from dataclasses import replace
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from bayesdrop._builders.data.encoding import Encoding, Table
+from bayesdrop._builders.data.encoding import Encoding
 from bayesdrop._builders.data.factors import check_names, place_groups, split_factors, title
 from bayesdrop._builders.data.response import read_offset, read_response, read_trials
 from bayesdrop._builders.data.scales import check_columns
+from bayesdrop._builders.data.settings import PRIORS, read_prior_scale
+from bayesdrop._builders.data.survey import Survey
+from bayesdrop._builders.data.table import Table
 from bayesdrop._builders.data.values import as_vector, factorise, is_dask
+from bayesdrop._builders.data.weights import kept_rows, kept_values
 from bayesdrop._families.family import Family
 from bayesdrop._families.response import Response
+from bayesdrop._numerics.arguments import check_choice
 from bayesdrop._regression.blocks import Block, Factor, Features, Predictor
 from bayesdrop._regression.design import Design
 from bayesdrop._regression.rows import Rows
@@ -27,23 +31,48 @@ class Data(NamedTuple):
     predictor: Predictor
     response: Response
     labels: pd.Index | None = None  # the index of a Dask frame, whose rows have no fixed positions
+    kept: NDArray | None = None  # whether each row of X had weight, if some had none
+
+    @property
+    def positions(self) -> NDArray:
+        """Of its rows in X."""
+        return np.arange(len(self.response.y)) if self.kept is None else np.flatnonzero(self.kept)
 
 
 def read_training(
-    X: Any, y: Any, family: Family, center: Any = "median", prior_scale: Any = None, **by_row: Any
+    X: Any,
+    y: Any,
+    family: Family,
+    center: Any = "median",
+    prior_scale: Any = None,
+    *,
+    prior: str = "normal",
+    never_drop: Any = None,
+    missing: str = "raise",
+    **by_row: Any,
 ) -> Data:
-    """`by_row` may hold trials, offset and groups."""
+    """`X` may be a `Table` already. `by_row` may hold weights, trials, offset and groups."""
     factors = split_factors(by_row.pop("groups", None))
     by_row |= {title(name): labels for name, labels in factors.items()}
-    encoding, matrix, given, index = _open(X, {"y": y} | by_row, None)
+    encoding, matrix, whole, index, kept = _open(X, {"y": y} | by_row, None, missing)
     rows, lazy = (matrix.count, matrix) if is_dask(X) else (matrix.shape[0], None)
-    response = read_response(family, given, rows)
+    given, sampled = kept_values(whole, kept), None
+    response = read_response(family, given, rows, whole["y"])
     if lazy:
         from bayesdrop._builders.data.partitions import sample_rows
 
-        matrix = sample_rows(lazy, len(encoding.entries))
-    design = Design.build(matrix, encoding.by_name(center), encoding.entries, rows=lazy)
-    blocks: list[Block] = [feature_block(design, matrix, encoding.names, family, prior_scale)]
+        matrix, sampled = sample_rows(lazy, len(encoding.entries))
+    center = encoding.by_name(center)
+    features = Features(
+        design=Design.build(matrix, center, encoding.entries, response.weights, lazy, sampled),
+        labels=encoding.names,
+        scale=read_prior_scale(prior_scale) or (10.0 if family.conjugate else 2.5),
+        standardised=prior_scale is None,
+        never_drop=encoding.features_of(never_drop, "never_drop"),
+        prior=check_choice("prior", prior, PRIORS),
+    )
+    check_columns(features, matrix)
+    blocks: list[Block] = [features]
     check_names(
         list(factors), [blocks[0].shapes(), *(p.shapes() for p in family.parameters(response))]
     )
@@ -52,23 +81,7 @@ def read_training(
         blocks.append(Factor(name=name, labels=labels, values=places))
     if given.get("offset") is not None:
         blocks.append(Block(name="offset", values=response.offset))
-    return Data(encoding, Predictor(blocks), response, index)
-
-
-def feature_block(design: Design, X: Any, names: Any, family: Family, prior_scale: Any) -> Features:
-    """With the user's prior scale, or else the default. `X` holds the rows, or a sample."""
-    scale = read_prior_scale(prior_scale) or (10.0 if family.conjugate else 2.5)
-    features = Features(design=design, labels=names, scale=scale, standardised=prior_scale is None)
-    check_columns(features, X)
-    return features
-
-
-def read_prior_scale(prior_scale: Any) -> float | None:
-    if prior_scale is None:
-        return None
-    if not isinstance(prior_scale, Real) or not 0 < float(prior_scale) < np.inf:
-        raise ValueError(f"prior_scale must be None or a positive number, not {prior_scale!r}.")
-    return float(prior_scale)
+    return Data(encoding, Predictor(blocks), response, index, kept)
 
 
 def read_inputs(data: Data, X: Any, **given: Any) -> tuple[Predictor, NDArray | None, Any]:
@@ -76,7 +89,7 @@ def read_inputs(data: Data, X: Any, **given: Any) -> tuple[Predictor, NDArray | 
 
     Without `X` they are the training rows, with any arguments that are given replaced.
     """
-    (encoding, predictor, response, index), design = data, data.predictor.features.design
+    (encoding, predictor, response, index, kept), design = data, data.predictor.features.design
     built_with = {"groups" if isinstance(block, Factor) else block.name for block in predictor}
     built_with |= set() if response.trials is None else {"trials"}
     for name, values in given.items():
@@ -87,9 +100,9 @@ def read_inputs(data: Data, X: Any, **given: Any) -> tuple[Predictor, NDArray | 
     factors = split_factors(given.pop("groups", None), [f.name for f in predictor.factors])
     given |= {title(name): labels for name, labels in factors.items()}
     if X is None:
-        given = gather(given, design.rows)
+        given = kept_values(gather(given, design.rows), kept)
     else:
-        _, matrix, given, index = _open(X, given, encoding)
+        _, matrix, given, index, _ = _open(X, given, encoding)
         design = design.at(matrix if is_dask(X) else Rows.split(matrix))
     rows, blocks = design.shape[0], list(predictor.changed(0, design=design))
     for place, block in enumerate(blocks):
@@ -106,18 +119,18 @@ def read_inputs(data: Data, X: Any, **given: Any) -> tuple[Predictor, NDArray | 
 
 
 def _open(
-    X: Any, given: dict[str, Any], encoding: Encoding | None
-) -> tuple[Encoding, Any, dict[str, Any], pd.Index | None]:
-    """The encoding, learned unless given; X encoded; the arguments in memory; and the index."""
+    X: Any, given: dict[str, Any], encoding: Encoding | None, missing: str = "raise"
+) -> tuple[Encoding, Any, dict[str, Any], pd.Index | None, NDArray | None]:
+    """The encoding, learned unless given; X encoded; the arguments in memory; X's index; and which
+    rows are kept. Only the arguments still hold the rows of weight 0."""
     if is_dask(X):
         from bayesdrop._builders.data.partitions import open_partitions
 
-        return open_partitions(X, given, encoding)
-    table = Table(X)
-    if encoding is None:
-        encoding = Encoding.learn(table)
-        encoding.warn_of_misread_numbers([table.names[index] for index in table.categorical])
-    return encoding, encoding.encode(table), gather({"X": X} | given), None
+        return open_partitions(X, given, encoding, missing)
+    table, given = X if isinstance(X, Table) else Table(X), gather({"X": None} | given)
+    table = table.take(kept := kept_rows(given.get("weights"), table.rows))
+    encoding = Survey(table, encoding).conclude(missing)
+    return encoding, encoding.encode(table), given, None, kept
 
 
 def gather(given: dict[str, Any], rows: Rows | None = None) -> dict[str, Any]:

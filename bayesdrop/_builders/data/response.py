@@ -8,16 +8,18 @@ from numpy.typing import NDArray
 from bayesdrop._builders.data import values as column
 from bayesdrop._builders.data.scales import check_response
 from bayesdrop._builders.data.values import Label, as_counts, as_numbers, as_vector
-from bayesdrop._families.family import Family
+from bayesdrop._builders.data.weights import read_weights
+from bayesdrop._families.family import FAMILIES, Family
 from bayesdrop._families.response import Response
 
 
-def read_response(family: Family, given: dict[str, Any], rows: int) -> Response:
-    """From the arguments y, trials and offset."""
+def read_response(family: Family, given: dict[str, Any], rows: int, original: Any) -> Response:
+    """From y, weights, trials and offset. The `original` y may declare the order of its classes."""
     support, values, classes = family.support, as_vector(given["y"], "y", rows), None
     if support.classes:
-        y, classes = _read_classes(values, column.declared_order(given["y"]), family)
+        y, classes = _read_classes(values, column.declared_order(original), family)
     else:
+        _refuse_text(values, family)
         y = (as_counts if support.whole else as_numbers)(values, "y")
     if outside := np.sum(np.logical_not(support.contains(y))):
         raise ValueError(
@@ -29,11 +31,26 @@ def read_response(family: Family, given: dict[str, Any], rows: int) -> Response:
         raise ValueError(f"family={family.name!r} needs trials: one number, or one for each row.")
     if trials is not None and not family.takes_trials:
         raise ValueError(f"trials applies to family='binomial' only, not {family.name!r}.")
-    response = Response(
-        y, np.ones(rows), read_offset(offset, rows), read_trials(trials, rows), classes
-    )
+    weights = read_weights(given.get("weights"), rows)
+    response = Response(y, weights, read_offset(offset, rows), read_trials(trials, rows), classes)
     check_response(family, response)
     return response
+
+
+def _refuse_text(values: NDArray, family: Family) -> None:
+    if values.dtype.kind not in "OUST" or not isinstance(values[0], str | bytes):
+        return
+    labels = column.factorise(values, "y")[1]
+    fitting = [
+        repr(name) + " (given an ordered categorical)" * other.support.ordered
+        for name, other in FAMILIES.items()
+        if len(labels) in (other.support.classes or ())
+    ]
+    cure = f"For classes, use a GLM's family={' or '.join(fitting)}. " if fitting else ""
+    raise ValueError(
+        f"y must be real numbers for family={family.name!r}, but holds text: {len(labels):,} "
+        f"distinct labels, such as {labels[:5]}. {cure}If they stand for numbers, convert them."
+    )
 
 
 def _read_classes(

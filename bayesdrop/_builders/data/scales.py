@@ -30,7 +30,7 @@ def check_response(family: Family, response: Response) -> None:
     if family.link.in_units_of_y:
         target = (response.y - response.offset)[:, None]
         name = "y − offset" if response.offset.any() else "y"
-        _check(target, Design.build(target, None), "{}", [name], True)
+        _check(target, Design.build(target, None, weights=response.weights), "{}", [name], True)
 
 
 def _sample(X: Matrix) -> Matrix:

@@ -55,10 +55,14 @@ def complete(values: NDArray, name: str) -> NDArray:
 
 def refuse_missing(name: str, count: int) -> None:
     if count:
-        rows = "1 row" if count == 1 else f"{count} rows"
         raise ValueError(
-            f"{name} is missing or infinite in {rows}. Drop those rows or fill the values in."
+            f"{name} is missing or infinite in {rows_of(count)}. Drop those rows or fill the "
+            "values in."
         )
+
+
+def rows_of(count: int) -> str:
+    return "1 row" if count == 1 else f"{count} rows"
 
 
 def is_numeric(values: NDArray) -> bool:

@@ -1,0 +1,222 @@
+"""Looking over every column of a table, so that one message can name all that is wrong with it."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy import sparse
+
+from bayesdrop._builders.data.encoding import Encoding
+from bayesdrop._builders.data.table import Table
+from bayesdrop._builders.data.values import Label, as_numbers, factorise, is_numeric, match, rows_of
+from bayesdrop._numerics.arguments import check_choice
+from bayesdrop._regression.rows import Matrix
+from bayesdrop.exceptions import _warn
+
+MOST_LEVELS = 2000
+_MOST_LISTED = 200
+_FEWEST_MEASUREMENTS = 5
+_FEWEST_IDENTIFIERS, _IDENTIFIER_SHARE = 10, 0.8
+_WRITTEN_NUMBER = re.compile(r"\s*[-+−$€£]{0,2}[.,]?\d[\d.,' ]*([eE][-+]?\d+)?\s*[%€]?\s*")
+
+
+@dataclass
+class _Column:
+    """What one column holds. Findings add across blocks of rows."""
+
+    title: str
+    missing: int = 0
+    infinite: int = 0
+    levels: Counter[Label] = field(default_factory=Counter)  # in new rows, only the unseen ones
+    has_numbers: bool = False
+    declared: bool = False  # categorical
+    fault: str = ""
+
+    def __add__(self, other: "_Column") -> "_Column":
+        return _Column(
+            self.title,
+            self.missing + other.missing,
+            self.infinite + other.infinite,
+            self.levels + other.levels,
+            self.has_numbers or other.has_numbers,
+            self.declared or other.declared,
+            self.fault or other.fault,
+        )
+
+
+class Survey:
+    """Of training rows, or of new rows for a model with this `encoding`."""
+
+    def __init__(self, table: Table, encoding: Encoding | None = None) -> None:
+        self._encoding, self._rows = encoding, table.rows
+        self._names, self._named = encoding.columns if encoding else table.names, table.named
+        order = encoding.find_columns(table) if encoding else np.arange(len(table.names))
+        self._absent = [self._names[place] for place in np.flatnonzero(order < 0)]
+        levels, empty = (encoding.levels, set(encoding.empty)) if encoding else ({}, set())
+        self._columns: dict[int, _Column] = {}  # by place; a matrix's clean columns are left out
+        if table.matrix is not None and not levels:
+            missing, infinite = _count_gaps(table.matrix)
+            for place in np.flatnonzero((missing + infinite)[order] * (order >= 0)).tolist():
+                index = int(order[place])
+                self._columns[place] = _Column(table.title(index), missing[index], infinite[index])
+            return
+        for place, (name, index) in enumerate(zip(self._names, order.tolist(), strict=True)):
+            if index >= 0 and name not in empty:
+                self._columns[place] = self._look(table, index, levels.get(name))
+
+    def _look(self, table: Table, index: int, known: list[Label] | None) -> _Column:
+        values, title = table.column(index), table.title(index)
+        gaps = pd.isna(values)
+        found = _Column(title, int(gaps.sum()), declared=index in table.categorical)
+        if not len(values := values[~gaps] if found.missing else values):
+            return found
+        is_training = self._encoding is None
+        try:
+            if known:
+                codes, labels, places = match(values, known, title)
+                counts = zip(labels, np.bincount(codes).tolist(), places, strict=True)
+                found.levels.update({label: count for label, count, place in counts if place < 0})
+            elif is_numeric(values) and not (is_training and found.declared):
+                found.has_numbers, found.infinite = True, int(np.isinf(values.astype(float)).sum())
+            elif is_training:
+                found.levels.update(_levels(values, title, found.declared))
+            else:
+                as_numbers(values, title)
+        except ValueError as error:
+            found.fault = str(error)
+        return found
+
+    @staticmethod
+    def merge(parts: Sequence["Survey"]) -> "Survey":
+        """Of all the blocks of one table. It takes the place of the first."""
+        total, *others = parts
+        for other in others:
+            total._rows += other._rows
+            for place, column in other._columns.items():
+                own = total._columns.get(place)
+                total._columns[place] = column if own is None else own + column
+        return total
+
+    def conclude(self, missing: str = "raise") -> Encoding:
+        """Raise every fault at once, give the warnings, and return the encoding to read with."""
+        missing = self._encoding.missing if self._encoding else missing
+        fills = check_choice("missing", missing, ("raise", "center")) == "center"
+        if not self._encoding and not (self._rows and self._names):
+            shape = (self._rows, len(self._names))
+            raise ValueError(f"X needs at least one row and one column; its shape is {shape}.")
+        columns = {self._names[place]: self._columns[place] for place in sorted(self._columns)}
+        self._refuse(columns, fills)
+        if self._encoding:
+            if unseen := [_unseen(column) for column in columns.values() if column.levels]:
+                _warn(f"{' '.join(unseen)} Each such value takes its column's centre.")
+            return self._encoding
+        levels = {name: sorted(column.levels) for name, column in columns.items() if column.levels}
+        for name, column in ((name, columns[name]) for name in levels):
+            doubt = _misread(name, levels[name]) or _identifier(column, self._rows)
+            if doubt and not column.declared:
+                _warn(doubt)
+        if empty := [name for name, column in columns.items() if column.missing == self._rows]:
+            _warn(
+                f"X has no value at all in the columns {empty[:_MOST_LISTED]}. Nothing can be "
+                "learned of them, so predictions ignore them too."
+            )
+        return Encoding(self._names, levels, self._named, missing, empty)
+
+    def _refuse(self, columns: dict[str, _Column], fills: bool) -> None:
+        faults, cures = [], []
+        if self._absent:
+            faults.append(f"X lacks columns that the model was built on: {self._absent[:10]}.")
+        for name, column in columns.items():
+            if count := column.infinite + (0 if fills else column.missing):
+                what = "infinite" if fills else "missing or infinite"
+                faults.append(f"{column.title} is {what} in {rows_of(count)}.")
+                cures = ["Drop those rows or fill the values in."]
+            if fault := column.fault or ("" if self._encoding else _level_fault(name, column)):
+                faults.append(fault)
+            if self._encoding and column.levels and not fills:
+                known = self._encoding.levels[name][:5]
+                faults.append(f"{_unseen(column)} Recode them to its levels, such as {known}.")
+        if not fills and any(c.missing or (self._encoding and c.levels) for c in columns.values()):
+            cures.append(
+                "If the model is built with missing='center', a missing value or an unseen level "
+                "takes its column's centre, as a dropped feature does."
+            )
+        if len(faults) == 1:
+            raise ValueError(" ".join([*faults, *cures]))
+        if faults:
+            listed = [f"- {fault}" for fault in faults[:_MOST_LISTED]]
+            listed += [f"- And {len(faults) - _MOST_LISTED:,} more."] * (len(faults) > _MOST_LISTED)
+            lines = [f"X has {len(faults):,} faults:", *listed, " ".join(cures)]
+            raise ValueError("\n".join(lines).rstrip())
+
+
+def _count_gaps(X: Matrix) -> tuple[NDArray, NDArray]:
+    """How many values of each column are missing, and how many are infinite."""
+    values, none = X.data if sparse.issparse(X) else X, np.zeros(X.shape[1], int)
+    if np.isfinite(values).all():
+        return none, none
+    missing, infinite = (
+        np.bincount(X.indices[where], minlength=len(none)) if sparse.issparse(X) else where.sum(0)
+        for where in (np.isnan(values), np.isinf(values))
+    )
+    return missing, infinite
+
+
+def _levels(values: NDArray, title: str, declared: bool) -> list[Label]:
+    kind = pd.api.types.infer_dtype(values)
+    if not declared and kind not in ("string", "bytes") and not kind.startswith("mixed"):
+        raise ValueError(
+            f"{title} holds {kind} values. Convert it to numbers, such as days since a start "
+            "date, or to text if it is a category."
+        )
+    return factorise(values, title)[1]
+
+
+def _level_fault(name: str, column: _Column) -> str:
+    kinds = {isinstance(level, str) for level in column.levels}
+    if kinds and (len(kinds) > 1 or column.has_numbers):  # in different blocks of rows
+        return f"{column.title} mixes text and numbers. Convert it to one or the other."
+    if len(column.levels) <= MOST_LEVELS:
+        return ""
+    return (
+        f"{column.title} has {len(column.levels):,} levels; the limit is {MOST_LEVELS:,}. Drop it "
+        f"if it is an identifier, or pass it as groups. {_misread(name, sorted(column.levels))}"
+    ).rstrip()
+
+
+def _unseen(column: _Column) -> str:
+    return (
+        f"{column.title} has levels that the model was not built on: "
+        f"{sorted(column.levels, key=str)[:10]}, in {rows_of(column.levels.total())}."
+    )
+
+
+def _identifier(column: _Column, rows: int) -> str:
+    count, rows = len(column.levels), rows - column.missing
+    if count < max(_FEWEST_IDENTIFIERS, _IDENTIFIER_SHARE * rows):
+        return ""
+    return (
+        f"{column.title} has {count:,} levels in {rows:,} rows, such as {min(column.levels)!r}, so "
+        "it can say little of new rows. Drop it if it is an identifier, convert it to numbers if "
+        "it holds dates, or give it a categorical dtype if categories are meant."
+    )
+
+
+def _misread(column: str, levels: list[Label]) -> str:
+    """What to say of text that is mostly numbers. Digits alone are codes, such as postcodes."""
+    text = [level for level in levels if isinstance(level, str)]
+    others = [level for level in text if not _WRITTEN_NUMBER.fullmatch(level)]
+    numbers = len(text) - len(others)
+    if numbers < max(_FEWEST_MEASUREMENTS, 4 * len(others)) or all(map(str.isdigit, text)):
+        return ""
+    unread = others or [level for level in text if pd.isna(pd.to_numeric(level, errors="coerce"))]
+    cause = f"{unread[0]!r} is not a number" if unread else f"holds them as text, like {text[0]!r}"
+    return (
+        f"Column {column!r} of X looks like measurements, but {cause}, so each of its {len(text)} "
+        "values is a category. Convert it to numbers (see na_values= and decimal= of "
+        "pandas.read_csv), or to a categorical dtype if categories are meant."
+    )

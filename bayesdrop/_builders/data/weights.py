@@ -1,0 +1,46 @@
+"""Frequency weights. A row of weight 0 is removed before anything else is read from it."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bayesdrop._builders.data.values import as_array, as_numbers, as_vector, rows_of
+from bayesdrop._numerics.folds import Fold
+
+
+def read_weights(weights: Any, rows: int, name: str = "weights") -> NDArray:
+    """One for each row, from None, one number or a column."""
+    values = as_array(1.0 if weights is None else weights)
+    values = as_vector(values if values.ndim else np.full(rows, values), name, rows)
+    values = as_numbers(values, name)
+    if negative := int(np.sum(values < 0)):
+        raise ValueError(f"{name} counts rows, but is negative in {rows_of(negative)}.")
+    if rows and not values.any():
+        raise ValueError(f"{name} is zero in every row, which leaves nothing to fit.")
+    return values
+
+
+def kept_rows(weights: Any, rows: int) -> NDArray | None:
+    """Whether each row has weight; None if all do."""
+    kept = None if weights is None else read_weights(weights, rows) > 0
+    return None if kept is None or kept.all() else kept
+
+
+def kept_values(given: dict[str, Any], kept: NDArray | None) -> dict[str, Any]:
+    """The per-row arguments at the rows that are kept."""
+    if kept is None:
+        return given
+    by_row = {name: values for name, values in given.items() if as_array(values).ndim}
+    return given | {k: as_vector(v, k, len(kept), gaps=True)[kept] for k, v in by_row.items()}
+
+
+def kept_folds(folds: list[Fold], kept: NDArray | None) -> list[Fold]:
+    """Folds of all the rows, as folds of those that are kept."""
+    if kept is None:
+        return folds
+    places = np.cumsum(kept) - 1
+    folds = [Fold(*(places[rows[kept[rows]]] for rows in fold)) for fold in folds]
+    if not (folds := [fold for fold in folds if min(map(len, fold))]):
+        raise ValueError("No fold of `cv` has weight in both its train and its test rows.")
+    return folds
