@@ -13,6 +13,7 @@ nav:
   - checking.md
   - Builders and adapters:
       - glm.md
+      - data.md
       - groups.md
       - networks.md
       - sklearn.md
