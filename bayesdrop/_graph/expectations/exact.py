@@ -19,6 +19,7 @@ from bayesdrop._graph.density import DensityTerm
 from bayesdrop._graph.evaluation import NotApplicable, as_float, constant_value, shape_of
 from bayesdrop._graph.expectations.kernel_op import curve_mean
 from bayesdrop._graph.expectations.links import Symbolic
+from bayesdrop._graph.weighted import WeightedRV
 from bayesdrop._kernel.numba import Layout
 
 
@@ -28,7 +29,7 @@ class Likelihood(NamedTuple):
     family: Family
     predictor: Variable
     params: dict[str, Variable]
-    scaling: Any  # from `total_size`
+    scaling: Any  # from `total_size`, or each row's weight
 
 
 def recognise(term: DensityTerm, affine: AffineAnalysis) -> Likelihood:
@@ -37,6 +38,8 @@ def recognise(term: DensityTerm, affine: AffineAnalysis) -> Likelihood:
     rv, scaling = term.variable, 1
     if isinstance(rv.owner.op, MinibatchRandomVariable):
         rv, scaling = rv.owner.inputs[0], get_scaling(rv.owner.inputs[1:], term.value.shape)
+    if isinstance(rv.owner.op, WeightedRV):
+        rv, scaling = rv.owner.inputs
     op = rv.owner.op
     family = next(
         (f for f in FAMILIES.values() if f.read and f.distribution == getattr(op, "name", "")), None

@@ -36,6 +36,8 @@ def summed_logp(term: DensityTerm, affine: AffineAnalysis) -> Variable:
     family, predictor, params, scaling = recognise(term, affine)
     if not family.conjugate or term.data is None or np.prod(shape_of(params["sigma"])) != 1:
         raise NotApplicable("it is not a Normal with one σ and constant observations")
+    if getattr(scaling, "ndim", 0):
+        raise NotApplicable("its rows have weights")
     xp, y, sigma = Symbolic(affine), as_float(term.data), params["sigma"].ravel()[0]
     [curve] = family.expand(xp, y, sigma).curves
     residuals = as_float(affine.at_test_stage(predictor)) + curve.shift
