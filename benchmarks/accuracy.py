@@ -1,156 +1,313 @@
-"""Held-out accuracy of the defaults beside scikit-learn's self-tuning linear models.
+"""Held-out accuracy of the estimators beside L2, L1 and elastic net, all tuned by cross-validation.
 
-    python -m benchmarks.accuracy [PART ...]
+    python -m benchmarks.accuracy [PART ...] [--cache FOLDER]
 
-Every model is tuned on its training rows alone, and all meet the same splits.
+Every model is tuned on its training rows alone, and all meet the same splits. Each part prints the
+tables of docs/accuracy.md. With a cache, a second run fits only bayesdrop's side.
 """
 
 import argparse
+import warnings
+from collections import defaultdict
 from functools import partial
 
+import joblib
 import numpy as np
 from scipy import sparse
-from sklearn.decomposition import PCA
+from sklearn.base import clone
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.feature_extraction.text import CountVectorizer
-from sklearn.linear_model import BayesianRidge, LogisticRegressionCV, RidgeCV
-from sklearn.metrics import accuracy_score, log_loss, mean_squared_error
-from sklearn.model_selection import train_test_split
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, StandardScaler
+from sklearn.impute import IterativeImputer, SimpleImputer
+from sklearn.linear_model import LassoCV, RidgeCV
+from sklearn.metrics import log_loss, mean_squared_error
+from sklearn.model_selection import StratifiedKFold, train_test_split
+from sklearn.preprocessing import StandardScaler
 
 import bayesdrop as bd
 from bayesdrop.sklearn import BayesianDropoutClassifier, BayesianDropoutRegressor
 from benchmarks import accuracy_data as data
+from benchmarks import features, peers
+
+TABLE_SPLITS, TEXT_SPLITS, TRAINING_ROWS, MOST_TEST_ROWS = 10, 3, 200, 2000
+MISSING_SHARE = 0.3
+
+cached = joblib.Memory(None).cache
 
 
-def regressors(text):
-    # Counts of words are left unscaled and tables are standardised, as is usual for these peers.
-    prepare = FunctionTransformer(sparse.csr_array.toarray) if text else StandardScaler()
-    # A rotation onto the training rows' span changes no prediction, and spares BayesianRidge
-    # a words × words matrix.
-    rotate = PCA(svd_solver="full") if text else "passthrough"
-    return {
-        "dropout": BayesianDropoutRegressor(),
-        "RidgeCV": make_pipeline(prepare, RidgeCV(np.logspace(-4, 5, 50))),
-        "BayesianRidge": make_pipeline(prepare, rotate, BayesianRidge()),
-    }
+class Losses(defaultdict):
+    """For each model, its loss on each split."""
+
+    def __init__(self):
+        super().__init__(list)
+
+    def add(self, **losses):
+        for name, loss in losses.items():
+            self[name].append(loss)
+
+    def mean(self, name):
+        return np.mean(self[name])
+
+    def ratio(self, name, peer):
+        """Of the mean losses, with the standard error of the paired differences."""
+        gaps = np.subtract(self[name], self[peer]) / self.mean(peer)
+        return 1 + gaps.mean(), gaps.std(ddof=1) / np.sqrt(len(gaps))
 
 
-def classifiers(text):
-    # alpha is 1/C. This is half the step of its default grid.
-    peer = LogisticRegressionCV(
-        alphas=np.logspace(4, -4, 17), scoring="neg_log_loss", max_iter=2000
-    )
-    return {
-        "dropout": BayesianDropoutClassifier(),
-        "LogisticRegressionCV": peer if text else make_pipeline(StandardScaler(), peer),
-    }
+def row(*cells):
+    def text(cell):
+        if isinstance(cell, tuple):
+            return "{:.3f} ± {:.3f}".format(*cell)
+        return cell if isinstance(cell, str) else f"{cell:.3g}"
+
+    print("|", " | ".join(map(text, cells)), "|", flush=True)
 
 
-METRICS = {
-    "squared error": lambda model, X, y: mean_squared_error(y, model.predict(X)),
-    "log loss": lambda model, X, y: log_loss(y, model.predict_proba(X)),
-    "accuracy": lambda model, X, y: accuracy_score(y, model.predict(X)),
-}
+def averages(all_losses, pairs):
+    return [f"{np.mean([each.ratio(*pair)[0] for each in all_losses]):.3f}" for pair in pairs]
 
 
-def mean_and_error(values):
-    return np.mean(values), np.std(values, ddof=1) / np.sqrt(len(values))
-
-
-def compare(name, splits, models, metrics):
-    """Print a table row for each metric; a change is paired, and relative to the peer."""
-    scores, rates = {(metric, model): [] for metric in metrics for model in models}, []
-    for X, X_test, y, y_test in splits:
-        for label, model in models.items():
-            model.fit(X, y)
-            for metric in metrics:
-                scores[metric, label].append(METRICS[metric](model, X_test, y_test))
-        rates.append(models["dropout"].rate_)
-    for metric in metrics:
-        ours = np.array(scores[metric, "dropout"])
-        cells = [
-            name,
-            metric,
-            f"{np.median(rates):g}",
-            "{:.4g} ± {:.2g}".format(*mean_and_error(ours)),
-        ]
-        for peer in list(models)[1:]:
-            theirs = np.array(scores[metric, peer])
-            change = mean_and_error(100 * (ours - theirs) / theirs.mean())
-            cells += [f"{peer} {theirs.mean():.4g}", "{:+.1f}% ± {:.1f}".format(*change)]
-        print("|", " | ".join(cells), "|", flush=True)
-
-
-def splits_of(X, y, count, train_size, stratify):
+def table_splits(X, y, stratify, rows=TRAINING_ROWS, count=TABLE_SPLITS):
+    rows = min(rows, int(0.7 * len(y)))
+    sizes = {"train_size": rows, "test_size": min(len(y) - rows, MOST_TEST_ROWS)}
     for seed in range(count):
-        strata = y if stratify else None
-        yield train_test_split(X, y, train_size=train_size, random_state=seed, stratify=strata)
+        yield train_test_split(X, y, random_state=seed, stratify=y if stratify else None, **sizes)
 
 
-def bags_of_words(splits):
-    for train, test, y, y_test in splits:
-        words = CountVectorizer(binary=True, min_df=2, dtype=float).fit(train)
-        yield *(sparse.csr_array(words.transform(texts)) for texts in (train, test)), y, y_test
+def standardised(X, X_test):
+    scaler = StandardScaler().fit(X)
+    return scaler.transform(X), scaler.transform(X_test)
 
 
-def amazon(domain):
-    texts, stars = data.reviews(domain)
-    splits = bags_of_words(splits_of(texts, stars, 5, 0.5, stratify=False))
-    compare(domain, splits, regressors(text=True), ["squared error"])
-    splits = bags_of_words(splits_of(texts, stars > 3, 5, 0.5, stratify=True))
-    compare(domain, splits, classifiers(text=True), ["log loss"])
+def table_losses(splits, classes):
+    estimator = BayesianDropoutClassifier if classes else BayesianDropoutRegressor
+    loss, losses = log_loss if classes else mean_squared_error, Losses()
+    for X, X_test, y, y_test in splits:
+        Z, Z_test = standardised(X, X_test)
+        fit = cached(peers.logistic if classes else peers.linear)
+        theirs = {penalty: fit(Z, y, Z_test, penalty) for penalty in peers.L1_RATIOS}
+        theirs = {penalty: peer[0] if classes else peer for penalty, peer in theirs.items()}
+        theirs["picked"] = peers.picked(theirs.values())
+        losses.add(**{name: loss(y_test, peer.predictions) for name, peer in theirs.items()})
+        ours = {
+            "ours": estimator(),
+            "zero": estimator(rates=[0]),
+            "gain": estimator(calibrate=True),
+        }
+        for name, model in ours.items():
+            predict = model.fit(X, y).predict_proba if classes else model.fit(X, y).predict
+            losses.add(**{name: loss(y_test, predict(X_test))})
+        losses.add(drops=ours["ours"].rate_ > 0, sparse=ours["ours"].prior_ == "sparse")
+    return losses
 
 
-def athr():
-    splits = splits_of(*data.newsgroups(), 10, 0.5, stratify=True)
-    compare("AthR", splits, classifiers(text=True), ["accuracy", "log loss"])
+def tables(sources, classes):
+    row("table", *peers.L1_RATIOS, "ours", "÷ picked", "÷ rate 0", "with a gain", "drops", "sparse")
+    found, pairs = [], [("ours", "picked"), ("ours", "zero"), ("gain", "picked")]
+    for name, source in sources.items():
+        try:
+            found.append(each := table_losses(table_splits(*data.table(source), classes), classes))
+        except data.NoData as reason:
+            print(f"{name} skipped: {reason}")
+            continue
+        means = map(each.mean, [*peers.L1_RATIOS, "ours"])
+        ratios = [each.ratio(*pairs[0]), *averages([each], pairs[1:])]
+        row(name, *means, *ratios, sum(each["drops"]), sum(each["sparse"]))
+    row("**average**", "", "", "", "", *averages(found, pairs), "", "")
 
 
 def junk():
-    X, y = data.table("breast-cancer")
+    X, y = data.table(data.CLASSIFICATION_TABLES["breast cancer"])
     X = np.hstack([X, np.random.default_rng(0).normal(size=(len(X), 200))])
-    splits = splits_of(X, y, 20, 100, stratify=True)
-    compare("breast cancer, junk", splits, classifiers(text=False), ["log loss"])
+    each = table_losses(table_splits(X, y, True, rows=100, count=20), True)
+    row("100 rows, 200 junk columns", *peers.L1_RATIOS, "ours", "÷ picked", "÷ rate 0")
+    ratios = each.ratio("ours", "picked"), each.ratio("ours", "zero")
+    row("breast cancer", *map(each.mean, [*peers.L1_RATIOS, "ours"]), *ratios)
 
 
-def regression_tables():
-    for name in data.REGRESSION_TABLES:
-        splits = splits_of(*data.table(name), 20, 0.8, stratify=False)
-        compare(name, splits, regressors(text=False), ["squared error"])
+def text_splits(name):
+    """Counts of the words that are in two training texts or more."""
+    texts, y = data.newsgroups() if name == "AthR" else data.reviews(name)
+    y = y > (0 if name == "AthR" else 3)
+    for seed in range(TEXT_SPLITS):
+        *both, y_train, y_test = train_test_split(
+            texts, y, train_size=0.5, random_state=seed, stratify=y
+        )
+        if name == "AthR":
+            both = [part[:, both[0].sum(axis=0) >= 2] for part in both]
+        else:
+            both = map(CountVectorizer(min_df=2, dtype=float).fit(both[0]).transform, both)
+        yield *map(sparse.csr_array, both), y_train, y_test
 
 
-def classification_table(name):
-    splits = splits_of(*data.table(name), 20, 0.8, stratify=True)
-    compare(name, splits, classifiers(text=False), ["log loss"])
+def text_models(kind, counts, test_counts, y):
+    """By name, each model as a `Peer`."""
+    X, X_test = kind(counts, y, test_counts)
+    refolded = [
+        (*kind(counts[train], y[train], counts[test]), y[train], y[test])
+        for train, test in (peers.folds_for(counts, y, StratifiedKFold))
+        if kind is features.naive_bayes
+    ]
+    models = {}
+    for penalty in peers.L1_RATIOS:
+        fitted = cached(peers.logistic)(X, y, X_test, penalty, refolded)
+        models[penalty], models[f"{penalty}, gain"] = fitted
+    variants = {"ours": {}, "gain": {"calibrate": True}, "zero": {"calibrate": True, "rates": [0]}}
+    for name, settings in variants.items():
+        model = BayesianDropoutClassifier(**settings).fit(X, y)
+        again = clone(model).set_params(rates=[model.rate_], prior=model.prior_)
+        loss = peers.refolded_loss(partial(probabilities, again), refolded if settings else ())
+        loss = loss or -model.rate_selection_.table["elpd"][model.rate_] / len(y)
+        models[name] = peers.Peer(model.predict_proba(X_test), loss)
+    return models
+
+
+def probabilities(model, X, X_test, y):
+    return model.fit(X, y).predict_proba(X_test)
+
+
+def text():
+    row("set", "features", *peers.L1_RATIOS, "ours", "÷ best peer", "with a gain", "at rate 0")
+    choosing = {}
+    for name in (*data.DOMAINS, "AthR"):
+        by_kind, choosing[name] = defaultdict(Losses), Losses()
+        for *split, y_test in text_splits(name):
+            options = defaultdict(list)
+            for label, kind in features.KINDS.items():
+                for model, peer in text_models(kind, *split).items():
+                    by_kind[label].add(**{model: log_loss(y_test, peer.predictions)})
+                    side = "peer, gain" if model.endswith(", gain") else model
+                    options["peer" if model in peers.L1_RATIOS else side].append(peer)
+            for side, fitted in options.items():
+                choosing[name].add(**{side: log_loss(y_test, peers.picked(fitted).predictions)})
+        for label, each in by_kind.items():
+            means = [f"{each.mean(k):.3f}" for k in (*peers.L1_RATIOS, "ours", "gain", "zero")]
+            ratio = each.ratio("ours", min(peers.L1_RATIOS, key=each.mean))
+            row(name, label, *means[:4], ratio, *means[4:])
+    row(
+        "set", "peer", "peer with a gain", "ours with a gain", "÷ peer", "÷ with a gain", "÷ rate 0"
+    )
+    pairs = [("gain", "peer"), ("gain", "peer, gain"), ("gain", "zero")]
+    for name, each in choosing.items():
+        means = [f"{each.mean(side):.3f}" for side in ("peer", "peer, gain", "gain")]
+        row(name, *means, *(each.ratio(*pair) for pair in pairs))
+    row("**average**", "", "", "", *averages(choosing.values(), pairs))
+
+
+def covered(glm, X_test, y_test):
+    """The test rows' predictive means, and the share of them inside 90% intervals."""
+    drawn = glm.predict(glm.fit(500, chains=2, random_seed=0), X_test, random_seed=1).predictions
+    low, high = np.quantile(drawn["y"], [0.05, 0.95], axis=(0, 1))
+    return drawn["mu"].mean(("chain", "draw")), np.mean((low <= y_test) & (y_test <= high))
+
+
+def few_features():
+    row("true features", "mean", "ridge", "lasso", "ours", "÷ lasso", "÷ mean", "sparse", "cover")
+    for count, size in ((5, 2.0), (5, 1.0), (5, 0.5), (0, 0.0)):
+        each = Losses()
+        for seed in range(20):
+            rng = np.random.default_rng(seed)
+            X = rng.normal(size=(600, 2000))
+            y = X[:, :count] @ (size * rng.choice([-1, 1], count)) + rng.normal(size=600)
+            (X, X_test), (y, y_test) = np.split(X, [100]), np.split(y, [100])
+            glm = bd.GLM(X, y, progressbar=False)
+            ours, share = covered(glm, X_test, y_test)
+            means = {"mean": y.mean(), "ours": ours}
+            means["lasso"] = cached(fitted)(LassoCV(), X, y).predict(X_test)
+            means["ridge"] = RidgeCV(np.logspace(-2, 7, 50)).fit(X, y).predict(X_test)
+            each.add(**{k: np.sqrt(np.mean((y_test - v) ** 2)) for k, v in means.items()})
+            each.add(sparse=glm.prior == "sparse", cover=100 * share)
+        means = map(each.mean, ("mean", "ridge", "lasso", "ours"))
+        ratios = each.ratio("ours", "lasso"), each.ratio("ours", "mean")
+        label = f"{count} of size {size:g}" if count else "none"
+        row(label, *means, *ratios, sum(each["sparse"]), f"{each.mean('cover'):.1f}%")
+
+
+def fitted(model, X, y):
+    return model.fit(X, y)
+
+
+def imputing_peers(X, X_test, y):
+    predictions = {
+        "boosting": probabilities(HistGradientBoostingClassifier(**BOOSTING), X, X_test, y)
+    }
+    Z, Z_test = standardised(X, X_test)
+    for name, imputer in (("mean", SimpleImputer()), ("iterative", IterativeImputer(max_iter=3))):
+        filled, test = standardised(imputer.fit_transform(Z), imputer.transform(Z_test))
+        predictions[name] = peers.logistic(filled, y, test, "L2")[0].predictions
+    return predictions
+
+
+# Small trees, stopped early: the defaults overfit a few hundred rows badly.
+BOOSTING = {
+    "learning_rate": 0.05,
+    "max_depth": 3,
+    "min_samples_leaf": 10,
+    "max_iter": 400,
+    "early_stopping": True,
+    "validation_fraction": 0.2,
+    "random_state": 0,
+}
+
+
+def with_gaps(origins, rng, X):
+    """The indicators of one categorical column go missing together."""
+    return np.where((rng.random((len(X), origins[-1] + 1)) < MISSING_SHARE)[:, origins], np.nan, X)
+
+
+def missing():
+    pairs = [(name, "mean") for name in ("ours", "iterative", "boosting")]
+    row("table", *["mean imputation", "ours", "iterative", "boosting"] * 2)
+    found = {False: [], True: []}
+    for name, source in data.CLASSIFICATION_TABLES.items():
+        whole = data.table(source)
+        if whole[0].shape[1] > 60:  # IterativeImputer fits a regression for each column.
+            continue
+        cells = []
+        for both_sides, by_table in found.items():
+            by_table.append(each := Losses())
+            for seed, (X, X_test, y, y_test) in enumerate(table_splits(*whole, True, count=5)):
+                gaps = partial(with_gaps, data.origins(source), np.random.default_rng(seed))
+                X, X_test = gaps(X) if both_sides else X, gaps(X_test)
+                model = BayesianDropoutClassifier("cv" if both_sides else 0.3, missing="center")
+                ours = {"ours": probabilities(model, X, X_test, y)}
+                predictions = ours | cached(imputing_peers)(X, X_test, y)
+                each.add(**{k: log_loss(y_test, p) for k, p in predictions.items()})
+            cells += [f"{each.mean('mean'):.3f}", *averages([each], pairs)]
+        row(name, *cells)
+    row("**average**", *(cell for each in found.values() for cell in ["", *averages(each, pairs)]))
 
 
 def coverage():
-    for name in ("concrete", "wine-quality-red", "diabetes"):
-        inside = []
-        for X, X_test, y, y_test in splits_of(*data.table(name), 20, 0.8, stratify=False):
-            glm = bd.GLM(X, y)
-            drawn = glm.predict(glm.fit(chains=2, random_seed=0), X_test, random_seed=1)
-            low, high = np.quantile(drawn.predictions["y"], [0.05, 0.95], axis=(0, 1))
-            inside.append(100 * np.mean((low <= y_test) & (y_test <= high)))
-        print(
-            "| {} | 90% intervals cover | {:.1f}% ± {:.1f} |".format(name, *mean_and_error(inside))
-        )
+    for name, source in data.REGRESSION_TABLES.items():
+        shares = [
+            covered(bd.GLM(X, y, progressbar=False), X_test, y_test)[1]
+            for X, X_test, y, y_test in table_splits(*data.table(source), False)
+        ]
+        row(name, f"{100 * np.mean(shares):.1f}%")
 
 
 PARTS = {
-    **{domain: partial(amazon, domain) for domain in data.DOMAINS},
-    "athr": athr,
+    "text": text,
+    "classification": partial(tables, data.CLASSIFICATION_TABLES, True),
+    "regression": partial(tables, data.REGRESSION_TABLES, False),
     "junk": junk,
-    "regression-tables": regression_tables,
-    **{name: partial(classification_table, name) for name in data.CLASSIFICATION_TABLES},
+    "few-features": few_features,
+    "missing": missing,
     "coverage": coverage,
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", choices=PARTS, help="all of them by default")
-    for part in parser.parse_args().parts or PARTS:
+    parser.add_argument("--cache", help="a folder in which to keep the peers' results")
+    options = parser.parse_args()
+    cached = joblib.Memory(options.cache, verbose=0).cache
+    # The peers stop short at the weak end of their grids, which cross-validation rejects anyway.
+    warnings.simplefilter("ignore", ConvergenceWarning)
+    for part in options.parts or PARTS:
+        print(f"\n{part}")
         try:
             PARTS[part]()
         except data.NoData as reason:

@@ -8,12 +8,20 @@ Both sides get one BLAS thread: with more, LogisticRegression is several times s
 from functools import partial
 
 import numpy as np
-from sklearn.linear_model import BayesianRidge, LogisticRegression, Ridge, RidgeCV
+from sklearn.linear_model import (
+    BayesianRidge,
+    LogisticRegression,
+    LogisticRegressionCV,
+    Ridge,
+    RidgeCV,
+)
+from sklearn.model_selection import StratifiedKFold
 from threadpoolctl import threadpool_limits
 
 import bayesdrop as bd
 from bayesdrop.sklearn import BayesianDropoutClassifier
 from benchmarks.accuracy_data import NoData, newsgroups
+from benchmarks.kernel import logistic_data
 from benchmarks.timing import best_times, report
 
 
@@ -42,11 +50,33 @@ def classifier():
         )
 
 
+def search(name, X, y):
+    folds = list(StratifiedKFold(5, shuffle=True, random_state=0).split(X, y))
+    peer = LogisticRegressionCV(alphas=10, cv=folds, scoring="neg_log_loss")
+    fits = (partial(model.fit, X, y) for model in (BayesianDropoutClassifier(cv=folds), peer))
+    ours, theirs = best_times(*fits, rounds=3, repeat=1)
+    report(f"Classifier's search, {name} / LogisticRegressionCV", ours, theirs, "s", "≤ 2")
+
+
+def laplace():
+    X, y = logistic_data(300_000, 50)
+    ours, theirs = best_times(
+        lambda: bd.GLM(X, y, family="bernoulli", rate=0.3).fit(method="laplace"),
+        partial(LogisticRegression(solver="newton-cholesky").fit, X, y),
+        rounds=2,
+        repeat=1,
+    )
+    report("Laplace, logistic 300,000 × 50 / newton-cholesky", ours, theirs, "s", "≤ 10")
+
+
 def main():
     with threadpool_limits(1):
         normal_glm()
+        laplace()
+        search("5,000 × 50", *logistic_data(5000, 50))
         try:
             classifier()
+            search("AthR", *newsgroups())
         except NoData as reason:
             print(f"AthR skipped: {reason}")
 
