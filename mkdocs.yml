@@ -13,6 +13,7 @@ nav:
   - checking.md
   - Builders and adapters:
       - glm.md
+      - search.md
       - data.md
       - groups.md
       - networks.md

@@ -18,21 +18,20 @@ from sklearn.utils.validation import (
     validate_data,
 )
 
-from bayesdrop._builders.cross_validation import choose_rates
+from bayesdrop._builders.cross_validation import Choice, choose_rates
 from bayesdrop._builders.data.reading import gather, read_training
-from bayesdrop._builders.data.settings import prior_in_force, read_grid
+from bayesdrop._builders.data.settings import read_grid
 from bayesdrop._builders.data.survey import Survey
 from bayesdrop._builders.data.table import Table
 from bayesdrop._builders.data.values import is_numeric
 from bayesdrop._builders.data.weights import kept_folds, read_weights
 from bayesdrop._families.family import FAMILIES
 from bayesdrop._numerics.folds import read_folds
-from bayesdrop._regression.blocks import Predictor
+from bayesdrop._regression.averaging import averaged_log_odds, precision_at
 from bayesdrop._regression.conjugate import Conjugate
 from bayesdrop._regression.gaps import fill_gaps
 from bayesdrop._regression.mode import fit_mode
 from bayesdrop._regression.objective import LogPosterior
-from bayesdrop._regression.precision import Curvature, Tall
 from bayesdrop._regression.problem import Problem
 from bayesdrop._regression.rows import LARGEST_FACTOR
 from bayesdrop.exceptions import _warn
@@ -55,6 +54,7 @@ class _Estimator(BaseEstimator):
         never_drop: Any = None,
         prior: str = "auto",
         missing: str = "raise",
+        calibrate: bool = False,
     ) -> None:
         self.rate = rate
         self.prior_scale = prior_scale
@@ -65,6 +65,7 @@ class _Estimator(BaseEstimator):
         self.never_drop = never_drop
         self.prior = prior
         self.missing = missing
+        self.calibrate = calibrate
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -91,8 +92,10 @@ class _Estimator(BaseEstimator):
 
     def _pose(
         self, table: Table, y: NDArray, weights: NDArray, groups: Any, family: str
-    ) -> tuple[Problem, Predictor]:
+    ) -> tuple[Problem, Choice]:
         """The regression, and its predictor at the rate in force."""
+        if not isinstance(self.calibrate, bool | np.bool_):
+            raise ValueError(f"calibrate must be True or False, not {self.calibrate!r}.")
         grid = read_grid(self.rates, self.rate)
         given = {"prior": self.prior, "never_drop": self.never_drop, "missing": self.missing}
         data = read_training(
@@ -102,15 +105,16 @@ class _Estimator(BaseEstimator):
         if self.cv is not None:
             folds = kept_folds(read_folds(self.cv, len(y), y=y, groups=groups), data.kept)
         problem = Problem(FAMILIES[family], data.response, data.predictor.design())
-        predictor, chosen = choose_rates(
-            problem, data.predictor, [self.rate], folds, self.n_jobs, False, grid=grid
+        choice = choose_rates(
+            problem, data.predictor, [self.rate], folds, self.n_jobs, False, grid, self.calibrate
         )
-        self.rate_, self.prior_ = predictor.features.rate, prior_in_force(predictor.features)
-        self.rate_selection_ = next(iter(chosen.values()), None)
+        features = choice.predictor.features
+        self.rate_, self.prior_, self.gain_ = features.rate, features.prior, choice.gain
+        self.rate_selection_ = choice.selections.get(features.name)
         self.coef_names_ = np.array(data.encoding.names, dtype=object)
         self._encoding, self._center = data.encoding, problem.design.center
         self._entries = problem.design.entries
-        return problem, predictor
+        return problem, choice
 
     def _new_rows(self, X: Any) -> Any:
         """As a matrix of the features, with no gaps."""
@@ -153,18 +157,24 @@ class BayesianDropoutRegressor(RegressorMixin, _Estimator):
     never_drop : sequence of str or int, optional
         The columns of X that keep rate 0, by name or by position.
     prior : {"auto", "normal", "sparse"}
-        The kind of prior on the coefficients.
+        ``"sparse"`` suits few true features among many. ``"auto"`` is ``"normal"``, unless a
+        search with no `prior_scale` finds the sparse prior clearly better.
     missing : {"raise", "center"}
         With ``"center"``, a missing value or an unseen level takes its column's centre.
+    calibrate : bool
+        Whether to multiply the predictor, about the mean of y, by a gain that is fitted to
+        held-out rows. The search then scores folds, in place of leave-one-out.
 
     Attributes
     ----------
     coef_ : ndarray of shape (n_features,)
-        The posterior mean.
+        The posterior mean, times `gain_`.
     intercept_ : float
     coef_names_ : ndarray of shape (n_features,)
         The feature that each coefficient belongs to. A text or categorical column has one for
         each level, named ``column[level]``.
+    gain_ : float
+        1 without `calibrate`.
     prior_ : str
         ``"normal"`` or ``"sparse"``.
     rate_ : float
@@ -190,9 +200,9 @@ class BayesianDropoutRegressor(RegressorMixin, _Estimator):
     ) -> Self:
         """Fit the model. A row of weight k counts as k rows; `groups` go to the splitter `cv`."""
         table, y, weights, groups = self._training_rows(X, y, sample_weight, groups)
-        problem, predictor = self._pose(table, y.astype(float), weights, groups, "normal")
-        fit = Conjugate(problem, predictor)
-        self.coef_ = fit.mean[1:]
+        problem, choice = self._pose(table, y.astype(float), weights, groups, "normal")
+        fit = Conjugate(problem, choice.predictor)
+        self.coef_ = self.gain_ * fit.mean[1:]
         self.intercept_ = float(fit.mean[0] - problem.design.mean @ self.coef_)
         self._noise_variance = fit.calibrated_variance()
         self._variance = fit.precision.predictor_variance()
@@ -213,8 +223,9 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
     With two classes the expectation over masks is exact. With more, each row's predictors are
     taken as jointly normal over the masks, as no exact form is known.
 
-    Probabilities are averaged over the posterior for two classes and no more columns than rows.
-    Otherwise they are those of the mode, which predicts better than a wide Laplace Gaussian.
+    Probabilities are averaged over the posterior for two classes and no more columns than rows,
+    unless the search finds the mode better, as it is for separable classes. Otherwise they are
+    those of the mode, which predicts better than a wide Laplace Gaussian.
 
     Parameters
     ----------
@@ -234,22 +245,28 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
     never_drop : sequence of str or int, optional
         The columns of X that keep rate 0, by name or by position.
     prior : {"auto", "normal", "sparse"}
-        The kind of prior on the coefficients.
+        ``"sparse"`` suits few true features among many. ``"auto"`` is ``"normal"``, unless a
+        search with no `prior_scale` finds the sparse prior clearly better.
     missing : {"raise", "center"}
         With ``"center"``, a missing value or an unseen level takes its column's centre.
+    calibrate : bool
+        Whether to multiply the predictor by a gain that is fitted to held-out rows, since dropout
+        can leave it too flat or too steep. Probabilities are then those of the mode.
 
     Attributes
     ----------
     classes_ : ndarray of shape (n_classes,)
         Every class in ``y``. One whose rows all have weight 0 gets probability 0.
     coef_ : ndarray of shape (1, n_features), or (n_classes, n_features) for more than two
-        The posterior mode.
+        The posterior mode, times `gain_`.
     intercept_ : ndarray of shape (1,) or (n_classes,)
     expectation_ : str
         ``"exact"``, or ``"gaussian"`` where more than two classes need that approximation.
     coef_names_ : ndarray of shape (n_features,)
         The feature that each coefficient belongs to. A text or categorical column has one for
         each level, named ``column[level]``.
+    gain_ : float
+        1 without `calibrate`.
     prior_ : str
         ``"normal"`` or ``"sparse"``.
     rate_ : float
@@ -288,11 +305,11 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
                 f"{self.classes_[weighted[0]]}."
             )
         family = "bernoulli" if count == 2 else "categorical"
-        problem, predictor = self._pose(table, codes, weights, groups, family)
-        width = problem.design.shape[1]
+        problem, choice = self._pose(table, codes, weights, groups, family)
+        predictor, width = choice.predictor, problem.design.shape[1]
         density = LogPosterior(problem, predictor)
         mode = fit_mode(density)
-        theta, _ = density.likelihood.split(mode.point)
+        theta, _ = density.likelihood.split(self.gain_ * mode.point)
         self.coef_ = theta[1:].T.copy()
         self.intercept_ = theta[0] - self.coef_ @ problem.design.mean
         if count < len(self.classes_):
@@ -305,9 +322,9 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
             self.coef_[fitted], self.intercept_[fitted] = coef, intercept
         self.expectation_ = "gaussian" if count > 2 and predictor.rates.any() else "exact"
         self._variance = None
-        if count == 2 and width <= min(weights.sum(), LARGEST_FACTOR - 1):
-            curvature = Curvature(problem.design, np.maximum(mode.at.curvature[:, 0], 0.0))
-            self._variance = Tall(curvature, density.odds, density.prior_sd).predictor_variance()
+        is_narrow = count == 2 and width <= min(weights.sum(), LARGEST_FACTOR - 1)
+        if is_narrow and not self.calibrate and not choice.prefers_mode():
+            self._variance = precision_at(density, mode.at).predictor_variance()
         return self
 
     def decision_function(self, X: Any) -> NDArray:
@@ -315,8 +332,7 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
         X = self._new_rows(X)
         scores = X @ self.coef_.T + self.intercept_
         if self._variance is not None:
-            # MacKay's probit approximation to the mean of a logistic under a normal.
-            scores /= np.sqrt(1 + np.pi / 8 * self._variance(X))[:, None]
+            scores = averaged_log_odds(scores, self._variance(X)[:, None])
         return scores if len(self.classes_) > 2 else scores[:, 0]
 
     def predict_log_proba(self, X: Any) -> NDArray:

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from bayesdrop._builders import storage
 from bayesdrop._builders.data.reading import Data, read_inputs
-from bayesdrop._builders.data.settings import prior_in_force
 from bayesdrop._builders.data.values import Label
 from bayesdrop._builders.limits import check_rows
 from bayesdrop._builders.mark import check_mark
@@ -217,7 +216,7 @@ class Builder:
 
     def _likelihoods(self, idata: xr.DataTree) -> xr.Dataset:
         draws = self._draws(idata)
-        if prior_in_force(self._data.predictor.features) == "sparse":
+        if self._data.predictor.features.prior == "sparse":
             _warn(
                 "The sparse prior's scales were fitted to all the rows, including each one that is "
                 "left out, so leave-one-out flatters this model. Judge it on held-out rows.",

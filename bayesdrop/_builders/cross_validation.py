@@ -1,20 +1,22 @@
 """``rate="cv"`` and ``group_rate="cv"``: running the search, showing progress and tabulating it."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import joblib
-from rich.progress import Progress
+from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 
 from bayesdrop._builders.limits import check_classes
 from bayesdrop._kernel.laws import check_rate
 from bayesdrop._numerics.folds import Fold, group_folds, read_folds
 from bayesdrop._regression.blocks import Factor, Predictor
-from bayesdrop._regression.held_out import Folds, LeaveOneOut, stratified_folds
+from bayesdrop._regression.held_out import Folds, LeaveOneOut, Scored
 from bayesdrop._regression.problem import Problem
-from bayesdrop._regression.search import RATES, search
+from bayesdrop._regression.search import RATES, Path, Search, best, pick
+from bayesdrop._regression.splits import Split, stratified_splits
 from bayesdrop._workflow.rate_selection import RateSelection, compare_rates
 from bayesdrop.exceptions import ConvergenceWarning, _warn
 
@@ -58,6 +60,13 @@ def read_cv(cv: Any, y: Any, factors: list[Factor]) -> list[Fold] | None:
     return group_folds(groups)
 
 
+class Choice(NamedTuple):
+    predictor: Predictor
+    selections: dict[str, RateSelection]  # by block, the scores behind each "cv"
+    gain: float = 1.0
+    prefers_mode: Callable[[], bool] = lambda: False  # as in `Folds`, for two classes
+
+
 def choose_rates(
     problem: Problem,
     predictor: Predictor,
@@ -66,52 +75,95 @@ def choose_rates(
     n_jobs: int | None,
     progressbar: bool,
     grid: Sequence[float] = RATES,
-) -> tuple[Predictor, dict[str, RateSelection]]:
-    """The predictor with `rates` in its first blocks, and by block the scores behind each "cv".
-
-    Blocks are searched in turn, and each once more if another's choice has changed since.
-    """
+    calibrate: bool = False,
+) -> Choice:
+    """The predictor with `rates` in its first blocks, and with its kind of prior settled."""
     check_classes(problem)
-    names, searched = ["rate"] + ["group_rate"] * len(predictor.factors), []
+    names, grids = ["rate"] + ["group_rate"] * len(predictor.factors), {}
     for place, (name, rate) in enumerate(zip(names, rates, strict=True)):
         if not isinstance(rate, str):
             predictor = predictor.changed(place, rate=read_rate(rate, name))
         elif rate == "cv":
-            searched.append(place)
+            grids[place] = RATES if place else grid
         else:
             rule = "must be 'cv', or the probability of dropping, in [0, 1)"
             raise ValueError(f"`{name}` {rule}; got {rate!r}.")
-    if not searched:
-        return predictor, {}
-    selections, stale = {}, set(searched)
-    progress, started = Progress(transient=True), time.monotonic()
-    task = progress.add_task("Choosing the rate", total=len(RATES))
+    reported, is_sparse = list(grids), predictor.features.prior == "sparse"
+    if 0 not in grids and is_sparse:
+        grids = {0: [predictor.features.rate]} | grids
+    elif 0 not in grids:
+        predictor = predictor.changed(0, prior="normal")
+    if not grids and not calibrate:
+        return Choice(predictor, {})
+    if (is_sparse or calibrate) and max(
+        problem.response.weights.sum(), len(problem.response.y)
+    ) < 2:
+        raise ValueError(
+            "The sparse prior and the gain are fitted to held-out rows: 1 sample is too few."
+        )
     with ExitStack() as stack:
-        scorer: Any = LeaveOneOut(problem)
-        if folds or not problem.family.conjugate:
-            parallel = stack.enter_context(joblib.Parallel(n_jobs, prefer="threads"))
-            folds = folds or stratified_folds(problem.response.y)
-            scorer = Folds(problem, predictor, folds, parallel)
-        for place in (place for place in searched * 2 if place in stale):
-            own = RATES if place else grid
-            progress.reset(task, total=len(own))
-            tried, scores = [], []
-            for candidate, pointwise in search(scorer, predictor, place, own):
-                tried.append(candidate)
-                scores.append(pointwise)
-                progress.advance(task)
-                if progressbar and time.monotonic() - started > _QUIET_SECONDS:
-                    stack.enter_context(progress)
-                    progressbar = False
-            columns = {} if place else {"scale": [each.features.scale for each in tried]}
-            selection = compare_rates(own, scores, name=names[place], **columns)
-            old, predictor = predictor[place], tried[own.index(selection.rate)]
-            changed = (old.rate, old.scale) != (selection.rate, predictor[place].scale)
-            selections[old.name], stale = selection, (set(searched) if changed else stale) - {place}
-    if scorer.unconverged:
+        parallel = stack.enter_context(joblib.Parallel(n_jobs, prefer="threads"))
+
+        @cache
+        def in_folds() -> Folds:
+            splits = [Split.of(fold, problem.response.weights) for fold in folds or []]
+            splits = splits or stratified_splits(problem)
+            return Folds(problem, predictor, splits, parallel, calibrate)
+
+        is_closed = problem.family.conjugate and not (folds or calibrate)
+        scorers = [LeaveOneOut(problem) if is_closed else in_folds()]
+        search = Search(problem, scorers[0], in_folds, _teller(stack, progressbar))
+        chosen, paths = _in_turn(search, predictor, grids)
+        predictor = search.with_noise(chosen)
+    if unconverged := sum(s.unconverged for s in {*scorers, search.scorer}):
         _warn(
-            f"{scorer.unconverged} of the fits that chose the rate stopped short of their modes, "
+            f"{unconverged} of the fits that chose the rate stopped short of their modes, "
             "so the scores are approximate.",
             ConvergenceWarning,
         )
-    return predictor, selections
+    selections = {}
+    for place in reported:
+        path = paths[place]
+        columns: dict[str, Any] = {}
+        if not place:
+            columns["scale"] = [each.predictor.features.scale for each in path]
+            columns["expectation"] = [search.scorer.expectation] * len(path)
+            columns["chosen"] = [rate == predictor.features.rate for rate in grids[place]]
+        scores = [each.pointwise for each in path]
+        selections[predictor[place].name] = compare_rates(
+            grids[place], scores, name=names[place], counts=path[0].counts, **columns
+        )
+    return Choice(predictor, selections, chosen.gain, lambda: in_folds().prefers_mode(chosen))
+
+
+def _in_turn(
+    search: Search, predictor: Predictor, grids: dict[int, Sequence[float]]
+) -> tuple[Scored, dict[int, Path]]:
+    """Blocks are searched in turn, and each once more if another's choice has changed since."""
+    paths: dict[int, Path] = {}
+    chosen: Any = None if 0 in grids else search.scorer(predictor)
+    stale = set(grids)
+    for place in (place for place in [*grids] * 2 if place in stale):
+        if chosen is None:
+            paths[place] = search.priors(predictor, grids[place])
+        else:
+            paths[place] = search.path(chosen, place, grids[place])
+        chosen = best(paths[place]) if place else pick(paths[place])
+        old, predictor = predictor[place], chosen.predictor
+        changed = (old.rate, old.scale) != (predictor[place].rate, predictor[place].scale)
+        stale = (set(grids) if changed else stale) - {place}
+    return chosen, paths
+
+
+def _teller(stack: ExitStack, progressbar: bool) -> Callable[[str], None]:
+    """Says what the search is doing, once it has taken a while."""
+    progress = Progress(SpinnerColumn(), "{task.description}", TimeElapsedColumn(), transient=True)
+    task, started = progress.add_task("", total=None), time.monotonic()
+
+    def tell(what: str) -> None:
+        progress.update(task, description=what)
+        is_long = time.monotonic() - started > _QUIET_SECONDS
+        if progressbar and is_long and not progress.live.is_started:
+            stack.enter_context(progress)
+
+    return tell

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from bayesdrop._builders.base import Builder, by_chain
 from bayesdrop._builders.cross_validation import choose_rates, read_cv, read_group_rates
 from bayesdrop._builders.data.reading import read_training
-from bayesdrop._builders.data.settings import prior_in_force, read_grid
+from bayesdrop._builders.data.settings import read_grid
 from bayesdrop._builders.data.weights import kept_folds
 from bayesdrop._builders.limits import check_draws, check_rows
 from bayesdrop._builders.mark import ATTRIBUTE, make_mark
@@ -67,10 +67,12 @@ class GLM(Builder):
         The columns of X that keep rate 0, such as a treatment, by name or by position. A
         categorical column's name covers all its levels.
     prior : {"auto", "normal", "sparse"}
-        The kind of prior on ``w``.
+        ``"sparse"`` suits few true features among many: each ``w`` gets a prior sd of its own,
+        fitted under a heavy-tailed law. ``"auto"`` is ``"normal"``, unless a search with no
+        `prior_scale` finds the sparse prior clearly better.
     prior_scale : float, optional
         The prior sd of each ``w`` in the units of the data, times σ for the normal family. The
-        default is weakly informative and gives the same predictions in any units.
+        default is weakly informative and follows the scale of each column.
     center : "median", "mean", None or array
         The value that a dropped feature takes. None is zero.
     missing : {"raise", "center"}
@@ -159,7 +161,7 @@ class GLM(Builder):
         if data.kept is not None and _lists_rows(cv):
             cv = kept_folds(read_folds(cv, len(data.kept)), data.kept)
         folds = read_cv(cv, self._family.observed(data.response), data.predictor.factors)
-        predictor, self._selections = choose_rates(
+        predictor, self._selections, *_ = choose_rates(
             problem, data.predictor, by_block, folds, n_jobs, progressbar, grid=grid
         )
         self._data = data._replace(predictor=predictor)
@@ -167,7 +169,7 @@ class GLM(Builder):
     @property
     def prior(self) -> str:
         """The prior in force: ``"normal"`` or ``"sparse"``."""
-        return prior_in_force(self._data.predictor.features)
+        return self._data.predictor.features.prior
 
     @property
     def rate_selection(self) -> RateSelection | None:
@@ -398,9 +400,6 @@ class GLM(Builder):
             name: RateSelection(pd.DataFrame(table).set_index(next(iter(table))))
             for name, table in settings["selections"].items()
         }
-        for block in self._data.predictor:  # The search need not have taken the highest score.
-            if block.name in self._selections:
-                self._selections[block.name].rate = block.rate
 
 
 def _lists_rows(cv: Any) -> bool:

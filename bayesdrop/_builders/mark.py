@@ -14,7 +14,6 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from bayesdrop._builders.data.reading import Data
-from bayesdrop._builders.data.settings import prior_in_force
 from bayesdrop._regression.blocks import Features
 
 ATTRIBUTE = "builder_mark"
@@ -47,7 +46,7 @@ def _further_settings(features: Features, weights: NDArray) -> Iterator[tuple[st
     """Only those that are set, so that a model without them has the mark that it always had."""
     if features.never_drop:
         yield "never_drop", features.never_drop
-    if prior_in_force(features) != "normal":
+    if features.prior != "normal":
         yield "prior", features.prior
     if features.relative is not None:
         yield "relative", _rounded(weights @ np.log(features.relative))

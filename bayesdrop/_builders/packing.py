@@ -9,7 +9,6 @@ from scipy import sparse
 
 from bayesdrop._builders.data.encoding import Encoding
 from bayesdrop._builders.data.reading import Data
-from bayesdrop._builders.data.settings import prior_in_force
 from bayesdrop._families.response import Response
 from bayesdrop._regression.blocks import Block, Factor, Features, Predictor
 from bayesdrop._regression.design import Design
@@ -28,7 +27,7 @@ def pack(data: Data) -> tuple[dict[str, Any], dict[str, NDArray]]:
     settings: dict[str, Any] = {"features": asdict(data.encoding), "classes": response.classes}
     settings |= {"rate": features.rate, "scale": features.scale}
     settings |= {"prior_scale": None if features.standardised else features.scale}
-    settings |= {"prior": prior_in_force(features), "never_drop": features.never_drop}
+    settings |= {"prior": features.prior, "never_drop": features.never_drop}
     settings |= {"noise": None if features.noise is None else float(features.noise)}
     Z = features.design.matrix()
     arrays = {f"Z_{part}": getattr(Z, part) for part in _CSR} if sparse.issparse(Z) else {"Z": Z}

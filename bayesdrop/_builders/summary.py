@@ -3,7 +3,6 @@
 from html import escape
 
 from bayesdrop._builders.data.reading import Data
-from bayesdrop._builders.data.settings import prior_in_force
 from bayesdrop._families.family import Family
 from bayesdrop._regression.blocks import Block, Features
 from bayesdrop._workflow.rate_selection import RateSelection
@@ -54,7 +53,7 @@ def as_html(lines: Lines) -> str:
 
 
 def _prior(features: Features, family: Family, searched: bool) -> str:
-    words = prior_in_force(features)
+    words = features.prior
     if words == "normal" and (features.relative is not None or not features.standardised):
         words += ", in the columns' own units"
     words += f", with the scale {features.scale:.3g}{' σ' if family.conjugate else ''}"

@@ -1,6 +1,7 @@
 """Measurements: y ~ N(h, σ), with an inverse-gamma prior on σ²."""
 
 import math
+from functools import partial
 from typing import Any
 
 from bayesdrop._families.family import Curve, Expansion, Family, Parameter
@@ -45,4 +46,21 @@ FAMILY = Family(
     distribution="normal",
     read=lambda xp, mu, sigma: (mu, {"sigma": sigma}),
     conjugate=True,
+)
+
+
+class _StandardNoise(Family):
+    def __reduce__(self) -> Any:
+        return "STANDARD_NOISE"
+
+
+# The same with σ = 1, for fits that need it held still. Users cannot ask for it.
+STANDARD_NOISE = _StandardNoise(
+    FAMILY.name,
+    REAL,
+    IDENTITY,
+    log_density=lambda xp, y, h: -((y - h) ** 2) / 2,
+    draw=partial(FAMILY.draw, sigma=1.0),
+    observe=partial(FAMILY.observe, sigma=1.0),
+    expand=partial(FAMILY.expand, sigma=1.0),
 )

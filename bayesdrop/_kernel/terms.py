@@ -85,22 +85,29 @@ class Terms:
         return d_weights if self.mix is None else d_weights @ self.mix
 
     def variance(self, w: np.ndarray) -> np.ndarray:
-        """The variance of each row's predictor over the masks."""
-        scaled = self.odds * self.weights(w) ** 2
-        if isinstance(self.matrix, np.ndarray):
+        """The variance of each row's predictor over the masks.
+
+        If `w` has several columns, the result has all the rows for each of them in turn.
+        """
+        scaled = self.odds * self.weights(w).T ** 2
+        if w.ndim == 1 and isinstance(self.matrix, np.ndarray):
             return np.einsum("ij,ij,j->i", self.matrix, self.matrix, scaled)
-        return self._squared @ scaled
+        return (scaled @ self._squared().T).ravel()
 
     def variance_gradient(self, w: np.ndarray, row_weights: np.ndarray) -> np.ndarray:
         """The gradient of ``row_weights @ variance(w)``."""
-        if isinstance(self.matrix, np.ndarray):
+        if w.ndim == 1 and isinstance(self.matrix, np.ndarray):
             totals = np.einsum("ij,ij,i->j", self.matrix, self.matrix, row_weights)
         else:
-            totals = row_weights @ self._squared
-        return self.pull_back(2 * self.odds * self.weights(w) * totals)
+            totals = row_weights.reshape(*w.shape[1:], -1) @ self._squared()
+        return self.pull_back(2 * self.odds * self.weights(w).T * totals).T
+
+    def _squared(self) -> Matrix:
+        """A dense one is not kept, as it would be another copy of X."""
+        return self.matrix**2 if isinstance(self.matrix, np.ndarray) else self._sparse_squared
 
     @cached_property
-    def _squared(self) -> sparse.csr_array:
+    def _sparse_squared(self) -> sparse.csr_array:
         Z: sparse.csr_array = self.matrix
         return sparse.csr_array((Z.data**2, Z.indices, Z.indptr), shape=Z.shape)
 

@@ -85,6 +85,13 @@ def pool_scores(folds: Sequence[Fold], scores: Sequence[ArrayLike], groups: Any 
     return np.bincount(np.unique(np.asarray(groups)[tested], return_inverse=True)[1], by_row)
 
 
+def standard_error(scores: NDArray, counts: NDArray | None = None) -> NDArray:
+    """Of the sum along the last axis, where each score adds up `counts` equal rows."""
+    counts = np.ones(scores.shape[-1]) if counts is None else counts
+    mean = scores.sum(axis=-1, keepdims=True) / counts.sum()
+    return np.sqrt(np.sum((scores - counts * mean) ** 2 / counts, axis=-1))
+
+
 def _fold(pair: Any, n_rows: int, where: str) -> Fold:
     try:
         train, test = pair

@@ -65,7 +65,7 @@ class Features(Block):
     never_drop: tuple[int, ...] = ()  # the places of the columns that keep rate 0
     prior: str = "normal"  # or "sparse"; "auto" until a search has settled it
     relative: NDArray | None = None  # each column's multiple of `scale`, if they differ
-    noise: float | None = None  # the variance of predictions' noise, if folds had to measure it
+    noise: float | None = None  # the factor by which folds correct the leave-one-out variance
 
     @property
     def rates(self) -> NDArray:

@@ -82,7 +82,7 @@ class Conjugate:
 
     def calibrated_variance(self) -> float:
         """The σ² at which leave-one-out predictive variances match the squared residuals."""
-        return self._mean_square(1)
+        return self._mean_square(1) * (self._predictor.features.noise or 1.0)
 
     @cached_property
     def _loo_error(self) -> float:

@@ -15,6 +15,7 @@ from bayesdrop._regression.nested_laplace import draw_nested
 from bayesdrop._regression.objective import Likelihood, LogPosterior
 from bayesdrop._regression.precision import Curvature, Tall
 from bayesdrop._regression.problem import Problem
+from bayesdrop._regression.row_sample import RowSample, sample_size
 from bayesdrop._regression.wide import form_for
 
 MOST_FOR_EXACT_HESSIAN = 400  # Each parameter costs one more gradient.
@@ -23,6 +24,8 @@ _FEWEST_PARETO_DRAWS = 200
 _PILOT_DRAWS = 40
 _HOPELESS_SPREAD = 40.0  # nats, from the median log ratio to the largest
 _PARETO_WORK = 2e7  # draws × (rows + parameters)
+
+type Nearby = LogPosterior | RowSample  # the density within a few sds of its mode
 
 
 class Draws(NamedTuple):
@@ -72,13 +75,19 @@ def draw_laplace(
     likelihood = density.likelihood
     coupled = likelihood.drops or likelihood.outputs > 1 or len(density.own_curvature)
     rows_suffice = not coupled and mode.at.curvature.min() >= 0
+    nearby: Nearby = density
+    judge: Nearby = target or density
+    if size := len(mode.point) <= MOST_FOR_EXACT_HESSIAN and sample_size(density, mode.at):
+        judge = nearby = RowSample(density, mode.point, mode.at, size)
+        if target:
+            judge = RowSample(target, mode.point, target(mode.point), size)
     if len(mode.point) <= MOST_FOR_EXACT_HESSIAN and not rows_suffice:
-        points, log_q = _exact_normal(density, mode).draw(max(count, scored), rng)
-        hessian = "exact"
+        points, log_q = _exact_normal(density, nearby, mode).draw(max(count, scored), rng)
+        hessian = "sampled rows" if size else "exact"
     else:
         points, log_q = _draw_from_rows(density, mode, max(count, scored), rng)
         hessian = "exact" if rows_suffice else "row curvature"
-    log_ratios = _log_ratios(target or density, points[:scored], log_q[:scored])
+    log_ratios = _log_ratios(judge, points[:scored], log_q[:scored])
     return Draws(points if count == len(points) else points[:count].copy(), log_ratios, hessian)
 
 
@@ -99,7 +108,7 @@ def _draw_with_groups(
     return points[:count], ratios, {f.sd: sd for f, sd in zip(predictor.factors, sds, strict=True)}
 
 
-def _log_ratios(density: LogPosterior, points: NDArray, log_q: NDArray) -> NDArray:
+def _log_ratios(density: Nearby, points: NDArray, log_q: NDArray) -> NDArray:
     """Each costs a pass over the rows, so a hopeless case stops after the first few."""
     first, rest = np.split(points, [_PILOT_DRAWS])
     ratios = density.at_many(first, gradient=False).value - log_q[:_PILOT_DRAWS]
@@ -109,7 +118,7 @@ def _log_ratios(density: LogPosterior, points: NDArray, log_q: NDArray) -> NDArr
     return np.r_[ratios, density.at_many(rest, gradient=False).value - log_q[_PILOT_DRAWS:]]
 
 
-def _exact_normal(density: LogPosterior, mode: Mode) -> Normal:
+def _exact_normal(density: LogPosterior, nearby: Nearby, mode: Mode) -> Normal:
     """Differences the gradient along the axes that the rows' curvature makes standard."""
     outputs = density.likelihood.outputs
     axes = np.zeros((len(mode.point), len(mode.point)))
@@ -117,7 +126,7 @@ def _exact_normal(density: LogPosterior, mode: Mode) -> Normal:
     for k, curvature in enumerate(_curvatures(density, mode)):
         axes[k:size:outputs, k:size:outputs] = Tall(curvature, density.odds, density.prior_sd).root
     axes[size:, size:] = np.diag(density.own_curvature**-0.5)
-    normal, _, uphill = standardise(Normal(mode.point, axes), _curvature_along(density, mode, axes))
+    normal, _, uphill = standardise(Normal(mode.point, axes), _curvature_along(nearby, mode, axes))
     # A density that is not log-concave may have led the quick search to a saddle.
     return normal if uphill is None else laplace(lambda point: density(point)[:2], mode.point)
 
@@ -156,7 +165,7 @@ def _curvatures(density: LogPosterior, mode: Mode) -> list[Curvature]:
     return [Curvature(density.design, np.maximum(column, 0.0)) for column in mode.at.curvature.T]
 
 
-def _curvature_along(density: LogPosterior, mode: Mode, axes: NDArray) -> NDArray:
+def _curvature_along(density: Nearby, mode: Mode, axes: NDArray) -> NDArray:
     """Minus the Hessian between the columns of `axes`, from one pass over the rows."""
     gradients = density.at_many(mode.point + _DIFFERENCE_STEP * axes.T).gradient
     result = (mode.at.gradient - gradients) @ axes / _DIFFERENCE_STEP

@@ -22,6 +22,8 @@ from bayesdrop._regression.blocks import Predictor, Variables
 from bayesdrop._regression.problem import Problem
 from bayesdrop._regression.rows import Matrix
 
+_ROWS_STACKED = 2**15
+
 
 class Evaluation(NamedTuple):
     value: Any
@@ -60,18 +62,51 @@ class _Form:
         return expected_loglik(self.family, y, mu, params, terms, w, **how)
 
     def evaluate(self, points: NDArray, gradient: bool, block: Any, *rows: Any) -> Evaluation:
-        """Values and gradients at every point, and the curvature at the last."""
-        Z, weights = block[0], rows[-1]
-        values = np.empty(len(points))
+        """As `Likelihood.evaluate`, for one block."""
+        (Z, terms), weights = block, rows[-1]
+        by_point = np.broadcast_to(weights.T, (len(points), len(weights)))
+        simple = not self.parameters and not self.family.per_class
+        stacks = simple and (terms is None or self.gaussian)
+        step = max(_ROWS_STACKED // len(weights), 1) if stacks else 1
+        evaluate = self._stacked if stacks else self._single
+        values, curvatures, capped = np.empty(len(points)), [], 0
         gradients = np.empty(points.shape if gradient else 0)
         with np.errstate(all="ignore"):  # An optimiser backs away from what is not finite.
-            for index, point in enumerate(points):
-                found = self.expected(point, gradient, block, *rows)
-                values[index] = weights @ found.rows
+            for some in (slice(start, start + step) for start in range(0, len(points), step)):
+                found = evaluate(points[some], gradient, Z, terms, *rows[:-1], by_point[some])
+                values[some], capped = found.value, max(capped, found.capped)
                 if gradient:
-                    gradients[index] = self._gradient(point, found, Z, weights)
-            curvature = weights[:, None] * found.curvature.reshape(len(weights), -1)
-        return Evaluation(values, gradients, curvature, found.capped)
+                    gradients[some] = found.gradient
+                if weights.ndim > 1:
+                    curvatures.append(found.curvature)
+        curvature = np.concatenate(curvatures) if curvatures else found.curvature[-1]
+        return Evaluation(values, gradients, curvature, capped)
+
+    def _single(
+        self, points: NDArray, gradient: bool, Z: Any, terms: Any, *rows: Any
+    ) -> Evaluation:
+        [point], [weights] = points, rows[-1]
+        found = self.expected(point, gradient, (Z, terms), *rows[:-1], weights)
+        slope: Any = self._gradient(point, found, Z, weights) if gradient else None
+        curvature = weights[:, None] * found.curvature.reshape(1, len(weights), -1)
+        return Evaluation(weights @ found.rows, slope, curvature, found.capped)
+
+    def _stacked(
+        self, points: NDArray, gradient: bool, Z: Any, terms: Any, *rows: Any
+    ) -> Evaluation:
+        """Where only a mean and a variance matter, several points are one long set of rows."""
+        (y, offset, trials, weights), w = rows, points[:, 1:]
+        mu = w @ Z.T + ((points[:, 0] - w @ self.shift)[:, None] + offset)
+        params = {} if trials is None else {"trials": np.tile(trials, len(w))}
+        how = {"row_weights": weights.ravel(), "gaussian": True, "gradient": gradient}
+        y = np.tile(y, len(w))
+        found = expected_loglik(self.family, y, mu.ravel(), params, terms, w.T, **how)
+        values, d_mu, curvature = (weights * part.reshape(mu.shape) for part in found[:3])
+        slope: Any = None
+        if gradient:
+            total = d_mu.sum(axis=1, keepdims=True)
+            slope = np.hstack([total, d_mu @ Z - total * self.shift + found.d_w.T])
+        return Evaluation(values.sum(axis=1), slope, curvature[..., None], found.capped)
 
     def pointwise(self, points: NDArray, block: Any, *rows: Any) -> NDArray:
         with np.errstate(over="ignore", invalid="ignore"):
@@ -106,10 +141,17 @@ class Likelihood:
         self.drops = rates is not None and bool(rates.any())
         with_terms = partial(_with_terms, rates if self.drops else None, design.entries)
         self._blocks = design.rows.apply(with_terms)
-        self._by_row = response.y, response.offset, response.trials
+        self._by_row, self._rates = (response.y, response.offset, response.trials), rates
+
+    def of(self, problem: Problem) -> "Likelihood":
+        """The same for other rows."""
+        return Likelihood(problem, self._rates, self._form.gaussian)
 
     def evaluate(self, points: NDArray, weights: NDArray, gradient: bool = True) -> Evaluation:
-        """At several points in one pass over the rows; the curvature is the last point's."""
+        """At several points, in one pass over the rows.
+
+        If `weights` has a column for each point, each gets its curvature; otherwise only the last.
+        """
         block_sums = partial(self._form.evaluate, points, gradient)
         values: Any = 0.0
         gradients: Any = 0.0
@@ -118,7 +160,7 @@ class Likelihood:
             values, gradients = values + part.value, gradients + part.gradient
             curvatures.append(part.curvature)
             capped += part.capped
-        return Evaluation(values, gradients, np.concatenate(curvatures), capped)
+        return Evaluation(values, gradients, np.concatenate(curvatures, axis=-2), capped)
 
     def pointwise(self, points: NDArray) -> NDArray:
         """Unweighted, as (points, rows)."""
@@ -162,9 +204,31 @@ class LogPosterior:
     def at_many(self, points: NDArray, gradient: bool = True) -> Evaluation:
         found = self.likelihood.evaluate(points, self.weights, gradient)
         for index, point in enumerate(points):
-            deviation = point - self._prior_mean
-            pull = self._precision * deviation
-            found.value[index] -= pull @ deviation / 2
+            value, slope = self.log_prior(point)
+            found.value[index] += value
             if gradient:
-                found.gradient[index] -= pull
+                found.gradient[index] += slope
         return found
+
+    def log_prior(self, point: NDArray) -> tuple[float, NDArray]:
+        """And its gradient."""
+        deviation = self._prior_mean - point
+        pull = self._precision * deviation
+        return -(pull @ deviation) / 2, pull
+
+    def prior_sd_at(self, point: NDArray) -> NDArray:
+        """Of the normal prior that pulls on θ there as this one does."""
+        return self.prior_sd
+
+
+def evaluate_together(densities: Sequence[LogPosterior], points: NDArray) -> list[Evaluation]:
+    """Each at its own point, in one pass. They differ only in their rows' weights and priors."""
+    weights = np.array([density.weights for density in densities]).T
+    found = densities[0].likelihood.evaluate(points, weights)
+    priors = (density.log_prior(point) for density, point in zip(densities, points, strict=True))
+    return [
+        Evaluation(
+            found.value[k] + value, found.gradient[k] + slope, found.curvature[k], found.capped
+        )
+        for k, (value, slope) in enumerate(priors)
+    ]

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from bayesdrop._regression.blocks import Predictor
 from bayesdrop._regression.conjugate import Conjugate
-from bayesdrop._regression.mode import find_mode
+from bayesdrop._regression.mode import Start, find_mode
 from bayesdrop._regression.objective import Evaluation, Likelihood, LogPosterior
 from bayesdrop._regression.precision import Curvature
 from bayesdrop._regression.problem import GROUP_SD_SCALE, Problem
@@ -29,6 +29,7 @@ class PointFit(NamedTuple):
     point: NDArray
     scales: NDArray  # of the factors
     converged: bool
+    onward: Start = Start()
 
 
 def fit_point(
@@ -48,7 +49,7 @@ def fit_point(
             point, converged, size = fit.mean, True, (fit.rate / fit.shape) ** 0.5
         else:
             density = LogPosterior(problem, predictor, likelihood, weights)
-            point, at, converged = find_mode(density, _MODE_TOLERANCE, point)
+            point, at, converged, _ = find_mode(density, _MODE_TOLERANCE, point)
             size = problem.family.unit(problem.response)
         if not predictor.factors:
             return PointFit(point, scales, converged)

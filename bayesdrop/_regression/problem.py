@@ -41,6 +41,11 @@ class Problem:
     def intercept_mean(self) -> Any:
         return self.family.link.level(self.response)
 
+    @cached_property
+    def column_squares(self) -> NDArray:
+        """The diagonal of AᵀWA."""
+        return Curvature(self.design, self.response.weights).gram_diagonal
+
     def prior_sd(self, predictor: Predictor) -> NDArray:
         """Of θ; in the conjugate family, as multiples of σ.
 

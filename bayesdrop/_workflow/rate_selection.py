@@ -12,6 +12,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from bayesdrop._numerics.folds import standard_error
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
@@ -19,18 +21,21 @@ _TIE = 1e-6  # Scores this close, in nats, differ by rounding; the lowest rate t
 
 
 class RateSelection:
-    """Held-out scores of several dropout rates, and the best of them.
+    """Held-out scores of several dropout rates, and the one chosen.
 
     Returned by `bayesdrop.select_rate` and held in ``GLM.rate_selection``.
 
     Attributes
     ----------
     rate : float
-        The rate with the highest score.
+        The rate with the highest score. A `GLM` keeps rate 0 unless the best beats it by more than
+        noise: by one standard error, and by at least 2.
     table : pandas.DataFrame
         One row per rate. ``elpd`` is the held-out log density summed over the rows, and ``se``
         its standard error. ``elpd_diff`` is the difference from the best rate, and ``dse`` the
-        standard error of that difference, which is the one to judge a gap by.
+        standard error of that difference, which is the one to judge a gap by. A `GLM`'s
+        table also has the prior's best ``scale`` at each rate, the ``expectation`` that the fits
+        used, and which row was ``chosen``.
     group_rate : float
         From `bayesdrop.bambi.select_rate` only: the best rate for the group effects.
     group_rate_selection : RateSelection
@@ -42,7 +47,7 @@ class RateSelection:
 
     def __init__(self, table: pd.DataFrame) -> None:
         self.table = table
-        self.rate = float(table.index[_best(table["elpd"].to_numpy())])
+        self.rate = float(table.index[_best(table.get("chosen", table["elpd"]).to_numpy(float))])
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw each rate's score relative to the best, with the difference's standard error.
@@ -92,19 +97,26 @@ class RateSelection:
 
 
 def compare_rates(
-    rates: Sequence[float], pointwise: ArrayLike, *, name: str = "rate", **columns: Any
+    rates: Sequence[float],
+    pointwise: ArrayLike,
+    *,
+    name: str = "rate",
+    counts: np.ndarray | None = None,
+    **columns: Any,
 ) -> RateSelection:
-    """Tabulate `pointwise` held-out log densities, (rates, rows), with any further `columns`."""
+    """Tabulate `pointwise` held-out log densities, (rates, rows), with any further `columns`.
+
+    `counts` are the numbers of equal rows that each density adds up.
+    """
     scores = np.asarray(pointwise, dtype=float).reshape(len(rates), -1)
     order = np.argsort(rates)
     totals = scores.sum(axis=1)
     gaps = scores - scores[order[_best(totals[order])]]
-    root_n = np.sqrt(scores.shape[1])
     summary = {
         "elpd": totals,
-        "se": root_n * scores.std(axis=1),
+        "se": standard_error(scores, counts),
         "elpd_diff": gaps.sum(axis=1),
-        "dse": root_n * gaps.std(axis=1),
+        "dse": standard_error(gaps, counts),
     }
     table = pd.DataFrame(summary | columns, index=pd.Index(rates, dtype=float, name=name))
     return RateSelection(table.iloc[order])

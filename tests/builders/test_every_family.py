@@ -56,10 +56,10 @@ def data(family):
 @pytest.mark.parametrize("family", NAMES)
 def test_search_fit_predict_loo_and_save(family, tmp_path):
     X, y, arguments = data(family)
-    glm = bd.GLM(X, y, family=family, **arguments)
+    glm = bd.GLM(X, y, family=family, prior="normal", **arguments)
     idata = glm.fit(500, method="laplace", **QUICK)
     # The two differ by the noise of the folds, and by averaging over the posterior.
-    assert glm.loo(idata).elpd == pytest.approx(glm.rate_selection.table.elpd.max(), rel=0.03)
+    assert glm.loo(idata).elpd == pytest.approx(glm.rate_selection.table.elpd[glm.rate], rel=0.03)
     glm.save(tmp_path / "model.nc", idata)
     expected = glm.predict(idata, X, random_seed=0, **arguments)
     for other, draws in (bd.load(tmp_path / "model.nc"), (pickle.loads(pickle.dumps(glm)), idata)):

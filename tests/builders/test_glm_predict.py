@@ -181,12 +181,13 @@ def test_the_same_seed_gives_the_same_draws(normal):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_cross_validation_scores_agree_with_loo(family):
     X, y, arguments = table(family, rows=150)
-    glm = bd.GLM(X, y, family=family, **arguments)
+    glm = bd.GLM(X, y, family=family, prior="normal", **arguments)
     scores = glm.rate_selection.table
-    assert glm.rate == scores.elpd.idxmax() < 0.7
+    is_clear = -scores.elpd_diff[0] > max(2, scores.dse[0])
+    assert glm.rate == (scores.elpd.idxmax() if is_clear else 0) < 0.7
     assert {0, 0.02, 0.05} < set(scores.index)
     # The two differ by the noise of the folds, and by averaging over the posterior.
-    assert scores.elpd.max() == pytest.approx(glm.loo(fit(glm)).elpd, rel=0.03)
+    assert scores.elpd[glm.rate] == pytest.approx(glm.loo(fit(glm)).elpd, rel=0.03)
 
 
 @pytest.mark.parametrize("family", ["normal", "bernoulli"])
@@ -219,7 +220,7 @@ def test_a_long_search_shows_progress_and_an_interrupted_one_stops_it(monkeypatc
         def stop(self):
             events.append("stop")
 
-        def advance(self, task):
+        def update(self, task, **fields):
             if events:
                 raise KeyboardInterrupt
 

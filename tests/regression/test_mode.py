@@ -10,7 +10,7 @@ import bayesdrop as bd
 from bayesdrop._families.family import FAMILIES
 from bayesdrop._families.softmax import expected_log_softmax
 from bayesdrop._kernel.terms import Terms
-from bayesdrop._regression import laplace, mode, rows
+from bayesdrop._regression import laplace, mode, row_sample, rows
 from bayesdrop._regression.objective import LogPosterior
 from bayesdrop.exceptions import ConvergenceWarning
 from tests.builders.data import frame, table
@@ -69,6 +69,22 @@ def test_row_curvature_is_near_the_exact_hessian(family, monkeypatch):
     rough = laplace.draw_laplace(density, 4000, rng)
     assert (exact.hessian, rough.hessian) == ("exact", "row curvature")
     np.testing.assert_allclose(rough.points.std(axis=0), exact.points.std(axis=0), rtol=0.1)
+
+
+@pytest.mark.parametrize("family", ["bernoulli", "poisson"])
+def test_a_sample_of_rows_gives_the_hessian_and_the_ratios_of_all(family, monkeypatch):
+    X, y, arguments = table(family, rows=6000)
+    rare = np.isin(np.arange(6000), np.argsort(y)[:4])  # All agree, so its posterior is skewed.
+    density = density_of(np.column_stack([X, rare]), y, family, **arguments)
+    monkeypatch.setattr(laplace, "pareto_draws", lambda *sizes: 40)
+    exact = laplace.draw_laplace(density, 2000, np.random.default_rng(0))
+    monkeypatch.setattr(row_sample, "_FEWEST_ROWS", 1200)
+    monkeypatch.setattr(row_sample, "_ROWS_PER_PARAMETER", 0)
+    rough = laplace.draw_laplace(density, 2000, np.random.default_rng(0))
+    assert (exact.hessian, rough.hessian) == ("exact", "sampled rows")
+    # A mean of 1,200 rows errs by 3% of their sd, so a remainder this size moves an sd by 1.5%.
+    np.testing.assert_allclose(rough.points.std(axis=0), exact.points.std(axis=0), rtol=0.015)
+    assert np.std(rough.log_ratios - exact.log_ratios) < 0.1 + 0.1 * np.std(exact.log_ratios)
 
 
 def test_the_iterative_guide_reaches_the_same_mode(monkeypatch):

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from bayesdrop._kernel.laws import check_rate
-from bayesdrop._regression.blocks import Features
 from bayesdrop._regression.search import RATES
 from bayesdrop.exceptions import _warn
 
@@ -19,10 +18,6 @@ def read_prior_scale(prior_scale: Any) -> float | None:
     if not isinstance(prior_scale, Real) or not 0 < float(prior_scale) < np.inf:
         raise ValueError(f"prior_scale must be None or a positive number, not {prior_scale!r}.")
     return float(prior_scale)
-
-
-def prior_in_force(features: Features) -> str:
-    return "normal" if features.prior == "auto" else features.prior
 
 
 def read_grid(rates: Any, rate: Any) -> tuple[float, ...]:
