@@ -6,7 +6,6 @@ import numpy as np
 import pymc as pm
 from numpy.typing import NDArray
 from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from xarray import DataTree
 
 from bayesdrop._graph.average import best_expectations
@@ -21,6 +20,7 @@ from bayesdrop._numerics.laplace import LogDensity, laplace, search_mode
 from bayesdrop._numerics.normal import Normal
 from bayesdrop._numerics.pareto import PARETO_DRAWS, report_pareto_k
 from bayesdrop._numerics.regression_vb import regression_vb
+from bayesdrop._numerics.waiting import waiting
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
 # The most parameters for which a full covariance is the default, and the most that it may have.
@@ -39,10 +39,8 @@ def approximate(
     flat = FlatDensity(density, expectations)
     diagonal = is_diagonal(method, options.get("covariance"), flat.size)
     count = options.get("n_masks") or _default_count(flat)
-    columns = SpinnerColumn(), TextColumn(f"Fitting by {method}"), TimeElapsedColumn()
-    hidden = options.get("quiet") or not options["progressbar"]
-    with Progress(*columns, transient=True, disable=hidden) as progress:
-        progress.add_task(method)
+    flat.compile()
+    with waiting(f"Fitting by {method}"):
         normal = fit_normal(method, flat, count, diagonal, options)
         points, _ = normal.draw(chains * options["draws"], rng)
         attrs: dict[str, Any] = {"covariance": "diagonal" if diagonal else "full"}

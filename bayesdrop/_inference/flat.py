@@ -1,6 +1,6 @@
 """The dropout posterior as a compiled function of one unconstrained vector."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,13 +17,18 @@ from pytensor.graph import Variable
 from bayesdrop._graph.average import best_expectations, build_average, terms_using, with_logps
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import shape_of, substitute
+from bayesdrop._graph.expectations.kernel_op import CurveMean
 from bayesdrop._graph.expectations.rowwise.quadrature_op import Quadrature, pooled
 from bayesdrop._graph.expectations.sampled import Masks, SampledTerms
 from bayesdrop._numerics.laplace import LogDensity
+from bayesdrop._numerics.waiting import waiting
 from bayesdrop.exceptions import UnsupportedModelError
 
 # Elements in the largest array of one call, which keeps it in the processor's cache.
 _CHUNK_ELEMENTS = 2**17
+# Enough for the smallest rule to settle most posteriors, with an error that seldom sways a verdict.
+_QUICK_SLACK = 10
+_ZERO, _ONE = np.array(0.0), np.array(1.0)
 
 
 def term_expectations(density: MaskedDensity, expectation: str) -> dict[str, str]:
@@ -92,13 +97,18 @@ class FlatDensity:
     def estimates(self, vector: NDArray, masks: Masks) -> NDArray:
         """The value under each draw of the masks."""
         if not self.sampled and not self.by_quadrature:
-            # Here the gradient costs less than compiling a second function would.
-            return np.array([self._value_and_gradient([[]], vector)[0]])
+            return np.array([self.value(vector)])
         return np.concatenate([self._estimates(vector, *chunk) for chunk in self._chunks(masks)])
 
-    def compile(self, *, estimates: bool = False) -> None:
+    def value(self, vector: NDArray) -> float:
+        """Of a density that samples no masks."""
+        # The kernel skips a gradient that is scaled by 0, which saves a second compilation.
+        return float(self._gradient(vector, _ZERO)[0])
+
+    def compile(self, *, estimates: bool = False, quick_value: bool = False) -> None:
         """Compile now rather than on first use, which might be once in each process."""
         _ = self._gradient, estimates and (self.sampled or self.by_quadrature) and self._estimates
+        _ = quick_value and self.quick_value
 
     def _chunks(self, masks: Masks) -> Iterator[Masks]:
         size = self.affordable(_CHUNK_ELEMENTS)
@@ -106,9 +116,9 @@ class FlatDensity:
             yield [mask[start : start + size] for mask in masks]
 
     def _value_and_gradient(self, chunks: list[Masks], vector: NDArray) -> tuple[float, NDArray]:
-        value, gradient = self._gradient(vector, *chunks[0])
+        value, gradient = self._gradient(vector, _ONE, *chunks[0])
         for chunk in chunks[1:]:  # Counts are powers of two, so the chunks are equal.
-            more = self._gradient(vector, *chunk)
+            more = self._gradient(vector, _ONE, *chunk)
             value, gradient = value + more[0], gradient + more[1]
         return float(value) / len(chunks), gradient / len(chunks)
 
@@ -126,17 +136,25 @@ class FlatDensity:
     @cached_property
     def _gradient(self) -> Any:
         vector, logp = self._graph
-        mean = rewrite_pregrad(logp.mean())
-        return self._compiled([mean, pt.grad(mean, vector, disconnected_inputs="ignore")])
+        mean, scale = rewrite_pregrad(logp.mean()), pt.dscalar("scale")
+        scaled = scale * mean if CurveMean.calls_in([mean]) else mean
+        return self._compiled([mean, pt.grad(scaled, vector, disconnected_inputs="ignore")], scale)
 
     @cached_property
     def _estimates(self) -> Any:
-        return self._compiled(pt.atleast_1d(pooled(self._graph[1])))
+        return self._compiled(pt.atleast_1d(pooled(self._graph[1])[0]))
 
-    def _compiled(self, outputs: Any) -> Any:
-        masks = self.sampled.inputs if self.sampled else []
+    @cached_property
+    def quick_value(self) -> Callable[[NDArray], Sequence[NDArray]]:
+        """A function that gives the value by a looser quadrature, and its estimated error."""
+        return self._compiled(list(pooled(self._graph[1], _QUICK_SLACK)))
+
+    @waiting("Compiling the model")
+    def _compiled(self, outputs: Any, *scale: Variable) -> Any:
+        inputs = [self._graph[0], *scale, *(self.sampled.inputs if self.sampled else [])]
         with self._fixed:
-            function = pm.compile([self._graph[0], *masks], outputs, on_unused_input="ignore")
+            function = pm.compile(inputs, outputs, on_unused_input="ignore")
         function.trust_input = True
-        function(self.ravel(self.template), *self.draw_masks(np.random.default_rng(0), 1))
+        masks = self.draw_masks(np.random.default_rng(0), 1)
+        function(self.ravel(self.template), *[_ONE] * len(scale), *masks)
         return function

@@ -11,6 +11,7 @@ from xarray import DataTree
 from bayesdrop._compat.pymc import NO_DRAWS
 from bayesdrop._compat.pytensor import forget_ops
 from bayesdrop._graph.turns import own_turn
+from bayesdrop._numerics.waiting import waiting
 from bayesdrop.exceptions import ConvergenceWarning, _warn
 
 
@@ -38,7 +39,8 @@ def sample_interruptibly(model: pm.Model, options: dict[str, Any]) -> DataTree:
     if options["cores"] == 1 and (by_pymc or options.get("nuts_sampler") == "pymc"):
         options = options | {"callback": _ending_later_chains(options)}
     try:
-        idata = pm.sample(model=model, **options)
+        with waiting("Compiling the sampler", only_in="compile"):
+            idata = pm.sample(model=model, **options)
     except ValueError as error:
         if NO_DRAWS in str(error):
             raise KeyboardInterrupt from None

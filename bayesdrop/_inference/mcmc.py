@@ -21,6 +21,7 @@ from bayesdrop._inference.interrupt import sample_interruptibly
 from bayesdrop._inference.memory import check_memory
 from bayesdrop._inference.options import take
 from bayesdrop._inference.step import DropoutStep
+from bayesdrop._numerics.waiting import waiting
 from bayesdrop.exceptions import ConvergenceWarning, _warn
 
 _ERROR_POINTS = 16
@@ -61,7 +62,8 @@ def run_chains(model: AveragedModel, method: str, options: dict[str, Any]) -> Da
     draws = {name: np.concatenate(posterior[name].values) for name in free}
     checked = telling_draws(draws.values())
     points = _value_points(model, {name: values[checked] for name, values in draws.items()})
-    warn_if_capped(model, points)
+    with waiting("Checking the draws"):
+        warn_if_capped(model, points)
     if method == "nuts" and "monte_carlo" in model.expectations.values():
         chosen = points[:: max(1, len(points) // _ERROR_POINTS)]
         attrs["expectation_error"] = report_mask_error(model._replicates(chosen))
@@ -99,6 +101,7 @@ def _value_points(model: pm.Model, draws: Mapping[str, np.ndarray]) -> list[dict
     return [dict(zip(names, forward(*draw), strict=True)) for draw in zip(*stacked, strict=True)]
 
 
+@waiting("Checking convergence")
 def warn_if_unconverged(idata: DataTree, names: list[str]) -> None:
     """Warn of gross failures, which PyMC only logs, and under nutpie does not look for."""
     faults = []

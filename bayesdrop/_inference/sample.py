@@ -29,6 +29,7 @@ from bayesdrop._inference.options import check_expectation, check_options, warn_
 from bayesdrop._inference.results import Seed, as_generator, chain_count
 from bayesdrop._inference.split import is_worth_trying, run_split_hmc
 from bayesdrop._numerics.arguments import check_choice, check_count
+from bayesdrop._numerics.waiting import announcing, waiting
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
 _MOST_WORK_FOR_NUTS = 2**18
@@ -70,8 +71,8 @@ def sample(
     method : {"auto", "nuts", "step", "split_hmc", "laplace", "regression_vb", "advi"}
         NUTS, the step and split HMC draw from the posterior itself. The last three methods fit a
         normal to it, in unconstrained space. ``"auto"`` is usually NUTS. It is the step if some
-        term needs sampled masks, a large enumeration or quadrature, and split HMC if there are
-        many rows and the posterior is close to normal.
+        term needs sampled masks, a large enumeration or quadrature, and split HMC if the
+        model is large and the posterior is close to normal.
     expectation : {"auto", "exact", "gaussian", "enumerate", "monte_carlo"}
         How each density term is averaged over the masks, as in `average_masks`.
     covariance : {"full", "diagonal"}, optional
@@ -79,7 +80,7 @@ def sample(
     random_seed : int or numpy.random.Generator, optional
         Equal seeds give equal draws.
     progressbar : bool
-        Whether to show progress.
+        Whether to show progress, and to say what any long wait is for.
     **kwargs
         Every method takes ``var_names`` and ``quiet``, and all but split HMC take ``initvals``
         and ``n_masks``. NUTS and the step take ``cores``, ``target_accept``, ``max_treedepth``
@@ -134,23 +135,31 @@ def sample(
         "progressbar": progressbar,
     }
     model = resolve_model(model)
-    density = MaskedDensity(model, is_checked=True)
-    refuse_minibatches(density)
-    given = kwargs | {"tune": tune, "covariance": covariance}
-    while True:
-        try:
-            idata = _fit(density, method, expectation, given, common)
-            break
-        except InexactDrawsError as error:
-            name, why = error.args
-            if expectation != "auto":
-                raise refusal(expectation, name, why) from None
-            rule_out_exact(density, next(t for t in density.terms if t.name == name), why)
+    with announcing(bool(progressbar) and not kwargs.get("quiet")):
+        given = kwargs | {"tune": tune, "covariance": covariance}
+        idata = _fit_until_exact(model, method, expectation, given, common)
     mark = mark_of(model) | {"n_masks": int(kwargs.get("n_masks") or N_MASKS)}
     idata.posterior.attrs["model_mark"] = json.dumps(mark)
     if hasattr(model, "_builder_mark"):
         idata.posterior.attrs["builder_mark"] = model._builder_mark
     return idata
+
+
+def _fit_until_exact(
+    model: pm.Model, method: str, expectation: str, given: dict[str, Any], common: dict[str, Any]
+) -> DataTree:
+    with waiting("Analysing the model"):
+        density = MaskedDensity(model, is_checked=True)
+        refuse_minibatches(density)
+        term_expectations(density, expectation)  # The density keeps what this finds.
+    while True:
+        try:
+            return _fit(density, method, expectation, given, common)
+        except InexactDrawsError as error:
+            name, why = error.args
+            if expectation != "auto":
+                raise refusal(expectation, name, why) from None
+            rule_out_exact(density, next(t for t in density.terms if t.name == name), why)
 
 
 def _fit(

@@ -2,11 +2,12 @@
 
 import time
 from dataclasses import replace
-from functools import partial
 from math import prod
 from typing import Any, ClassVar
 
 import numpy as np
+import pymc as pm
+from pytensor.graph.traversal import ancestors
 from xarray import DataTree
 
 from bayesdrop._compat.pymc import Step
@@ -15,44 +16,72 @@ from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import shape_of
 from bayesdrop._graph.expectations.kernel_op import RowMeans
 from bayesdrop._graph.expectations.rowwise.quadrature_op import Quadrature
+from bayesdrop._graph.mask import node_names
 from bayesdrop._inference.flat import FlatDensity
 from bayesdrop._inference.mcmc import run_chains
 from bayesdrop._inference.memory import check_memory
 from bayesdrop._inference.surrogate import Surrogate, surrogate_density
 from bayesdrop._numerics.laplace import LogDensity, climb, search_mode
-from bayesdrop._numerics.normal import Normal
+from bayesdrop._numerics.normal import Normal, SinglePrecisionNormal
 from bayesdrop._numerics.split_hmc import (
-    GOOD_ACCEPTANCE,
     SplitHMC,
     State,
     acceptance,
     calibrate,
-    pilot,
+    fit_to_bulk,
+    passes_pilot,
 )
+from bayesdrop._numerics.waiting import waiting
 from bayesdrop.exceptions import UnsupportedModelError
 
 # "auto" tries it from this many dropout terms, given this many rows for each parameter.
 _FEWEST_TERMS, _ROWS_PER_PARAMETER = 50_000, 10
+# With fewer rows NUTS takes more steps, so it pays sooner.
+_FEWEST_WIDE_TERMS = 20_000
 _MOST_PARAMETERS = 2000
 _OTHER_STARTS = 3
 _TILT_ROUNDS, _TILT_PAIRS = 2, 3
-# Below this the surrogate is too poor, and the step, which can shorten its moves, does better.
+# Below this the surrogate is too poor, and NUTS or the step does better.
 _GUIDED_ACCEPTANCE = 0.7
 _DIVERGENCE = 1000.0
 
 
 def is_worth_trying(density: MaskedDensity, expectations: dict[str, str]) -> bool:
-    """Whether the kernel is what NUTS would wait for, and the rows promise a normal posterior."""
+    """Whether the kernel is what NUTS would wait for, and the posterior should be near normal.
+
+    Either the rows promise that, or normal priors do, which rule where the rows say little.
+    """
     if set(expectations.values()) != {"exact"} or density.model.discrete_value_vars:
         return False
+    size, rows, terms = _extent(density, expectations)
+    if size > _MOST_PARAMETERS:
+        return False
+    if size * _ROWS_PER_PARAMETER > rows:
+        return terms >= _FEWEST_WIDE_TERMS and _has_normal_priors(density)
+    return terms >= _FEWEST_TERMS or bool(terms_using(Quadrature, density, expectations))
+
+
+def _extent(density: MaskedDensity, expectations: dict[str, str]) -> tuple[int, int, int]:
+    """The number of parameters, and of the rows and dropout terms that need a kernel."""
     costly = terms_using(RowMeans, density, expectations)
     rows = [prod(shape_of(term.logp if term.value is None else term.value)) for term in costly]
     entries = [sum(np.count_nonzero(mask.rates) for mask in term.masks) for term in costly]
-    masks = {mask.name for mask in density.affine.masks.values()}
-    size = sum(prod(shape_of(rv)) for rv in density.model.free_RVs if rv.name not in masks)
-    is_tall = size <= min(_MOST_PARAMETERS, sum(rows) / _ROWS_PER_PARAMETER)
-    is_large = np.array(rows) @ np.array(entries) >= _FEWEST_TERMS
-    return is_tall and bool(is_large or terms_using(Quadrature, density, expectations))
+    size = sum(prod(shape_of(rv)) for rv in _parameters(density))
+    return size, sum(rows), int(np.array(rows) @ np.array(entries))
+
+
+def _parameters(density: MaskedDensity) -> list[Any]:
+    masks = node_names(density.model.free_RVs)
+    return [rv for rv in density.model.free_RVs if rv.name not in masks]
+
+
+def _has_normal_priors(density: MaskedDensity) -> bool:
+    """Whether all are normal and none is hierarchical, which could make a funnel."""
+    free = set(density.model.free_RVs)
+    return all(
+        isinstance(rv.owner.op, pm.Normal) and free.isdisjoint(ancestors(rv.owner.inputs))
+        for rv in _parameters(density)
+    )
 
 
 def run_split_hmc(
@@ -66,25 +95,28 @@ def run_split_hmc(
             f"method='split_hmc' needs at most {_MOST_PARAMETERS:,} parameters and an expectation "
             "that samples no masks. Use method='auto'."
         )
-    # Quadrature is too slow to steer by, so it only judges where each trajectory ends.
-    guide = surrogate_density(density, flat) if flat.by_quadrature else flat
-    flat.compile(estimates=True)
+    # Quadrature is too slow to steer by, and so is the kernel over the many steps of a wide model.
+    # Then they only judge where each trajectory ends.
+    size, rows, terms = _extent(density, expectations)
+    is_wide = size * _ROWS_PER_PARAMETER > rows and terms >= _FEWEST_WIDE_TERMS
+    guide = surrogate_density(density, flat) if flat.by_quadrature or is_wide else flat
+    flat.compile(quick_value=flat.by_quadrature)
     guide.compile()
     began, rng = time.perf_counter(), np.random.default_rng(options["random_seed"])
     surrogate = Surrogate(guide, flat, rng)
-    normal = _only_peak(surrogate, flat.start(None, rng), rng)
-    if normal is None:
+    peak = _only_peak(surrogate, flat.start(None, rng), rng)
+    if peak is None:
         if not insist:
             return None
         raise UnsupportedModelError(
             "method='split_hmc' needs one smooth peak, and the search from several starting "
             "points found none, or more than one. Use method='auto'."
         )
-    if guide is flat:
-        sampler, rate = calibrate(surrogate, normal, rng, most_steps=32 if insist else 4)
-        suits = rate >= GOOD_ACCEPTANCE
-    else:
-        sampler, suits = _guided(surrogate, normal, rng)
+    with waiting("Tuning split HMC"):
+        if guide is flat:
+            sampler, suits = _unguided(surrogate, peak, rng, most_steps=32 if insist else 4)
+        else:
+            sampler, suits = _guided(surrogate, peak, rng)
     if not suits and not insist:
         return None
     preparing = time.perf_counter() - began
@@ -94,20 +126,36 @@ def run_split_hmc(
     return idata
 
 
-def _guided(
-    surrogate: Surrogate, normal: Normal, rng: np.random.Generator
+def _unguided(
+    surrogate: Surrogate, peak: Normal, rng: np.random.Generator, most_steps: int
 ) -> tuple[SplitHMC, bool]:
-    """A sampler that steers by the surrogate, tilted to match the target about its peak."""
+    normal = SinglePrecisionNormal.of(fit_to_bulk(surrogate, peak, rng))
+    sampler = SplitHMC(surrogate, normal, judge=surrogate.target.value)
+    return calibrate(sampler, peak.mean, rng, most_steps)
+
+
+def _guided(surrogate: Surrogate, peak: Normal, rng: np.random.Generator) -> tuple[SplitHMC, bool]:
+    """A sampler that steers by the surrogate, tilted to match the target where the draws lie."""
+    normal, mode = fit_to_bulk(surrogate, peak, rng), peak.mean
     for _ in range(_TILT_ROUNDS):
-        z = rng.standard_normal((_TILT_PAIRS, len(normal.mean)))
-        points = [normal.at(each) for each in (*z, *-z)]
-        surrogate.fit_tilt(points, 1)
-        normal = Normal(climb(surrogate, normal), normal.factor)
-    sampler, rate = calibrate(surrogate, normal, rng, most_steps=16)
-    sampler = replace(sampler, judge=partial(surrogate.target.estimates, masks=[]))
-    return sampler, rate >= GOOD_ACCEPTANCE and pilot(sampler, rng) >= _GUIDED_ACCEPTANCE
+        z, before = rng.standard_normal((_TILT_PAIRS, len(mode))), surrogate.tilt
+        surrogate.fit_tilt(list(normal.at(np.r_[z, -z])), 1)
+        # A tilt moves a normal by its covariance times that tilt.
+        moved = normal.at(normal.standard_gradient(surrogate.tilt - before))
+        normal, mode = Normal(moved, normal.factor), mode + moved - normal.mean
+    # Where the tilt has moved it far, the curvature is another.
+    if np.abs(peak.difference(Normal(mode, peak.factor))).max() > 1:
+        normal = fit_to_bulk(surrogate, normal, rng)
+    # Two steps cost little beside the judge, and save rejections.
+    sampler = SplitHMC(surrogate, SinglePrecisionNormal.of(normal), steps=2)
+    sampler, suits = calibrate(sampler, mode, rng, most_steps=16)
+    flat = surrogate.target
+    estimate = flat.quick_value if flat.by_quadrature else None
+    sampler = replace(sampler, judge=flat.value, estimate=estimate)
+    return sampler, suits and passes_pilot(sampler, rng, _GUIDED_ACCEPTANCE)
 
 
+@waiting("Searching for the mode")
 def _only_peak(
     log_density: LogDensity, start: np.ndarray, rng: np.random.Generator
 ) -> Normal | None:
@@ -154,4 +202,4 @@ class _SplitStep(Step):
             "lp": self._state.value,
             "n_steps": self._sampler.steps,
         }
-        return point | self._flat.unravel(self._sampler.normal.at(self._state.z)), [stats]
+        return point | self._flat.unravel(self._state.point), [stats]

@@ -74,11 +74,13 @@ class Surrogate:
         chosen = np.array(points[:: max(1, len(points) // _TILT_POINTS)])
         count = self.target.affordable(_MOST_MASK_ELEMENTS, BATCHES * count)
         values, gradients = map(np.array, zip(*map(self._untilted, chosen), strict=True))
-        own = [self.target.under(self.target.draw_masks(self._rng, count))(x)[1] for x in chosen]
-        slope = np.mean(own - gradients, axis=0)
-        # Values can be compared only under the same masks.
-        masks = self.target.draw_masks(self._rng, count)
-        found = np.diff([self.target.estimates(x, masks).mean() for x in chosen] - values)
+        own = [self.target.under(self.target.draw_masks(self._rng, count))(x) for x in chosen]
+        levels, slopes = map(np.array, zip(*own, strict=True))
+        slope = np.mean(slopes - gradients, axis=0)
+        if self.target.sampled:  # Values can be compared only under the same masks.
+            masks = self.target.draw_masks(self._rng, count)
+            levels = np.array([self.target.estimates(x, masks).mean() for x in chosen])
+        found = np.diff(levels - values)
         promised = np.diff(chosen @ slope)
         if np.isfinite(found @ promised) and promised.any():
             self.tilt = slope * np.clip(found @ promised / (promised @ promised), 0, 1)

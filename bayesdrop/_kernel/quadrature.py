@@ -21,12 +21,14 @@ from bayesdrop._kernel.numba import Layout
 from bayesdrop._kernel.rules import (
     LEVELS,
     MOST_HERMITE,
+    TOLERANCE,
     Rule,
     change_along,
     crossed,
     integrate,
     least_width,
 )
+from bayesdrop._numerics.waiting import waiting
 
 # (rows, each predictor's values) -> g. The values have one axis for the rows, then one for each
 # predictor, and broadcast together.
@@ -48,7 +50,9 @@ class Predictor:
 
     def hermite_means(self, least: NDArray, count: int) -> tuple[NDArray, NDArray]:
         arguments = self.rows, self.variance[self.rows], least, root_factorials(count)
-        scale, means = _compiled("cumulants").hermite_means(*self._with_series(count), *arguments)
+        scale, means = _compiled("cumulants", "hermite_means")(
+            *self._with_series(count), *arguments
+        )
         return scale, means.T
 
     def hermite_slopes(self, scale: NDArray, means: NDArray, d_means: NDArray, weights: Any) -> Any:
@@ -60,18 +64,18 @@ class Predictor:
             [np.einsum("nr,nr->r", d_series[k:], series[: count - k]) for k in range(count)]
         )
         arguments = *self._with_series(count), self.rows, scale, d_b * weights
-        d_w = _compiled("cumulants").pull_back(*arguments) / (1 - self.layout.rates)
+        d_w = _compiled("cumulants", "pull_back")(*arguments) / (1 - self.layout.rates)
         return Slopes(d_b[1] / scale, d_b[2] / (2 * scale**2), d_w)
 
     def bounds(self) -> tuple[NDArray, NDArray]:
-        found = _compiled("characteristic").bounds(self._matrix(), self.rows)
+        found = _compiled("characteristic", "bounds")(self._matrix(), self.rows)
         variance = self.variance[self.rows]
         return np.where(variance[:, None] > 0, np.inf, found[:, :2]), found[:, 2] + variance
 
     def transform(self, tilt: Any, spacing: Any, origin: Any, count: int) -> tuple[Any, Any]:
         variance, phi = self.variance[self.rows], np.empty((len(tilt), count), complex)
         arguments = self.rows, tilt, spacing, origin - variance * tilt, phi, np.empty(0)
-        log_mean = _compiled("characteristic").sweep(self._matrix(), *arguments)
+        log_mean = _compiled("characteristic", "sweep")(self._matrix(), *arguments)
         if variance.any():
             phi *= np.exp(-variance[:, None] * np.outer(spacing, np.arange(count)) ** 2 / 2)
         return phi, log_mean + variance * tilt**2 / 2
@@ -82,7 +86,7 @@ class Predictor:
         slopes, d_jumps = d_log * s, np.zeros(len(self.w))
         if len(d_jumps):
             arguments = self.rows, tilt, spacing, tilt, slopes * weights[:, None], d_jumps
-            _compiled("characteristic").sweep(self._matrix(), *arguments)
+            _compiled("characteristic", "sweep")(self._matrix(), *arguments)
         d_w = d_jumps / (1 - self.layout.rates)
         return Slopes(slopes.real.sum(axis=1), (slopes * s).real.sum(axis=1) / 2, d_w)
 
@@ -111,6 +115,7 @@ class Expectation(NamedTuple):
     value: NDArray
     inexact: NDArray  # the rows that are not known to be within the tolerance
     slopes: list[Slopes]
+    error: NDArray  # as estimated, in each row
 
 
 def expect(
@@ -119,14 +124,14 @@ def expect(
     row_weights: NDArray | None = None,
     visit: Callable[..., None] | None = None,
     *,
-    pooled: bool = False,
+    pooled: float = 0,
 ) -> Expectation:
     """E g in each row. With `row_weights` it finds the slopes too.
 
     ``visit(rows, weights, *nodes)`` is shown the final rule of every row, with which the caller
     can average the derivatives of g in its other parameters. A row in which g is not finite over
-    the whole range gets −inf. With `pooled`, for a caller that reads only the rows' sum, they share
-    their tolerance, which spares refining the last few.
+    the whole range gets −inf. For a caller that reads only the rows' sum, `pooled` lets them share
+    that many times their tolerance, which spares refining the last few.
     """
     with np.errstate(all="ignore"):
         return _Refinement(g, predictors, row_weights, visit).run(pooled)
@@ -147,10 +152,12 @@ class _Refinement:
         slopes = [
             Slopes(np.zeros(n_rows), np.zeros(n_rows), np.zeros(len(p.w))) for p in predictors
         ]
-        self._result = Expectation(np.full(n_rows, -np.inf), np.isfinite(self._centre), slopes)
+        self._result = Expectation(
+            np.full(n_rows, -np.inf), np.isfinite(self._centre), slopes, np.zeros(n_rows)
+        )
         self._spans: list[Span] = []
 
-    def run(self, pooled: bool) -> Expectation:
+    def run(self, pooled: float) -> Expectation:
         levels = np.zeros((len(self._all), len(self._predictors)), int)
         pending = np.ones(len(self._all), bool)
         while pending.any():
@@ -175,18 +182,20 @@ class _Refinement:
             self._spans[k].reach[rows], self._spans[k].growth[rows] = survey(np, change, *bound)
         return np.all([np.isfinite(span.reach[rows]).all(axis=1) for span in self._spans], axis=0)
 
-    def _attempt(self, rows: NDArray, levels: NDArray, pooled: bool) -> NDArray:
+    def _attempt(self, rows: NDArray, levels: NDArray, pooled: float) -> NDArray:
         """Keep the rows that these levels settle. For the rest, say which predictors need more."""
         rules = [self._rule(k, rows, level) for k, level in enumerate(levels)]
         changes = self._changes(rows, [rule.nodes for rule in rules])
         value, shares, slopes = integrate(np, rules, changes, self._centre[rows])
-        fails = shares > (_most_in_pool(shares) if pooled else 1)
+        fails = shares > (_most_in_pool(shares, pooled) if pooled else 1)
         sizes = np.append(LEVELS, np.inf)[levels + fails].prod(axis=1)
         refine = fails & (sizes <= MOST_NODES)[:, None]
 
         settled = ~refine.any(axis=1) & np.isfinite(value)
         done = rows[settled]
         self._result.value[done], self._result.inexact[done] = value[settled], fails[settled].any(1)
+        allowed = TOLERANCE * np.maximum(1, np.abs(value[settled]))
+        self._result.error[done] = shares[settled].mean(axis=1) * allowed
         if self._row_weights is not None and done.size:
             for k, rule in enumerate(rules):
                 self._differentiate(k, rule, slopes[k][settled], done, settled)
@@ -232,10 +241,12 @@ class _Refinement:
         return np.broadcast_to(self._g(rows, *self._nodes(rows, offsets)), shape)
 
 
-def _most_in_pool(shares: NDArray) -> float:
-    """The largest share that can pass, if those that pass may add up to 1 apiece."""
+def _most_in_pool(shares: NDArray, apiece: float) -> float:
+    """The largest share that can pass, if those that pass may add up to so much apiece."""
+    if shares.sum() <= apiece * shares.size:
+        return np.inf
     ordered = np.sort(shares, axis=None)
-    return ordered[ordered.cumsum() <= shares.size].max(initial=1)
+    return ordered[ordered.cumsum() <= apiece * shares.size].max(initial=1)
 
 
 def _chunks(rows: NDArray, nodes: int) -> Iterator[NDArray]:
@@ -250,6 +261,9 @@ def _series(rates: bytes, count: int) -> tuple[NDArray, NDArray]:
     return Bernoulli().cumulant_series(distinct, count), kinds.astype(np.int32)
 
 
-def _compiled(module: str) -> Any:
+def _compiled(module: str, name: str) -> Any:
     # Imported here because numba is slow to load, and the normal family never needs it.
-    return import_module(f"bayesdrop._kernel.numba.{module}")
+    function = getattr(import_module(f"bayesdrop._kernel.numba.{module}"), name)
+    if function.overloads:
+        return function
+    return waiting("Compiling the quadrature, once for this installation")(function)

@@ -41,3 +41,23 @@ class Normal:
         """Independent draws as rows, and their log densities up to a constant."""
         z = rng.standard_normal((count, len(self.mean)))
         return self.at(z), -0.5 * np.einsum("ij,ij->i", z, z)
+
+
+class SinglePrecisionNormal(Normal):
+    """Its products run in float32, since the time of a large one goes into reading the factor.
+
+    Their rounding moves a point by about 1e-7 sd.
+    """
+
+    @classmethod
+    def of(cls, normal: Normal) -> Normal:
+        """`normal` itself, unless it is large and its factor is well inside float32's range."""
+        if normal.factor.size < 10**5 or np.abs(np.log10(normal.sd)).max() > 15:
+            return normal
+        return cls(normal.mean, normal.factor.astype(np.float32))
+
+    def at(self, z: NDArray) -> NDArray:
+        return super().at(z.astype(np.float32))
+
+    def standard_gradient(self, gradient: NDArray) -> NDArray:
+        return super().standard_gradient(gradient.astype(np.float32))

@@ -66,3 +66,11 @@ def test_numbas_wrapping_is_removed(monkeypatch, cause, raised):
     monkeypatch.setattr("bayesdrop._inference.sample.approximate", approximate)
     with pytest.raises(raised):
         bd.sample(model=build(), method="laplace")
+
+
+@pytest.mark.parametrize("options", [{}, {"quiet": True}, {"progressbar": False}])
+def test_long_waits_say_what_they_are_for_unless_silenced(options, capsys, monkeypatch):
+    monkeypatch.setattr("bayesdrop._numerics.waiting._QUIET_SECONDS", 1e-3)
+    bd.sample(10, model=build(), method="laplace", **options)
+    said = set(capsys.readouterr().err.splitlines())
+    assert not said if options else {"Compiling the model...", "Fitting by laplace..."} <= said

@@ -3,11 +3,14 @@
 import arviz as az
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 from scipy import special, stats
 
 import bayesdrop as bd
+from bayesdrop._graph.density import MaskedDensity
+from bayesdrop._inference.flat import FlatDensity, term_expectations
 from tests.graph.test_quadrature import CASES, COUNTS, PAIRS, STEPS
 from tests.oracles import interpreted
 
@@ -85,6 +88,19 @@ def test_draws_follow_the_exact_posterior_and_not_the_surrogate(method):
     assert abs(rough - mean) > 8 * errors[0]
     assert abs(w.mean() - mean) < 4 * errors[0]
     assert abs(w.std() - sd) < 4 * errors[1]
+
+
+def test_a_quick_value_is_within_its_error_even_if_the_rows_are_scaled():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(300, 30)), rng.standard_t(4, 300)
+    with pm.Model() as model:
+        h = X @ bd.Dropout("w_tilde", pm.Normal("w", shape=30), 0.3)
+        pm.Potential("y", 1000 * pm.logp(pm.StudentT.dist(4, mu=h), y).sum())
+    density, w = MaskedDensity(model), 0.25 * rng.normal(size=30)
+    with pytensor.config.change_flags(mode="FAST_COMPILE"):
+        flat = FlatDensity(density, term_expectations(density, "exact"))
+        (value, error), exact = flat.quick_value(w), flat.value(w)
+    assert 0 < abs(value - exact) < error < 1e-5 * abs(exact)
 
 
 SPECIAL = {"Poisson": (lambda h, k, **y: pm.Poisson("y", k * pt.exp(h), **y), COUNTS)}

@@ -11,7 +11,7 @@ from numba import cfunc, types
 
 from bayesdrop._kernel.numba import careful, exponential, series, softplus
 from bayesdrop._kernel.numba.curves import CURVES, FORMS
-from bayesdrop._kernel.numba.lanes import lane_of, libm, maximum, minimum, vector
+from bayesdrop._kernel.numba.lanes import in_any, lane_of, libm, maximum, minimum, vector
 from bayesdrop._kernel.numba.large_terms import AT_ONCE
 from bayesdrop._kernel.numba.tile import Matrix, Tile, Workspace
 from bayesdrop._kernel.numba.tracing import (
@@ -30,6 +30,7 @@ from bayesdrop._kernel.numba.tracing import (
     when,
     where,
 )
+from bayesdrop._numerics.waiting import waiting
 
 # (first row, last row, columns, whether to add to the gradient, series rate, then the address of
 # each of `_Arrays`) -> rows past the cap
@@ -71,7 +72,8 @@ def compiled(curve: str, form: str) -> Any:
 
     # Functions of one name, cached by different processes, could be linked in each other's place.
     sweep.__qualname__ = f"sweep_{curve}_{form}"
-    return cfunc(SIGNATURE, cache=True, error_model="numpy")(sweep)
+    with waiting("Compiling the kernel, once for this installation"):
+        return cfunc(SIGNATURE, cache=True, error_model="numpy")(sweep)
 
 
 @traced
@@ -176,7 +178,7 @@ class _Sweep:
             for lane in reversed(range(WIDTH)):
                 output[rows[lane]] = lane_of(means[k], lane)
         if tile:
-            with when(self._differentiate):
+            with when(in_any(abs(self._weights.of(LANES)[0]) > 0.0)):
                 d_sums = d_sums if self._curve == "exp_gap" else average.differentiate()
                 tile.accumulate(series.slope_coefficients(d_sums, self._highest), self._weights)
 

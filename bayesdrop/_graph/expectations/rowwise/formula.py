@@ -10,7 +10,7 @@ import pytensor
 import pytensor.tensor as pt
 from numpy.typing import NDArray
 from pytensor import scalar as ps
-from pytensor.graph import Constant, FunctionGraph, Variable
+from pytensor.graph import FunctionGraph, Variable
 from pytensor.graph.rewriting.basic import MergeOptimizer
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.elemwise import Elemwise
@@ -44,6 +44,11 @@ class Formula:
         self._flags = [k for k, var in enumerate(parameters) if var in tests]
         self._cases: dict[bytes, Variable] = {}
         self._gradients: dict[tuple[Variable, tuple[int, ...]], list[Variable]] = {}
+        # Each operation's kind and NumPy function, which take longer to find than to run.
+        self._steps: dict[Variable, tuple[type, Callable[..., Any]]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_steps": {}}  # Some of those hold a lock.
 
     def cases(
         self, parameters: Sequence[NDArray], n_rows: int
@@ -75,8 +80,6 @@ class Formula:
         by_row = dict(zip(self.parameters, parameters, strict=True))
 
         def find(var: Variable) -> Any:
-            if isinstance(var, Constant):
-                return var.data
             if var not in known:
                 known[var] = compute(var)
             return known[var]
@@ -85,13 +88,17 @@ class Formula:
             if var in by_row:
                 values = by_row[var]
                 return values[rows].reshape(-1, *[1] * (h[0].ndim - 1)) if values.ndim else values
-            inputs = var.owner.inputs
-            if is_elemwise(var, ps.Switch) and (test := find(inputs[0])).all() == test.any():
+            if var.owner is None:
+                return var.data
+            if var not in self._steps:
+                self._steps[var] = type(var.owner.op.scalar_op), _function(var)
+            (kind, function), inputs = self._steps[var], var.owner.inputs
+            if kind is ps.Switch and (test := find(inputs[0])).all() == test.any():
                 return find(inputs[1] if test.all() else inputs[2])
-            if is_elemwise(var, ps.Second):
+            if kind is ps.Second:
                 return find(inputs[1])
-            result = _function(var)(*map(find, inputs))
-            if guarded and is_elemwise(var, ps.Mul, ps.TrueDiv):
+            result = function(*map(find, inputs))
+            if guarded and kind in (ps.Mul, ps.TrueDiv):
                 return np.where(np.isnan(result), 0.0, result)
             return result
 
@@ -135,9 +142,10 @@ class BoundFormula:
     def __call__(self, rows: NDArray, *h: NDArray) -> NDArray:
         if len(self._cases) == 1:
             return self._formula.run(self._cases, self._parameters, rows, *h)[0]
-        values = np.empty(np.broadcast_shapes(*(each.shape for each in h)))
+        # Rows lie side by side in memory, as they do in the nodes.
+        values = np.empty(np.broadcast_shapes(*(each.shape for each in h)), order="F")
         for case, own in self._by_case(rows):
-            at = (each[own] for each in h)
+            at = (each.T.take(own, axis=-1).T for each in h)
             [values[own]] = self._formula.run([case], self._parameters, rows[own], *at)
         return values
 
@@ -159,8 +167,8 @@ class BoundFormula:
 
     def _by_case(self, rows: NDArray) -> Iterator[tuple[Variable, Any]]:
         for k, case in enumerate(self._cases):
-            if (own := self._case_of[rows] == k).any():
-                yield case, slice(None) if own.all() else own
+            if (own := np.flatnonzero(self._case_of[rows] == k)).size:
+                yield case, own
 
 
 def with_shared_branches(value: Variable) -> Variable:

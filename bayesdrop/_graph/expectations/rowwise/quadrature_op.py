@@ -6,6 +6,7 @@ from typing import Any
 
 import numba
 import numpy as np
+import pytensor.tensor as pt
 from numpy.typing import NDArray
 from pytensor.graph import Apply, Variable
 from pytensor.link.numba.dispatch.basic import get_numba_type, numba_funcify, numba_njit
@@ -32,7 +33,7 @@ class Integral:
     layouts: Sequence[Layout]  # the terms of each predictor
     free: tuple[int, ...]  # the parameters that depend on the model's free variables
     is_checked: bool  # whether the caller looks for inexact rows itself, and needs no warning
-    pooled: bool = False  # whether the rows share their tolerance
+    pooled: float = 0  # how many times their tolerance the rows share, if they do
 
 
 class Quadrature(RowMeans):
@@ -73,6 +74,8 @@ class Quadrature(RowMeans):
             ),
             found.inexact.sum(),
         ]
+        if self.integral.pooled:  # It is never differentiated, so that output is free.
+            results[1] = found.error
         for cell, result in zip(storage, results, strict=True):
             cell[0] = np.asarray(result)
 
@@ -85,12 +88,18 @@ def warn_of_inexact_rows(name: str) -> None:
     )
 
 
-def pooled(total: Variable) -> Variable:
-    """A sum over rows, held to the sum of their tolerances and not to each row's own."""
-    twins = {}
+def pooled(total: Variable, slack: float = 1) -> tuple[Variable, Variable]:
+    """A sum over rows, held to `slack` times the sum of their tolerances and not to each row's own.
+
+    Also returns an estimate of its error.
+    """
+    twins, error = {}, pt.zeros((), "float64")
     for node in Quadrature.calls_in([total]):
-        twins[node.outputs[0]] = Quadrature(replace(node.op.integral, pooled=True))(*node.inputs)[0]
-    return substitute(total, twins)
+        rows, errors, *_ = Quadrature(replace(node.op.integral, pooled=slack))(*node.inputs)
+        twins[node.outputs[0]] = rows
+        weights = pt.grad(total.mean(), node.outputs[0], disconnected_inputs="ignore")
+        error += (abs(weights) * errors).sum()
+    return substitute(total, twins), substitute(error, twins)
 
 
 @numba_funcify.register(Quadrature)
