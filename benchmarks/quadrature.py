@@ -1,18 +1,21 @@
 """What exact dropout costs under a likelihood with no special form, in effective draws a second.
 
-python -m benchmarks.quadrature
+python -m benchmarks.quadrature [masks]
+
+With `masks` it also runs the step on fresh masks, which takes several minutes a likelihood.
 """
 
-import arviz as az
+import sys
+
 import numpy as np
 import pymc as pm
 from threadpoolctl import threadpool_limits
 
 import bayesdrop as bd
+from benchmarks.sampling import OPTIONS, compare, effective_rates
 from benchmarks.timing import report
 
 ROWS, FEATURES, RATE = 2000, 50, 0.3
-OPTIONS = {"chains": 2, "cores": 2, "progressbar": False, "quiet": True}
 
 
 def regression(likelihood: str, rate: float | None) -> pm.Model:
@@ -31,32 +34,16 @@ def regression(likelihood: str, rate: float | None) -> pm.Model:
     return model
 
 
-def rates(idata) -> np.ndarray:
-    """The worst parameter's bulk and tail ESS, over the seconds of tuning and drawing."""
-    sizes = [az.ess(idata, method=method).data_vars.values() for method in ("bulk", "tail")]
-    worst = np.array([min(float(each.min()) for each in by_name) for by_name in sizes])
-    return worst / idata.posterior.attrs["sampling_time"]
-
-
 def main() -> None:
     for likelihood in ("Student-t", "probit"):
         model, plain = regression(likelihood, RATE), regression(likelihood, None)
+        work = f"{likelihood} {ROWS:,} x {FEATURES}"
         # From PyMC's usual jittered start, its probit density is not finite.
-        start = {"nuts_sampler": "nutpie", "compile_kwargs": {"jitter_rvs": set()}}
-        runs = [
-            (
-                bd.sample(1000, model=model, random_seed=seed, **OPTIONS),
-                pm.sample(1000, model=plain, random_seed=seed, **start, **OPTIONS),
-            )
-            for seed in range(3)
-        ]
-        ours, peer = np.median([[rates(idata) for idata in pair] for pair in runs], axis=0)
-        masks = {"method": "step", "expectation": "monte_carlo", "random_seed": 0}
-        fallback = rates(bd.sample(1000, model=model, **masks, **OPTIONS))
-        work = f"{likelihood} {ROWS:,} x {FEATURES}, {runs[0][0].posterior.attrs['method']}"
-        report(f"{work}; nutpie, plain model", ours[0], peer[0], "ESS/s", ">= 0.25")
-        report(f"{work}; the same, in the tails", ours[1], peer[1], "ESS/s", "none")
-        report(f"{work}; the step on fresh masks", ours[0], fallback[0], "ESS/s", ">= 5")
+        ours, _ = compare(work, model, plain, ">= 0.25", 3, compile_kwargs={"jitter_rvs": set()})
+        if "masks" in sys.argv:
+            masks = {"method": "step", "expectation": "monte_carlo", "random_seed": 0}
+            fallback = effective_rates(bd.sample(model=model, **masks, **OPTIONS))
+            report(f"{work}; the step on fresh masks", ours, fallback[0], "ESS/s", ">= 5")
 
 
 if __name__ == "__main__":

@@ -1,21 +1,25 @@
 """What exact dropout costs a sampler: effective draws per second, and the wait for the first.
 
-python -m benchmarks.sampling [rate] [wait]
+python -m benchmarks.sampling [tall] [wide] [sparse] [wait] [cold]
 """
 
+import os
 import subprocess
 import sys
+from functools import partial
+from tempfile import TemporaryDirectory
 
 import arviz as az
 import numpy as np
 import pymc as pm
+from scipy import sparse
 from threadpoolctl import threadpool_limits
 
 import bayesdrop as bd
 from benchmarks.kernel import logistic_data, logistic_model, value_and_gradient
 from benchmarks.timing import best_times, report
 
-OPTIONS = {"draws": 1000, "chains": 2, "cores": 2, "quiet": True}
+OPTIONS = {"draws": 1000, "chains": 2, "cores": 2, "quiet": True, "progressbar": False}
 FIRST_DRAWS = """
 import numpy as np, pymc as pm{imports}
 rng = np.random.default_rng(0)
@@ -27,50 +31,91 @@ with pm.Model():
 """
 
 
-def effective_rate(idata):
-    """The worst parameter's bulk ESS over the seconds of tuning and drawing, without compiling."""
-    ess = min(float(each.min()) for each in az.ess(idata).data_vars.values())
-    return ess / idata.posterior.attrs["sampling_time"]
+def word_counts(rows, words):
+    """About 30 words a row, with frequencies by Zipf's law, and true log odds of sd 2."""
+    rng, frequencies = np.random.default_rng(0), 1 / (10 + np.arange(words))
+    X = rng.poisson(30 * frequencies / frequencies.sum(), (rows, words)).astype(float)
+    h = X @ rng.normal(size=words)
+    return sparse.csr_matrix(X), (rng.logistic(size=rows) < 2 * (h - h.mean()) / h.std()).astype(
+        int
+    )
 
 
-def rate():
-    X, y = logistic_data(2000, 50)
-    plain, dropout = logistic_model(X, y, None), logistic_model(X, y, 0.3)
-    runs = [
-        (
-            bd.sample(model=dropout, random_seed=seed, progressbar=False, **OPTIONS),
-            pm.sample(model=plain, random_seed=seed, nuts_sampler="nutpie", **OPTIONS),
+def effective_rates(idata):
+    """The worst parameter's bulk and tail ESS, over the seconds of tuning and drawing."""
+    sizes = [az.ess(idata, method=method).data_vars.values() for method in ("bulk", "tail")]
+    worst = np.array([min(float(each.min()) for each in by_name) for by_name in sizes])
+    return worst / idata.posterior.attrs["sampling_time"]
+
+
+def compare(work, dropout, plain, target, seeds, **peer_options):
+    """Report the medians over seeds. Returns our bulk rate, and nutpie's last run."""
+    found, options = [], OPTIONS | {"compute_convergence_checks": False}
+    for seed in range(seeds):
+        ours = bd.sample(model=dropout, random_seed=seed, **options)
+        method = ours.posterior.attrs["method"]
+        peer = pm.sample(
+            model=plain, random_seed=seed, nuts_sampler="nutpie", **peer_options, **options
         )
-        for seed in range(3)
-    ]
-    ours, peer = np.median([[effective_rate(idata) for idata in pair] for pair in runs], axis=0)
-    work = f"Logistic 2,000 x 50, {runs[0][0].posterior.attrs['method']}"
-    report(f"{work}; nutpie, plain model", ours, peer, "ESS/s", ">= 0.25")
+        same = bd.sample(model=plain, method=method, random_seed=seed, **options)
+        found.append([effective_rates(idata) for idata in (ours, peer, same)])
+    rates, by_nutpie, by_ours = np.median(found, axis=0)
+    report(f"{work}; nutpie, plain model", rates[0], by_nutpie[0], "ESS/s", target)
+    report(f"{work}; the same, in the tails", rates[1], by_nutpie[1], "ESS/s", "none")
+    report(f"{work}; {method}, plain model", rates[0], by_ours[0], "ESS/s", "none")
+    return rates[0], peer
+
+
+def logistic_rates(work, data, rate, target, seeds):
+    return compare(work, logistic_model(*data, rate), logistic_model(*data, None), target, seeds)
+
+
+def tall():
+    work, data = "Logistic 2,000 x 50", logistic_data(2000, 50)
+    ours, idata = logistic_rates(work, data, 0.3, ">= 0.7", seeds=3)
 
     # A whole run on fixed masks takes most of an hour. Its posterior has the plain one's shape,
     # so this credits it with as many effective draws for each gradient as nutpie made there.
-    fixed = value_and_gradient(bd.average_masks(dropout, expectation="monte_carlo"))
-    point = 0.2 * np.random.default_rng(0).normal(size=51)
+    averaged = bd.average_masks(logistic_model(*data, 0.3), expectation="monte_carlo")
+    fixed, point = value_and_gradient(averaged), 0.2 * np.random.default_rng(0).normal(size=51)
     [seconds] = best_times(lambda: fixed(point), rounds=3, repeat=2)
-    idata = runs[0][1]
-    ess = effective_rate(idata) * idata.posterior.attrs["sampling_time"]
+    ess = effective_rates(idata)[0] * idata.posterior.attrs["sampling_time"]
     best_case = ess / (float(idata.sample_stats["n_steps"].sum()) * seconds / OPTIONS["cores"])
     report(f"{work}; 1,024 masks (estimate, no tuning)", ours, best_case, "ESS/s", ">= 100")
 
 
-def wait():
+def wide():
+    logistic_rates("Logistic 100 x 230", logistic_data(100, 230), 0.5, ">= 0.25", seeds=3)
+
+
+def counts():
+    logistic_rates("Sparse counts 2,000 x 1,000", word_counts(2000, 1000), 0.5, ">= 0.25", seeds=1)
+
+
+def first_draws(script, is_cold):
+    with TemporaryDirectory() as empty:
+        caches = {"NUMBA_CACHE_DIR": empty, "PYTENSOR_FLAGS": f"base_compiledir={empty}"}
+        environment = os.environ | (caches if is_cold else {})
+        subprocess.run([sys.executable, "-c", script], check=True, env=environment)
+
+
+def wait(is_cold):
     thinned = "bd.Dropout('w_tilde', w, 0.3)"
     scripts = (
         FIRST_DRAWS.format(imports=", bayesdrop as bd", weights=thinned, library="bd"),
         FIRST_DRAWS.format(imports="", weights="w", library="pm"),
     )
-    calls = [lambda s=s: subprocess.run([sys.executable, "-c", s], check=True) for s in scripts]
-    # The first round fills PyTensor's cache on disk, and the least time is that of a later one.
-    ours, peer = best_times(*calls, rounds=3, repeat=1)
-    report("First draws in a new process, logistic 200 x 5; plain PyMC", ours, peer, "s", "<= 1.5")
+    # Otherwise the first round fills the caches, and the least time is that of a later one.
+    calls = [partial(first_draws, script, is_cold) for script in scripts]
+    ours, peer = best_times(*calls, rounds=1 if is_cold else 3, repeat=1)
+    work = f"First draws, logistic 200 x 5, caches {'empty' if is_cold else 'filled'}; plain PyMC"
+    report(work, ours, peer, "s", "<= 1.5")
 
+
+PARTS = {"tall": tall, "wide": wide, "sparse": counts}
+PARTS |= {"wait": partial(wait, False), "cold": partial(wait, True)}
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["rate", "wait"]:
+    for part in sys.argv[1:] or PARTS:
         with threadpool_limits(1):  # For the peer too: each chain has one core.
-            {"rate": rate, "wait": wait}[part]()
+            PARTS[part]()
