@@ -23,7 +23,6 @@ _CG_STEPS = 5000
 _ROUGH_TOLERANCE = 0.3
 _ROUGH_STEPS = 50
 _PROBES = 4
-_WORTH_COMPILING = 20_000  # non-zeros
 _LARGEST_GROUPED = 50_000_000  # columns × those that are not eliminated
 
 
@@ -106,7 +105,7 @@ class Iterative(Precision):
         for _ in range(steps):
             if np.all(size <= goal):
                 return x, True
-            image = self._times_gram(direction)
+            image = self._design.tdot(self._weights[:, None] * self._design.dot(direction))
             image += self._times_penalty(direction)
             step = size / np.maximum(np.einsum("jk,jk->k", direction, image), 1e-300)
             image *= step  # In place: with many columns these arrays are far past any cache.
@@ -117,22 +116,6 @@ class Iterative(Precision):
             direction *= size / np.maximum(last, 1e-300)
             direction += guided
         return x, False
-
-    def _times_gram(self, x: NDArray) -> NDArray:
-        design = self._design
-        first = design.rows.blocks[0]
-        if x.shape[1] > 1 or not sparse.issparse(first) or first.nnz < _WORTH_COMPILING:
-            return design.tdot(self._weights[:, None] * design.dot(x))
-        from bayesdrop._regression.compiled import add_gram_product  # numba is slow to load
-
-        w, result = x[1:, 0], np.zeros(len(x))
-        product = (x[0, 0] - design.shift @ w, w, result[1:])
-        result[0] = design.rows.sum(
-            lambda Z, weights: add_gram_product(Z.indptr, Z.indices, Z.data, weights, *product),
-            np.ascontiguousarray(self._weights),
-        )
-        result[1:] -= result[0] * design.shift
-        return result[:, None]
 
     def variance(self, new: Design) -> NDArray:
         """Estimated from draws, to about 18%."""

@@ -4,14 +4,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import optimize, sparse, special
+from scipy import optimize, special
 from sklearn.linear_model import Lasso, LassoCV, LogisticRegression, RidgeCV
 from sklearn.metrics import log_loss
 from sklearn.model_selection import KFold, cross_val_predict
 
 import bayesdrop as bd
-from bayesdrop._regression import held_out, sparse_prior, wide
-from bayesdrop._regression.precision import Curvature
+from bayesdrop._regression import held_out, sparse_prior
 from bayesdrop._regression.splits import stratified_splits
 from bayesdrop.sklearn import BayesianDropoutClassifier, BayesianDropoutRegressor
 
@@ -165,16 +164,3 @@ def test_separable_classes_are_predicted_by_the_mode():
     X[:, 0] += y
     model = BayesianDropoutClassifier(prior="normal").fit(X, y)
     np.testing.assert_allclose(model.decision_function(X), X @ model.coef_[0] + model.intercept_)
-
-
-def test_the_compiled_product_equals_the_plain_one(monkeypatch):
-    monkeypatch.setattr(wide, "_WORTH_COMPILING", 0)
-    rng = np.random.default_rng(0)
-    X = sparse.random_array((50, 30), density=0.2, rng=rng, format="csr")
-    design, weights = (
-        bd.GLM(X, rng.normal(size=50), rate=0)._problem.design,
-        rng.random(50).round(1),
-    )
-    form = wide.Iterative(Curvature(design, weights), np.zeros(30), np.ones(31))
-    x = rng.normal(size=(31, 1))
-    np.testing.assert_allclose(form._times_gram(x), design.gram(weights) @ x)
