@@ -70,15 +70,20 @@ def logistic(X, y, X_test, penalty, refolded=()):
     """
     ratio, folds = L1_RATIOS[penalty], folds_for(X, y, StratifiedKFold)
     classes, codes = np.unique(y, return_inverse=True)
-    alphas = np.logspace(4, -4, 17)
+    how = {"solver": "auto", "max_iter": 2000 if not ratio else 100}
+    grids = [np.logspace(4, -4, 17)]
     if ratio:  # From where the first coefficient enters, as in glmnet.
         indicators = np.eye(len(classes))[codes]
         largest = np.abs(X.T @ (indicators - indicators.mean(axis=0))).max() / ratio
-        alphas = largest * np.logspace(0, -2.4 if sparse.issparse(X) else -3.2, 17)
-    how = {"solver": "auto", "max_iter": 2000 if not ratio else 100}
-    search = LogisticRegressionCV(
-        alphas=alphas, l1_ratios=[ratio], cv=folds, scoring="neg_log_loss", refit=False, **how
-    ).fit(X, codes)
+        depth = 2.4 if sparse.issparse(X) else 3.2
+        grids = [largest * np.logspace(0, -depth * k / 16, k + 1) for k in (16, 24)]
+        how |= {"solver": "newton-cd"} if sparse.issparse(X) else {}
+    for alphas in grids:  # The second goes on to weaker penalties, if the weakest was best.
+        search = LogisticRegressionCV(
+            alphas=alphas, l1_ratios=[ratio], cv=folds, scoring="neg_log_loss", refit=False, **how
+        ).fit(X, codes)
+        if search.scores_.mean(axis=0).argmax() < len(alphas) - 1:
+            break
     paths = search.coefs_paths_[:, 0]  # folds × alphas × outputs × (features, then the intercept)
     held_out = np.empty((len(y), *paths.shape[1:3]))
     for (_, test), path in zip(folds, paths, strict=True):

@@ -16,15 +16,12 @@ from sklearn.datasets import load_breast_cancer
 import bayesdrop as bd
 
 
-def load(n_train=100, n_junk=200, seed=0, held_out=False):
-    """The training rows of a random split, or the others, scaled as the training rows."""
+def load(n_rows=100, n_junk=200, seed=0):
     X, y = load_breast_cancer(return_X_y=True, as_frame=True)
     rng = np.random.default_rng(seed)
-    train, test = np.split(rng.permutation(len(y)), [n_train])
-    X = X.join(pd.DataFrame(rng.normal(size=(len(y), n_junk))).add_prefix("junk "))
-    X = (X - X.iloc[train].mean()) / X.iloc[train].std()
-    rows = test if held_out else train
-    return X.iloc[rows], y.iloc[rows]
+    rows = rng.permutation(len(y))[:n_rows]
+    X = X.join(pd.DataFrame(rng.normal(size=(len(y), n_junk))).add_prefix("junk ")).iloc[rows]
+    return (X - X.mean()) / X.std(), y.iloc[rows]
 
 
 def build(X, y, rate=0.5, prior_scale=0.5):

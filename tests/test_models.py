@@ -9,7 +9,7 @@ import pytest
 
 import models
 from bayesdrop._inference import mcmc
-from models import demo, logistic, sparse_text
+from models import demo
 
 FOLDER = Path(models.__file__).parent
 INDEX = (FOLDER / "README.md").read_text(encoding="utf-8")
@@ -46,28 +46,24 @@ def test_script_samples_by_the_expectation_in_the_index(name, capsys):
     assert "r_hat" in capsys.readouterr().out
 
 
-def test_held_out_rows_are_apart_from_the_training_rows():
-    (X, _), (X_test, _) = logistic.load(), logistic.load(held_out=True)
-    assert X.index.intersection(X_test.index).empty
-    np.testing.assert_allclose(X.mean(), 0, atol=1e-12)
-    assert list(sparse_text.load(50)[2]) == list(sparse_text.load(50, held_out=True)[2])
+@pytest.mark.parametrize(("gap", "outcome"), [(-0.5, "wins"), (0.5, "loses"), (0.01, "ties")])
+def test_demo_judges_dropout_against_the_best_peer(gap, outcome):
+    ours = 2 + gap + np.linspace(-1, 1, 50)
+    losses = pd.DataFrame({"tuned L2": 3.0, "tuned L1": 2.0, demo.OURS: ours})
+    assert demo.verdict(losses, 0.3) == f"Dropout {outcome}, at rate 0.3"
 
 
-@pytest.mark.parametrize(
-    ("gap", "outcome"), [(-1, "dropout wins"), (1, "dropout loses"), (0.01, "no clear difference")]
-)
-def test_demo_says_who_won(gap, outcome):
-    losses = pd.DataFrame({"ridge": 2.0, "rate 0.1": 2 + gap + np.linspace(-1, 1, 50)})
-    assert demo.verdict("Error", losses, "ridge").endswith(outcome)
+@pytest.mark.parametrize("statistic", ["mean", "sd"])
+def test_demo_would_report_draws_that_differ(statistic):
+    nuts = pd.DataFrame({"mean": [0.0], "sd": 1.0, "mcse_mean": 0.02, "mcse_sd": 0.02})
+    ours = nuts.assign(**{statistic: nuts[statistic] + 0.2})
+    assert "DIFFER" in demo.agreement({demo.BY_US: ours, demo.BY_NUTS: nuts})
 
 
-@pytest.mark.usefixtures("_short_chains")
-def test_demo_beats_guessing_and_writes_its_plot(tmp_path, monkeypatch, capsys):
+def test_demo_shows_what_the_readme_says(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    demo.main(n_junk=5, n_words=200)
-    scores = re.findall(r"held-out rows: .* (0\.\d{4}), .* (0\.\d{4})", capsys.readouterr().out)
-    *tumours, reviews = np.array(scores, float)
-    assert np.shape(tumours) == (2, 2)
-    assert np.max(tumours) < np.log(2) / 2
-    assert (reviews < sparse_text.load(held_out=True)[1].var()).all()
+    demo.main()
+    printed = capsys.readouterr().out
+    for verdict in ("Dropout wins", "Dropout turned off: it ties", "The draws agree with NUTS"):
+        assert verdict in printed
     assert (tmp_path / demo.PLOT).read_bytes().startswith(b"\x89PNG")

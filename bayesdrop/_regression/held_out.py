@@ -30,6 +30,7 @@ _FEWEST_GAUSSIAN = 12  # mask entries
 # So that the error of a score stays a small, fixed share of its standard error.
 _TOLERANCE_PER_ROW = 1e-4
 _MODE_LEAD = 1.0  # nats; averaging also guards against rows unlike any that were held out
+_WIDEST_IN_EVERY_FOLD = 1000  # columns; past it, their factorisations would outlast the search
 _LOG_GAIN_SD = 0.7  # of a prior that keeps the gain finite where the classes are separable
 
 
@@ -171,12 +172,13 @@ class Folds:
         """Whether two classes' probabilities score better at the mode than averaged about it."""
         self._set_rates(scored.predictor.rates)
         densities, design = self._densities(scored.predictor, scored.relative), self._problem.design
-        found = evaluate_together(densities, np.array([fit.point for fit in scored.fits]))
-        variances = [
-            precision_at(density, at).variance(design)[split.test]
-            for density, at, split in zip(densities, found, self._splits, strict=True)
-        ]
-        h = averaged_log_odds(self._held_out(scored.fits), np.concatenate(variances))
+        count = 1 if design.shape[1] > _WIDEST_IN_EVERY_FOLD else len(densities)
+        points = np.array([fit.point for fit in scored.fits[:count]])
+        variance = np.zeros(len(self._rows))
+        for k, at in enumerate(evaluate_together(densities[:count], points)):
+            by_row = precision_at(densities[k], at).variance(design)
+            variance[self._fold == k] = by_row[self._splits[k].test]
+        h = averaged_log_odds(self._held_out(scored.fits), variance)
         return bool(self._scores(scored.fits, h, 1.0)[0].sum() < scored.total - _MODE_LEAD)
 
     def uncalibrated(self) -> "Folds":
