@@ -73,16 +73,15 @@ def test_row_curvature_is_near_the_exact_hessian(family, monkeypatch):
 
 @pytest.mark.parametrize("family", ["bernoulli", "poisson"])
 def test_a_sample_of_rows_gives_the_hessian_and_the_ratios_of_all(family, monkeypatch):
-    X, y, arguments = table(family, rows=6000)
-    rare = np.isin(np.arange(6000), np.argsort(y)[:4])  # All agree, so its posterior is skewed.
+    X, y, arguments = table(family, rows=50_000)
+    rare = np.isin(np.arange(len(y)), np.argsort(y)[:4])  # All agree, so its posterior is skewed.
     density = density_of(np.column_stack([X, rare]), y, family, **arguments)
     monkeypatch.setattr(laplace, "pareto_draws", lambda *sizes: 40)
-    exact = laplace.draw_laplace(density, 2000, np.random.default_rng(0))
-    monkeypatch.setattr(row_sample, "_FEWEST_ROWS", 1200)
-    monkeypatch.setattr(row_sample, "_ROWS_PER_PARAMETER", 0)
     rough = laplace.draw_laplace(density, 2000, np.random.default_rng(0))
+    monkeypatch.setattr(row_sample, "_LEAST_SAVING", np.inf)
+    exact = laplace.draw_laplace(density, 2000, np.random.default_rng(0))
     assert (exact.hessian, rough.hessian) == ("exact", "sampled rows")
-    # A mean of 1,200 rows errs by 3% of their sd, so a remainder this size moves an sd by 1.5%.
+    # A mean of 10,000 rows errs by 1%, so three errors in the whole Hessian move an sd by 1.5%.
     np.testing.assert_allclose(rough.points.std(axis=0), exact.points.std(axis=0), rtol=0.015)
     assert np.std(rough.log_ratios - exact.log_ratios) < 0.1 + 0.1 * np.std(exact.log_ratios)
 
@@ -101,7 +100,7 @@ def test_stopping_short_warns(monkeypatch):
     with pytest.warns(ConvergenceWarning, match="stopped short"):
         mode.fit_mode(density_of(X, y, "poisson"))
     with pytest.warns(ConvergenceWarning, match="chose the rate"):
-        bd.GLM(X, y, family="poisson")
+        bd.GLM(X, y, family="poisson", prior="normal")
 
 
 @pytest.mark.parametrize("size", [0.2, 1.0])
