@@ -31,6 +31,7 @@ _FEWEST_GAUSSIAN = 12  # mask entries
 _TOLERANCE_PER_ROW = 1e-4
 _MODE_LEAD = 1.0  # nats; averaging also guards against rows unlike any that were held out
 _WIDEST_IN_EVERY_FOLD = 1000  # columns; past it, their factorisations would outlast the search
+_FEWEST_TO_REJECT = 200  # test rows
 _LOG_GAIN_SD = 0.7  # of a prior that keeps the gain finite where the classes are separable
 
 
@@ -180,6 +181,15 @@ class Folds:
             variance[self._fold == k] = by_row[self._splits[k].test]
         h = averaged_log_odds(self._held_out(scored.fits), variance)
         return bool(self._scores(scored.fits, h, 1.0)[0].sum() < scored.total - _MODE_LEAD)
+
+    def on_first(self, scored: Scored) -> "tuple[Folds, Scored] | None":
+        """The first fold alone, and a score on it, if it has rows enough to reject a bad try."""
+        if len(self._splits) < 3 or len(self._splits[0].test) < _FEWEST_TO_REJECT:
+            return None
+        predictor, relative = scored.predictor, scored.relative and scored.relative[:1]
+        first = Folds(self._problem, predictor, self._splits[:1], self._parallel, self._calibrate)
+        first._set_rates(predictor.rates)
+        return first, first._scored(predictor, [scored.fits[0]], relative)
 
     def uncalibrated(self) -> "Folds":
         other = copy(self)

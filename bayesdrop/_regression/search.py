@@ -126,6 +126,10 @@ class Search:
     def _or_sparse(self, ridge: Scored, path: Path, rates: Sequence[float]) -> Path:
         scorer, folds, chosen = self.scorer, self._folds(), pick(path)
         ridge = ridge if scorer is folds else folds(ridge.predictor)
+        if (trial := folds.on_first(ridge)) is not None:
+            fold, ridge_there = trial
+            if beats(ridge_there, self._law(fold, ridge_there)):
+                return path
         first, promising = self._sparse(ridge, must_beat=True)
         if not promising:
             return path
@@ -139,8 +143,19 @@ class Search:
 
     def _sparse(self, ridge: Scored, must_beat: bool = False) -> tuple[Scored, bool]:
         """At the rate of `ridge`, with the scales that the best-scoring heavy-tailed law gives."""
+        folds = self._folds()
+        law = self._law(folds, ridge)
+        if must_beat and not law.total > ridge.total:
+            return law, False
+        scales = np.mean([fit.scales for fit in law.fits], axis=0)
+        density = HeavyTailed(folds.plain, law.predictor.with_scales(scales))
+        predictor = law.predictor.changed(0, relative=density.relative(fit_mode(density).point))
+        first = folds(predictor, law)
+        return self._tune(folds, first, 1.0) if law.predictor.features.standardised else first, True
+
+    def _law(self, folds: Folds, ridge: Scored) -> Scored:
         self._tell("Trying a sparse prior")
-        folds, start = self._folds(), ridge.predictor.changed(0, prior="sparse")
+        start = ridge.predictor.changed(0, prior="sparse")
         if start.features.standardised:
             start = start.changed(
                 0,
@@ -149,15 +164,7 @@ class Search:
                 ),
             )
         law = folds.heavy_tailed(start, ridge)
-        if start.features.standardised:
-            law = self._tune(folds.heavy_tailed, law, 1.0)
-        if must_beat and not law.total > ridge.total:
-            return law, False
-        scales = np.mean([fit.scales for fit in law.fits], axis=0)
-        density = HeavyTailed(folds.plain, law.predictor.with_scales(scales))
-        predictor = law.predictor.changed(0, relative=density.relative(fit_mode(density).point))
-        first = folds(predictor, law)
-        return self._tune(folds, first, 1.0) if start.features.standardised else first, True
+        return self._tune(folds.heavy_tailed, law, 1.0) if start.features.standardised else law
 
     def with_noise(self, chosen: Scored) -> Predictor:
         """Leave-one-out cannot see a gain, and flatters scales that were fitted to every row.

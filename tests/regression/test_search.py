@@ -92,6 +92,16 @@ def test_few_true_features_are_found_and_the_intervals_hold():
     assert abs(np.mean(covered) - 0.9) < 3.5 * 0.027 / 2
 
 
+@pytest.mark.parametrize(("count", "prior"), [(3, "sparse"), (400, "normal")])
+def test_a_trial_on_one_fold_chooses_the_prior_that_all_the_folds_do(count, prior, monkeypatch):
+    X, y = few_among_many(1000, 400, count)
+    with_trial = bd.GLM(X, y, rates=[0])
+    monkeypatch.setattr(held_out, "_FEWEST_TO_REJECT", np.inf)
+    without = bd.GLM(X, y, rates=[0])
+    assert with_trial.prior == without.prior == prior
+    assert with_trial.rate_selection.table.equals(without.rate_selection.table)
+
+
 def test_a_given_rate_or_prior_keeps_the_normal_prior():
     X, y = few_among_many(60, 100, 2)
     for settings in ({"rate": 0.1}, {"prior": "normal"}, {"prior_scale": 1.0}):
