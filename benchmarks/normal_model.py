@@ -5,8 +5,7 @@ import pymc as pm
 from threadpoolctl import threadpool_limits
 
 import bayesdrop as bd
-from benchmarks.sampling import OPTIONS, effective_rate
-from benchmarks.timing import report
+from benchmarks.sampling import compare
 
 
 def normal_model(X: np.ndarray, y: np.ndarray, rate: float | None) -> pm.Model:
@@ -21,19 +20,7 @@ def main() -> None:
     rng = np.random.default_rng(0)
     X = rng.normal(size=(10_000, 50))
     y = X @ rng.normal(size=50) / np.sqrt(50) + rng.normal(size=10_000)
-    dropout, plain = normal_model(X, y, 0.3), normal_model(X, y, None)
-    rates = [
-        (
-            effective_rate(
-                bd.sample(model=dropout, random_seed=seed, progressbar=False, **OPTIONS)
-            ),
-            effective_rate(
-                pm.sample(model=plain, random_seed=seed, nuts_sampler="nutpie", **OPTIONS)
-            ),
-        )
-        for seed in range(3)
-    ]
-    report("Normal 10,000 x 50; nutpie, plain model", *np.median(rates, axis=0), "ESS/s", "≥ 1")
+    compare("Normal 10,000 x 50", normal_model(X, y, 0.3), normal_model(X, y, None), ">= 1", 3)
 
 
 if __name__ == "__main__":
