@@ -9,6 +9,7 @@ for name in (
     "quadrature",
     "normal_model",
     "glm_speed",
+    "crossed",
     "growth",
     "repeated_fits",
 ):
