@@ -54,7 +54,7 @@ def as_html(lines: Lines) -> str:
 
 def _prior(features: Features, family: Family, searched: bool) -> str:
     words = features.prior
-    if words == "normal" and (features.relative is not None or not features.standardised):
+    if words != "sparse" and (features.relative is not None or not features.standardised):
         words += ", in the columns' own units"
     words += f", with the scale {features.scale:.3g}{' σ' if family.conjugate else ''}"
     return words + (_CHOSEN if searched and features.standardised else "")

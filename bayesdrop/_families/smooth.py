@@ -51,7 +51,7 @@ def expected_by_quadrature(
         return Expected(g(every, h)[:, 0], slopes[:, 1], curvature, 0 * w, d_params, 0)
 
     if gaussian:
-        noise = terms.variance(w) / unit**2, w[:0], Layout.empty(len(mu))
+        noise = terms.variance(w) / unit**2, np.empty(0), Layout.empty(len(mu))
     else:
         noise = np.zeros(len(mu)), terms.weights(w) / unit, terms.layout
     wanted = (counts, visit if d_params else None) if gradient else ()

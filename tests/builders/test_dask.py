@@ -74,7 +74,7 @@ def test_a_frame_gives_the_in_memory_rate_fit_and_predictions(in_process):
 
 
 def test_folds_choose_the_same_rate_over_partitions(in_process, monkeypatch):
-    monkeypatch.setattr("bayesdrop._regression.held_out._ENOUGH_HELD_OUT", 10)
+    monkeypatch.setattr("bayesdrop._regression.splits._ENOUGH_HELD_OUT", 10)
     X, y, _ = table("poisson", rows=90)
     found, expected = (bd.GLM(x, y, family="poisson") for x in (da.from_array(X, (50, 3)), X))
     pd.testing.assert_frame_equal(found.rate_selection.table, expected.rate_selection.table)

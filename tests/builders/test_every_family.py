@@ -14,7 +14,7 @@ import bayesdrop as bd
 from bayesdrop._families.family import FAMILIES, Curve, Expansion, Family, Parameter
 from bayesdrop._families.response import LOG, POSITIVE
 from bayesdrop._inference.methods import OPTIONS
-from bayesdrop._regression.objective import LogPosterior
+from bayesdrop._regression.objective import Likelihood, LogPosterior
 from tests.builders.data import draws_of, table
 
 # The reciprocal of a gamma variable with the mean exp(−h). Its shape is written as a product, to
@@ -68,6 +68,22 @@ def test_search_fit_predict_loo_and_save(family, tmp_path):
     assert np.all(FAMILIES[family].support.contains(drawn))
     low, high = np.quantile(drawn, [0.05, 0.95], axis=0)
     assert np.mean((low <= y) & (y <= high)) > 0.9 - 4 * np.sqrt(0.09 / len(y))
+
+
+@pytest.mark.parametrize("family", [name for name in NAMES if name != "normal"])
+def test_the_folds_of_a_wide_search_get_together_what_each_gets_alone(family):
+    X, y, arguments = table("gamma" if family == INVERSE_GAMMA.name else family, 60, 12)
+    glm = bd.GLM(X, y, family=family, rates=[0.2], prior_scale=0.3, cv=2, **arguments)
+    problem, predictor = glm._problem, glm._data.predictor
+    likelihood = Likelihood(problem, predictor.rates, gaussian=True)
+    start, rng = LogPosterior(problem, predictor).start, np.random.default_rng(0)
+    points, direction = start + rng.normal(0, 0.1, (3, len(start))), rng.normal(size=len(start))
+    together = likelihood.evaluate(points, problem.response.weights)
+    below, here, above = (
+        likelihood.pointwise(points + step * direction).sum(axis=1) for step in (-1e-4, 0, 1e-4)
+    )
+    np.testing.assert_allclose(together.value, here, atol=1e-6 * len(y))
+    np.testing.assert_allclose(together.gradient @ direction, (above - below) / 2e-4, rtol=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore::bayesdrop.exceptions.DropoutWarning")
