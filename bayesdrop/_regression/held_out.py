@@ -19,7 +19,7 @@ from bayesdrop._regression.conjugate import Conjugate, error_scores
 from bayesdrop._regression.mode import Start, find_modes
 from bayesdrop._regression.objective import Likelihood, LogPosterior, evaluate_together
 from bayesdrop._regression.point_fit import PointFit, fit_point
-from bayesdrop._regression.problem import Problem
+from bayesdrop._regression.problem import DEFAULT_SCALE, Problem
 from bayesdrop._regression.sparse_prior import HeavyTailed, plain_likelihood
 from bayesdrop._regression.splits import Split
 
@@ -62,6 +62,7 @@ class LeaveOneOut:
     def __init__(self, problem: Problem) -> None:
         self._problem, self.unconverged = problem, 0
         self._last: PointFit | None = None
+        self.fewest_trained = problem.response.weights.sum() - 1
 
     def __call__(self, predictor: Predictor, near: Scored | None = None) -> Scored:
         scaled = predictor
@@ -106,6 +107,7 @@ class Folds:
         self._training = [
             replace(problem, response=replace(response, weights=split.train)) for split in splits
         ]
+        self.fewest_trained = min(split.train.sum() for split in splits)
         self._rows = np.concatenate([split.test for split in splits])
         self._fold = np.repeat(np.arange(len(splits)), [len(split.test) for split in splits])
         # A row that several folds test counts for no more than its weight.
@@ -179,8 +181,11 @@ class Folds:
         for k, at in enumerate(evaluate_together(densities[:count], points)):
             by_row = precision_at(densities[k], at).variance(design)
             variance[self._fold == k] = by_row[self._splits[k].test]
-        h = averaged_log_odds(self._held_out(scored.fits), variance)
-        return bool(self._scores(scored.fits, h, 1.0)[0].sum() < scored.total - _MODE_LEAD)
+        h, at_mode = (
+            averaged_log_odds(self._held_out(scored.fits), variance),
+            scored.pointwise.sum(),
+        )
+        return bool(self._scores(scored.fits, h, 1.0)[0].sum() < at_mode - _MODE_LEAD)
 
     def on_first(self, scored: Scored) -> "tuple[Folds, Scored] | None":
         """The first fold alone, and a score on it, if it has rows enough to reject a bad try."""
@@ -247,8 +252,15 @@ class Folds:
             ).x
         scores, error = score(gain := float(np.exp(log_gain)))
         pooled = np.bincount(self._units, scores)
-        total = pooled.sum() - (log_gain / _LOG_GAIN_SD) ** 2 / 2
+        total = pooled.sum() - (log_gain / _LOG_GAIN_SD) ** 2 / 2 - self._width_cost(predictor)
         return Scored(predictor, total, pooled.view, self._counts, fits, relative, gain, error)
+
+    def _width_cost(self, predictor: Predictor) -> float:
+        """A prior on the scale. Classes that are separable by luck would widen it without end."""
+        features = predictor.features
+        if not (self._problem.family.support.whole and features.standardised):
+            return 0.0
+        return max(np.log2(features.scale / DEFAULT_SCALE), 0.0) ** 2 / 2
 
     def _scores(self, fits: Sequence[PointFit], h: NDArray, gain: float) -> tuple[NDArray, float]:
         """Weighted log densities; and in the conjugate family, the mean squared error."""

@@ -19,6 +19,7 @@ from bayesdrop._regression.design import Design
 from bayesdrop._regression.precision import Curvature, Precision, Tall
 from bayesdrop._regression.wide import form_for
 
+DEFAULT_SCALE = 2.5  # of the features' prior, in any family but the conjugate one
 GROUP_SD_SCALE = 2.5  # of the half-normal prior of a factor's sd, in the family's units
 
 

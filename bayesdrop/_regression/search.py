@@ -67,9 +67,9 @@ class Search:
     ) -> None:
         self._problem, self.scorer, self._folds, self._tell = problem, scorer, folds, tell
         rows, columns = problem.response.weights.sum(), problem.design.shape[1]
-        # Centred columns that can fit every row, under a prior wider than this, take over from the
-        # intercept. A held-out row is then minus the sum of the others, and its score is false.
-        interpolates = problem.family.conjugate and 2 * columns > rows
+        # Centred columns that can fit every training row take over from the intercept under a prior
+        # wider than this. A held-out row is then minus the sum of the others, and scores falsely.
+        interpolates = problem.family.conjugate and columns > 0.9 * scorer.fewest_trained
         self._widest = 3 * rows / np.sqrt(columns) if interpolates else _WIDEST
 
     def priors(self, predictor: Predictor, rates: Sequence[float]) -> Path:

@@ -144,6 +144,28 @@ def test_columns_whose_sizes_carry_meaning_keep_them():
     assert ours < 1.05 * ridge
 
 
+def test_smooth_spectra_get_as_wide_a_prior_as_ridge_gives_them():
+    rng = np.random.default_rng(0)
+    basis = np.linalg.qr(rng.normal(size=(60, 60)))[0]
+    parts = rng.normal(size=(1100, 60))
+    X, y = parts * np.geomspace(1, 1e-5, 60) @ basis, parts[:, :45].sum(axis=1)
+    models = BayesianDropoutRegressor(prior="normal"), RidgeCV(np.logspace(-8, 0, 30))
+    ours, ridge = (
+        np.mean((y[100:] - m.fit(X[:100], y[:100]).predict(X[100:])) ** 2) for m in models
+    )
+    assert ours < 1.1 * ridge
+
+
+def test_a_sample_that_is_separable_by_luck_does_not_make_the_classifier_certain():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(5000, 2))
+    y = rng.logistic(size=5000) < 6 * X[:, 0]
+    lucky = np.flatnonzero(y == (X[:, 0] > 0))[:60]
+    lucky = lucky[np.abs(X[lucky, 0]) > 0.2]
+    model = BayesianDropoutClassifier().fit(X[lucky], y[lucky])
+    assert log_loss(y, model.predict_proba(X)) < 1.25 * log_loss(y, special.expit(6 * X[:, 0]))
+
+
 def test_the_gain_is_the_best_multiple_of_the_held_out_predictor():
     X, h = few_among_many(300, 5, 5)
     y, cv = h > 0, KFold(3)

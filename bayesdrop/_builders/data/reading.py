@@ -21,6 +21,7 @@ from bayesdrop._families.response import Response
 from bayesdrop._numerics.arguments import check_choice
 from bayesdrop._regression.blocks import Block, Factor, Features, Predictor
 from bayesdrop._regression.design import Design
+from bayesdrop._regression.problem import DEFAULT_SCALE
 from bayesdrop._regression.rows import Rows
 
 
@@ -66,7 +67,7 @@ def read_training(
     features = Features(
         design=Design.build(matrix, center, encoding.entries, response.weights, lazy, sampled),
         labels=encoding.names,
-        scale=read_prior_scale(prior_scale) or (10.0 if family.conjugate else 2.5),
+        scale=read_prior_scale(prior_scale) or (10.0 if family.conjugate else DEFAULT_SCALE),
         standardised=prior_scale is None,
         never_drop=encoding.features_of(never_drop, "never_drop"),
         prior=check_choice("prior", prior, PRIORS),
