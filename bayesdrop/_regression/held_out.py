@@ -260,7 +260,10 @@ class Folds:
         features = predictor.features
         if not (self._problem.family.support.whole and features.standardised):
             return 0.0
-        return max(np.log2(features.scale / DEFAULT_SCALE), 0.0) ** 2 / 2
+        scale = features.scale
+        if features.prior != "sparse" and features.relative is not None:  # The columns' own units.
+            scale *= np.sqrt(np.mean(features.relative**2))
+        return max(np.log2(scale / DEFAULT_SCALE), 0.0) ** 2 / 2
 
     def _scores(self, fits: Sequence[PointFit], h: NDArray, gain: float) -> tuple[NDArray, float]:
         """Weighted log densities; and in the conjugate family, the mean squared error."""

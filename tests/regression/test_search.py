@@ -156,14 +156,16 @@ def test_smooth_spectra_get_as_wide_a_prior_as_ridge_gives_them():
     assert ours < 1.1 * ridge
 
 
-def test_a_sample_that_is_separable_by_luck_does_not_make_the_classifier_certain():
+@pytest.mark.parametrize("units", [[1, 1], [1000, 1, 1, 1, 1, 1]])
+def test_a_sample_that_is_separable_by_luck_does_not_make_the_classifier_certain(units):
     rng = np.random.default_rng(0)
-    X = rng.normal(size=(5000, 2))
+    X = rng.normal(size=(5000, len(units)))
     y = rng.logistic(size=5000) < 6 * X[:, 0]
     lucky = np.flatnonzero(y == (X[:, 0] > 0))[:60]
     lucky = lucky[np.abs(X[lucky, 0]) > 0.2]
-    model = BayesianDropoutClassifier().fit(X[lucky], y[lucky])
-    assert log_loss(y, model.predict_proba(X)) < 1.25 * log_loss(y, special.expit(6 * X[:, 0]))
+    model = BayesianDropoutClassifier().fit(units * X[lucky], y[lucky])
+    ideal = log_loss(y, special.expit(6 * X[:, 0]))
+    assert log_loss(y, model.predict_proba(units * X)) < 1.25 * ideal
 
 
 def test_the_gain_is_the_best_multiple_of_the_held_out_predictor():
