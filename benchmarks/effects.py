@@ -1,12 +1,8 @@
-"""What a fixed rate does to credible intervals, and to predictions when features go missing."""
+"""What a fixed rate does to credible and predictive intervals."""
 
 import numpy as np
-from sklearn.datasets import load_breast_cancer
-from sklearn.metrics import log_loss
-from sklearn.model_selection import train_test_split
 
 import bayesdrop as bd
-from bayesdrop.sklearn import BayesianDropoutClassifier
 
 RATES = (0.0, 0.1, 0.3, 0.5)
 
@@ -37,27 +33,12 @@ def coverage(rng: np.random.Generator) -> np.ndarray:
     return 100 * np.transpose(found)
 
 
-def missing(split: int) -> np.ndarray:
-    """Log loss on whole test rows, and with half their values replaced by the training median."""
-    X, y = load_breast_cancer(return_X_y=True)
-    X, X_test, y, y_test = train_test_split(X, y, train_size=100, stratify=y, random_state=split)
-    lost = np.random.default_rng(split).random(X_test.shape) < 0.5
-    fits = [BayesianDropoutClassifier(rate).fit(X, y) for rate in RATES]
-    # What is left is doubled about the median, as dropout at rate ½ would have it.
-    centre = np.median(X, axis=0)
-    tests = (X_test, centre + np.where(lost, 0, 2 * (X_test - centre)))
-    return np.array([[log_loss(y_test, fit.predict_proba(t)) for fit in fits] for t in tests])
-
-
 def main() -> None:
     print(f"| rate | {' | '.join(map(str, RATES))} |")
     rng = np.random.default_rng(0)
     covered = np.array([coverage(rng) for _ in range(100)])
     for k, label in enumerate(("coefficients", 'new y, noise="posterior"', 'new y, noise="loo"')):
         show(label, covered[:, k], 1)
-    losses = np.array([missing(split) for split in range(20)])
-    for k, label in enumerate(("whole rows", "half the values missing")):
-        show(label, losses[:, k], 3)
 
 
 if __name__ == "__main__":
