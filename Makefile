@@ -22,7 +22,7 @@ lint: $(READY)
 	$(BIN)/deptry bayesdrop
 
 docs: $(READY)
-	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict --quiet
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 notebooks: $(READY)
 	$(BIN)/python -m notebooks.execute

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,6 +8,10 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 os.environ.setdefault("MPLBACKEND", "Agg")
+# Compiling makes millions of objects. Collecting them less often, and not recording where each
+# graph node was made, saves about a tenth of the time.
+gc.set_threshold(100_000)
+os.environ.setdefault("PYTENSOR_FLAGS", "traceback__limit=0")
 
 
 @pytest.fixture
