@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -38,7 +39,7 @@ class Encoding:
             return center.rename(str)[self.names]
         return center
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         names = []
         for column in self.columns:
@@ -46,7 +47,7 @@ class Encoding:
             names += [column] if levels is None else [f"{column}[{level}]" for level in levels]
         return names
 
-    @property
+    @cached_property
     def entries(self) -> NDArray:
         """Each feature's mask entry: the levels of a column are dropped together."""
         widths = [len(self.levels.get(column, [0])) for column in self.columns]
