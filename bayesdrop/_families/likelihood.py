@@ -119,8 +119,8 @@ def _mean(
     if curve.shape == "square":
         mean = _CurveMean(terms.variance(w), 0.0, np.full_like(centre, 2.0))
     elif gaussian:
-        no_terms = kernel.Layout.of(np.empty((len(centre), 0)), np.empty(0))
-        found = kernel.evaluate(name, no_terms, centre, terms.variance(w), w[:0], None, needed)
+        no_terms, variance = kernel.Layout.empty(len(centre)), terms.variance(w)
+        found = kernel.evaluate(name, no_terms, centre, variance, np.empty(0), None, needed)
         mean = _CurveMean(found.value, found.d_mu, 2 * found.d_variance, capped=found.capped)
     else:
         weights, row_weights = curve.sign * terms.weights(w), sizes if gradient else None

@@ -181,11 +181,9 @@ class Folds:
         for k, at in enumerate(evaluate_together(densities[:count], points)):
             by_row = precision_at(densities[k], at).variance(design)
             variance[self._fold == k] = by_row[self._splits[k].test]
-        h, at_mode = (
-            averaged_log_odds(self._held_out(scored.fits), variance),
-            scored.pointwise.sum(),
-        )
-        return bool(self._scores(scored.fits, h, 1.0)[0].sum() < at_mode - _MODE_LEAD)
+        h = averaged_log_odds(self._held_out(scored.fits), variance)
+        averaged = self._scores(scored.fits, h, 1.0)[0].sum()
+        return bool(averaged < scored.pointwise.sum() - _MODE_LEAD)
 
     def on_first(self, scored: Scored) -> "tuple[Folds, Scored] | None":
         """The first fold alone, and a score on it, if it has rows enough to reject a bad try."""

@@ -48,8 +48,8 @@ def registered(monkeypatch):
     monkeypatch.setitem(FAMILIES, INVERSE_GAMMA.name, INVERSE_GAMMA)
 
 
-def data(family):
-    return table("gamma" if family == INVERSE_GAMMA.name else family, rows=150, columns=2)
+def data(family, rows=150, columns=2):
+    return table("gamma" if family == INVERSE_GAMMA.name else family, rows, columns)
 
 
 @pytest.mark.filterwarnings("ignore:method='.*' approximates", "ignore:.*Gaussian approximation")
@@ -72,7 +72,7 @@ def test_search_fit_predict_loo_and_save(family, tmp_path):
 
 @pytest.mark.parametrize("family", [name for name in NAMES if name != "normal"])
 def test_the_folds_of_a_wide_search_get_together_what_each_gets_alone(family):
-    X, y, arguments = table("gamma" if family == INVERSE_GAMMA.name else family, 60, 12)
+    X, y, arguments = data(family, rows=60, columns=12)
     glm = bd.GLM(X, y, family=family, rates=[0.2], prior_scale=0.3, cv=2, **arguments)
     problem, predictor = glm._problem, glm._data.predictor
     likelihood = Likelihood(problem, predictor.rates, gaussian=True)
