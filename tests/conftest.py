@@ -8,8 +8,8 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 os.environ.setdefault("MPLBACKEND", "Agg")
-# Compiling makes millions of objects. Collecting them less often, and not recording where each
-# graph node was made, saves about a tenth of the time.
+# Compiling makes millions of objects. Collecting them, and recording where each graph node was
+# made, take about a tenth of a fit's profile under the defaults.
 gc.set_threshold(100_000)
 os.environ.setdefault("PYTENSOR_FLAGS", "traceback__limit=0")
 

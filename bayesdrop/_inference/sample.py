@@ -78,7 +78,8 @@ def sample(
     covariance : {"full", "diagonal"}, optional
         The covariance of a fitted normal. By default it is full, unless the model is too large.
     random_seed : int or numpy.random.Generator, optional
-        Equal seeds give equal draws.
+        Equal seeds give equal draws on one machine. As in PyMC, the run that first compiles a
+        model can be an exception: its rounding may differ, and a chain amplifies that.
     progressbar : bool
         Whether to show progress, and to say what any long wait is for.
     **kwargs
