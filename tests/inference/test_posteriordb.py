@@ -29,20 +29,31 @@ def eight_schools(data):
 
 @pytest.mark.parametrize("method", ["nuts", "step"])
 @pytest.mark.parametrize(
-    ("name", "build", "draws"),
+    ("name", "build", "options"),
     [
-        ("sblrc-blr", sblrc, 2500),
-        ("kidiq-kidscore_momhsiq", kidiq, 2500),
+        ("sblrc-blr", sblrc, {"draws": 2500}),
+        ("kidiq-kidscore_momhsiq", kidiq, {"draws": 2500}),
         # τ has a kurtosis of 9: it takes this many to put the limit on its sd at five errors.
-        ("eight_schools-eight_schools_noncentered", eight_schools, 10_000),
+        # With its default step, NUTS can stick in τ's tail, which inflates that sd.
+        (
+            "eight_schools-eight_schools_noncentered",
+            eight_schools,
+            {"draws": 10_000, "target_accept": 0.95},
+        ),
     ],
 )
-def test_rate_zero_is_plain_bayes(data_dir, name, build, draws, method):
+def test_rate_zero_is_plain_bayes(data_dir, name, build, options, method):
     posterior = json.loads((data_dir / f"{name}.json").read_text())
     with pm.Model():
         build({key: np.array(value) for key, value in posterior["data"].items()})
         idata = bd.sample(
-            draws, chains=2, cores=1, method=method, nuts_sampler="pymc", random_seed=1, quiet=True
+            **options,
+            chains=2,
+            cores=1,
+            method=method,
+            nuts_sampler="pymc",
+            random_seed=1,
+            quiet=True,
         )
     reference = posterior["reference"]["parameters"]
     truth = Moments(
