@@ -38,6 +38,28 @@ CASES = {
     "mlp-normal": (bd.MLP, "frame", {"hidden": (3,), "rate": 0.1}, ()),
     "mlp-bernoulli": (bd.MLP, "sparse", {"hidden": (3,), "family": "bernoulli"}, ()),
     "mlp-deep": (bd.MLP, "array", {"hidden": (3, 2), "rate": 0.0}, ()),
+    # From format version 2.
+    "glm-weights": (bd.GLM, "frame", {"family": "bernoulli", "weights": np.arange(ROWS) % 4}, ()),
+    "glm-fractional-weights": (bd.GLM, "array", {"weights": 0.5 + np.arange(ROWS) / 20}, ()),
+    "glm-factors": (bd.GLM, "array", {"group_rate": {"site": "cv", "year": 0.2}}, ("factors",)),
+    "glm-missing": (bd.GLM, "gappy frame", {"rate": 0.2, "missing": "center"}, ()),
+    "glm-never_drop": (bd.GLM, "frame", {"rate": 0.3, "never_drop": ["kind", "a/b"]}, ()),
+    "glm-sparse-prior": (bd.GLM, "array", {"prior": "sparse"}, ()),
+    "glm-sparse-prior-poisson": (
+        *(bd.GLM, "sparse"),
+        *({"family": "poisson", "prior": "sparse", "prior_scale": 0.5, "rate": 0.1}, ()),
+    ),
+    "glm-own-units": (bd.GLM, "wide array", {"prior": "normal"}, ()),
+    "glm-padded-labels": (bd.GLM, "padded frame", {"rate": 0.1}, ("padded groups",)),
+    "glm-student_t": (bd.GLM, "array", {"family": "student_t", "rate": 0.1}, ()),
+    "glm-probit": (bd.GLM, "array", {"family": "probit", "rate": 0.3}, ()),
+    "glm-beta": (bd.GLM, "frame", {"family": "beta", "rate": 0.2}, ()),
+    "glm-exponential": (bd.GLM, "array", {"family": "exponential", "rate": 0.2}, ()),
+    "glm-zero_inflated_poisson": (
+        *(bd.GLM, "array"),
+        *({"family": "zero_inflated_poisson", "rate": 0.2}, ("offset",)),
+    ),
+    "mlp-missing": (bd.MLP, "gappy frame", {"hidden": (3,), "missing": "center"}, ()),
 }
 
 
@@ -46,10 +68,22 @@ def inputs(name, values, repeats=1):
     _, form, _, by_row = CASES[name]
     k = np.repeat(np.arange(len(values)), repeats)
     X = values[k]
-    if form == "frame":
-        X = pd.DataFrame({"größe": X[:, 0], "a/b": X[:, 1], "kind": np.array(list("uvw"))[k % 3]})
-    others = {"groups": np.array(list("abcd"))[k % 4], "trials": 4 + k % 5, "offset": k % 4 / 5}
-    return sparse.csr_array(X) if form == "sparse" else X, {key: others[key] for key in by_row}
+    if form.endswith("frame"):
+        kinds = np.array(["u", "u ", " w"] if form == "padded frame" else list("uvw"))
+        X = pd.DataFrame({"größe": X[:, 0], "a/b": X[:, 1], "kind": kinds[k % 3]})
+    if form == "gappy frame":
+        X = X.assign(größe=X["größe"].mask(k % 5 == 1), kind=X["kind"].mask(k % 7 == 2), no=np.nan)
+    if form == "wide array":  # As with principal components, the small columns are noise.
+        X = np.column_stack([X, np.sin(np.outer(k + 1, np.arange(1, 41) ** 1.5)) / 8])
+    others = {
+        "groups": {"groups": np.array(list("abcd"))[k % 4]},
+        "padded groups": {"groups": np.array(["West", "West ", "west", "East"])[k % 4]},
+        "factors": {"groups": {"site": np.array(list("abcde"))[k % 5], "year": 2020 + k % 3}},
+        "trials": {"trials": 4 + k % 5},
+        "offset": {"offset": k % 4 / 5},
+    }
+    arguments = {name: value for key in by_row for name, value in others[key].items()}
+    return sparse.csr_array(X) if form == "sparse" else X, arguments
 
 
 def results(name, builder, idata):
@@ -123,8 +157,8 @@ def describe(thing, inherited=False):
 
 
 def _response(family, h, trials, rng):
-    if family in ("bernoulli", "ordinal", "categorical"):
-        labels = ["no", "yes"] if family == "bernoulli" else ["low", "middle", "high"]
+    if family in ("bernoulli", "probit", "ordinal", "categorical"):
+        labels = ["no", "yes"] if family in ("bernoulli", "probit") else ["low", "middle", "high"]
         ranks = (h + rng.logistic(size=ROWS)).argsort().argsort()
         return pd.Series(pd.Categorical.from_codes(ranks * len(labels) // ROWS, labels, True))
     return {
@@ -133,6 +167,10 @@ def _response(family, h, trials, rng):
         "poisson": lambda: rng.poisson(np.exp(1 + h / 2)),
         "negative_binomial": lambda: rng.poisson(rng.gamma(3, np.exp(h / 2))),
         "gamma": lambda: rng.gamma(3, np.exp(h / 2)),
+        "student_t": lambda: 5 + h + rng.standard_t(4, size=ROWS),
+        "beta": lambda: rng.beta(10 * special.expit(h / 2), 10 * special.expit(-h / 2)),
+        "exponential": lambda: rng.exponential(np.exp(h / 2)),
+        "zero_inflated_poisson": lambda: rng.poisson(np.exp(1 + h / 2)) * (rng.random(ROWS) < 0.7),
     }[family]()
 
 
@@ -144,10 +182,10 @@ def _fit(name, rng):
     y = _response(family, values @ [1.5, -1.0], by_row.get("trials"), rng)
     builder = kind(X, y, **options, **by_row)
     how = {"method": "laplace"}
-    if kind is bd.MLP or "groups" in by_row:
-        how = {"method": "nuts", "tune": 200}
-    elif family == "normal":
+    if kind is bd.GLM and family == "normal":
         how = {}
+    elif kind is bd.MLP or "groups" in by_row:
+        how = {"method": "nuts", "tune": 200}
     return builder, builder.fit(16, chains=2, random_seed=rng, progressbar=False, **how)
 
 

@@ -14,13 +14,15 @@ FILES, SNAPSHOTS = sorted(HERE.glob("*/*.nc")), sorted(HERE.glob("*/signatures.j
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
-def test_the_first_release_is_whole():
-    assert len(list(HERE.glob("a09e168/*.nc"))) == 12
-    assert HERE / "a09e168/signatures.json" in SNAPSHOTS
+@pytest.mark.parametrize(("release", "files"), [("a09e168", 12), ("9a8bfd7", 27)])
+def test_each_release_is_whole(release, files):
+    assert len(list(HERE.glob(f"{release}/*.nc"))) == files
+    assert HERE / release / "signatures.json" in SNAPSHOTS
 
 
 # With so few draws, ArviZ distrusts some rows' weights.
 @pytest.mark.filterwarnings("ignore:Estimated shape parameter")
+@pytest.mark.filterwarnings("ignore:The sparse prior's scales")
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_a_saved_file_gives_what_it_gave(path, tmp_path):
     name, expected = path.stem, json.loads(path.with_suffix(".json").read_text())
