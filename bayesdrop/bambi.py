@@ -10,16 +10,19 @@ from typing import Any
 import bambi as bmb
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 import xarray as xr
 from bambi.backend import PyMCModel
 from bambi.families.univariate import Gamma
 from bambi.utils import get_aliased_name
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.math import Dot
 
 from bayesdrop._builders.cross_validation import read_rate
 from bayesdrop._compat.bambi import in_bambis_form
-from bayesdrop._graph.evaluation import substitute
+from bayesdrop._graph.evaluation import constant_value, downstream, substitute
 from bayesdrop._graph.mask import is_mask, mask_mean
+from bayesdrop._graph.model_graph import mask_outputs, to_graph, to_model
 from bayesdrop._graph.transforms import add_dropout, without_dropout
 from bayesdrop._inference.results import Seed
 from bayesdrop._inference.sample import sample
@@ -42,10 +45,9 @@ def fit(
 ) -> xr.DataTree:
     """Draw from the dropout posterior of a Bambi model, which is not changed.
 
-    A common term (a fixed effect) is dropped whole, with all its levels or spline columns. If the
-    model has an intercept, Bambi centres the predictors, so dropping one sets it to its mean.
-    Otherwise it is set to zero. The intercept itself is never dropped. The model's `potentials`
-    count as part of the prior, so they act on the coefficients before any mask does.
+    A common term (a fixed effect) is dropped whole, with all its levels or spline columns, and
+    each of its columns then takes its mean. The intercept is never dropped. The model's
+    `potentials` count as part of the prior, so they act on the coefficients before any mask does.
 
     Parameters
     ----------
@@ -103,6 +105,7 @@ def fit(
     names = list(dict.fromkeys(names + (wanted or [])))
     idata = sample(model=model, var_names=names, **sample_kwargs)
     idata.posterior.attrs["term_rates"] = json.dumps({k: v["rate"] for k, v in nodes.items()})
+    idata.posterior.attrs["terms_drop_to"] = "mean"
     idata = in_bambis_form(backend, idata, omit_offsets=wanted is None)
     if wanted is not None:
         idata["posterior"] = idata["posterior"].to_dataset()[wanted]
@@ -297,7 +300,9 @@ def _in_pymc_form(spec: bmb.Model, idata: xr.DataTree) -> tuple[pm.Model, xr.Dat
     if "term_rates" not in posterior.attrs and "expectation" in posterior.attrs:
         raise ValueError("`idata` does not record its rates. Fit it again with `bd.bambi.fit`.")
     nodes = _nodes(spec, json.loads(posterior.attrs.get("term_rates", "{}")), 0.0)
-    backend = _build(spec, {name: node for name, node in nodes.items() if node["rate"]})
+    # A result without this attribute dropped every term to 0, whether Bambi centred it or not.
+    to_zero = "terms_drop_to" not in posterior.attrs
+    backend = _build(spec, {name: node for name, node in nodes.items() if node["rate"]}, to_zero)
     plain = without_dropout(backend.model)
     free = [rv.name for rv in plain.free_RVs]
     if missing := [
@@ -336,10 +341,10 @@ def _nodes(spec: bmb.Model, rate: Any, group_rate: float) -> dict[str, dict[str,
         options |= {get_aliased_name(t): {} for t in part.group_specific_terms.values()}
     if unknown := set(rates) - set(options):
         raise ValueError(f"`rate`: {sorted(unknown)} not among the terms {list(options)}.")
-    return {name: {"rate": f, "center": 0, **options[name]} for name, f in rates.items()}
+    return {name: {"rate": f, **options[name]} for name, f in rates.items()}
 
 
-def _build(spec: bmb.Model, nodes: Mapping[str, Any]) -> PyMCModel:
+def _build(spec: bmb.Model, nodes: Mapping[str, Any], to_zero: bool = False) -> PyMCModel:
     """Bambi's backend, whose model has the dropout nodes."""
     potentials, spec = spec.potentials or (), copy(spec)
     spec.potentials = None
@@ -349,11 +354,39 @@ def _build(spec: bmb.Model, nodes: Mapping[str, Any]) -> PyMCModel:
         spec.family.transform_backend_kwargs = _gamma_by_shape
     backend = PyMCModel()
     backend.build(spec)
-    backend.model = model = add_dropout(backend.model, nodes)
+    if to_zero:
+        model = add_dropout(backend.model, {k: node | {"center": 0} for k, node in nodes.items()})
+    else:
+        model = _about_means(add_dropout(backend.model, nodes), spec)
+    backend.model = model
     spec.potentials = [(names, _at_test_stage(model, function)) for names, function in potentials]
     with model:
         backend.build_potentials(spec)
     return backend
+
+
+def _about_means(model: pm.Model, spec: bmb.Model) -> pm.Model:
+    """Write X·w̃ as (X − x̄)·w̃ + x̄·w wherever Bambi left X uncentred.
+
+    The coefficients keep their meaning and their priors, which centring X alone would change.
+    """
+    designs = [
+        np.column_stack([term.data for term in part.common_terms.values()])
+        for part in spec.conditional_parameters.values()
+        if part.common_terms and not (part.intercept_term and spec.center_predictors)
+    ]
+    if not designs:
+        return model
+    graph = to_graph(model)
+    means = {mask: mask_mean(mask.owner.inputs[0]) for mask in mask_outputs(graph).values()}
+    for node in graph.toposort():
+        if isinstance(node.op, Dot) and node.inputs[1] in downstream(means, node.inputs):
+            X, thinned = constant_value(node.inputs[0]), node.inputs[1]
+            if any(np.array_equal(X, design) for design in designs):
+                mean = X.mean(axis=0, keepdims=True)
+                centred = pt.dot(X - mean, thinned) + pt.dot(mean, substitute(thinned, means))
+                graph.replace(node.outputs[0], centred)
+    return to_model(graph, model)
 
 
 def _at_test_stage(model: pm.Model, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,7 +7,8 @@ import pytest
 
 import bayesdrop as bd
 import bayesdrop.bambi
-from tests.oracles import expectation, interpreted
+from tests.bambi_oracle import bambis_enumerated
+from tests.oracles import interpreted
 
 rng = np.random.default_rng(0)
 N, TERMS = 20, list("abcdefg")
@@ -56,9 +57,5 @@ def test_it_equals_bambis_own_density_enumerated(response, family, link, second)
     spec.build()
     plain, own = spec.backend.model, np.random.default_rng(1)
     point = {k: v + 0.1 * own.normal(size=v.shape) for k, v in plain.initial_point().items()}
-    loglik = interpreted(plain, plain.observedlogp)
-    wanted = expectation(
-        lambda z: loglik(point | {t: point[t] * m for t, m in zip(names, z, strict=True)}),
-        [0.3] * len(names),
-    )
+    wanted = bambis_enumerated(spec, names, point)
     assert interpreted(model, model.observedlogp)(point) == pytest.approx(wanted, abs=1e-6 * N)
