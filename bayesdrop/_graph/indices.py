@@ -1,6 +1,5 @@
 """Checking a model's indices, which compiled code wraps or overruns in silence."""
 
-from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -18,24 +17,20 @@ from bayesdrop._graph.evaluation import (
     is_random,
     shape_of,
 )
-from bayesdrop.exceptions import _warn
 
 _READS = st.Subtensor | st.AdvancedSubtensor
 _WRITES = st.IncSubtensor | st.AdvancedIncSubtensor
 
 
-def check_indices(model: pm.Model, never_negative: Collection[str] = ()) -> None:
-    """Refuse an index past the end, and doubt a negative one that looks like a missing label.
-
-    A negative index that comes from the data named in `never_negative` is refused too.
-    """
+def check_indices(model: pm.Model) -> None:
+    """Refuse an index past the end, and a negative one that may be a missing label."""
     for node in toposort(model.basic_RVs + model.deterministics + model.potentials):
         if isinstance(node.op, _READS | _WRITES):
             with suppress(NotApplicable):
-                _check(node, model, never_negative)
+                _check(node, model)
 
 
-def _check(node: Apply, model: pm.Model, never_negative: Collection[str]) -> None:
+def _check(node: Apply, model: pm.Model) -> None:
     indexed, inputs = node.inputs[0], node.inputs[1 if isinstance(node.op, _READS) else 2 :]
     if indexed.owner and isinstance(indexed.owner.op, Shape):
         return
@@ -45,12 +40,11 @@ def _check(node: Apply, model: pm.Model, never_negative: Collection[str]) -> Non
         if isinstance(index, Variable) and not is_boolean and not is_random(index):
             data = set(model.data_vars) & set(ancestors([index]))
             names = sorted(var.name for var in data if index in downstream([var], [index]))
-            refuse = not set(names).isdisjoint(never_negative)
-            _check_axis(np.asarray(current_value(index)), indexed, axis, names, refuse)
+            _check_axis(np.asarray(current_value(index)), indexed, axis, names)
         axis += index.ndim if is_boolean else 1
 
 
-def _check_axis(values: Any, indexed: Variable, axis: int, names: list[str], refuse: bool) -> None:
+def _check_axis(values: Any, indexed: Variable, axis: int, names: list[str]) -> None:
     length = shape_of(indexed)[axis]
     source = f"The data {names}" if names else "The model's constants"
     target = repr(indexed.name) if indexed.name else "a variable"
@@ -62,11 +56,8 @@ def _check_axis(values: Any, indexed: Variable, axis: int, names: list[str], ref
     # Constants such as x[-1] and x[[0, -1]] are meant; one for each row is a column of codes.
     is_codes = values.size > max(length, 2) and values.min() == -1 and values.max() >= 0
     if (values < 0).any() and (names or is_codes):
-        message = (
+        raise ValueError(
             f"{source} give {target} the index {values.min()}, which counts from the end, so an "
             "unseen or missing label (-1 in pandas) would pass for the last group. Remove those "
             f"rows, or use indices from 0 to {length - 1}."
         )
-        if refuse:
-            raise ValueError(message)
-        _warn(message)

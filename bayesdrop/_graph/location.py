@@ -1,11 +1,17 @@
-"""Whether a variable's prior is located at another random variable."""
+"""The parent of a group effect: where its prior is located, in centred or non-centred form."""
 
+from math import prod
+
+import pytensor.tensor as pt
+from pymc.pytensorf import constant_fold
 from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
-from pytensor.scalar import Add, Cast, Identity, Mul, Sub, TrueDiv
+from pytensor.scalar import Add, Exp, Sub
+from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.random.op import RNGConsumerOp
 
-from bayesdrop._graph.affine.linear_ops import REARRANGING, UNCHANGING
-from bayesdrop._graph.evaluation import is_elemwise, is_random
+from bayesdrop._graph.affine.linear_ops import rule_for
+from bayesdrop._graph.evaluation import NotApplicable, is_elemwise, is_random, shapes_of
 from bayesdrop._graph.mask import is_mask
 
 # Which parameter of PyMC's random Op is its location.
@@ -16,32 +22,59 @@ _LOCATION = {
 }
 
 
-def random_location(x: Variable) -> str | None:
-    """The name of the variable at which `x` is located, in centred or non-centred form."""
-    for location in filter(is_random, _locations(x)):
-        if names := _random_names(location):
-            return names[0]
-    return None
-
-
-def _locations(x: Variable) -> list[Variable]:
+def parent_of(x: Variable) -> Variable | None:
+    """`x` without its own deviation, if what is left is random. It broadcasts against `x`."""
     if x.owner is None:
-        return []
-    op = x.owner.op
+        return None
+    op, inputs = x.owner.op, list(x.owner.inputs)
     if (index := _LOCATION.get(getattr(op, "name", ""))) is not None:
-        return [op.dist_params(x.owner)[index]]
-    if isinstance(op, (*REARRANGING, *UNCHANGING)):
-        return _locations(x.owner.inputs[0])
-    if not is_elemwise(x, Add, Sub, Mul, TrueDiv, Cast, Identity):
-        return []
-    parts = list(filter(is_random, x.owner.inputs))
-    if len(parts) == 1:
-        return _locations(parts[0])
-    if not is_elemwise(x, Add, Sub):
-        return []
-    # Of parent + offset, the parent is the part that is broadcast, or else the simpler one.
-    return sorted(parts, key=lambda v: (-sum(v.type.broadcastable), len(_random_names(v))))
+        location = op.dist_params(x.owner)[index]
+        if not is_random(location):
+            return None
+        return pt.exp(location) if op.name == "lognormal" else location
+    random = [k for k, var in enumerate(inputs) if is_random(var)]
+    is_sum = is_elemwise(x, Add, Sub) and len(random) > 1
+    if is_sum:
+        random = [_deviation(x, random)]
+    elif not random or not (is_elemwise(x, Exp) or _is_linear(x, random)):
+        return None
+    parents = {k: parent_of(inputs[k]) for k in random}
+    if not is_sum and all(parent is None for parent in parents.values()):
+        return None
+    for k, parent in parents.items():
+        parent = pt.zeros((), inputs[k].dtype) if parent is None else parent
+        if not isinstance(op, Elemwise):
+            parent = pt.broadcast_to(parent, constant_fold(list(inputs[k].shape), False))
+        inputs[k] = parent
+    return op.make_node(*inputs).outputs[x.index]
 
 
-def _random_names(x: Variable) -> list[str]:
-    return [var.name for var in ancestors([x]) if var.name and not is_mask(var) and is_random(var)]
+def _is_linear(x: Variable, random: list[int]) -> bool:
+    try:
+        rule_for(x, random)
+    except NotApplicable:
+        return False
+    return True
+
+
+def _deviation(total: Variable, random: list[int]) -> int:
+    """Which term of parent + τ·z is τ·z: the one with a value for each entry, and a scale."""
+    [shape] = shapes_of([total])
+
+    def rank(k: int) -> tuple[bool, int, int]:
+        sizes = [prod(own) for own in shapes_of(_nearest_draws(total.owner.inputs[k]))]
+        return prod(shape) in sizes, min(max(sizes, default=0), prod(shape)), len(sizes)
+
+    *_, second, first = sorted(random, key=rank)
+    if rank(first) == rank(second):
+        names = [rv.name for rv in _nearest_draws(total)]
+        raise ValueError(
+            f"What is thinned is a sum over {names}, and either part could be the other's parent. "
+            "Pass the value that a dropped entry takes as `center=`: the parent, or 0."
+        )
+    return first
+
+
+def _nearest_draws(x: Variable) -> list[Variable]:
+    draws = {v for v in ancestors([x]) if v.owner and isinstance(v.owner.op, RNGConsumerOp)}
+    return [v for v in ancestors([x], draws) if v in draws and v.name and not is_mask(v)]

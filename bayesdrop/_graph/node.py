@@ -10,11 +10,10 @@ from pymc.pytensorf import constant_fold
 from pytensor.graph import Variable
 
 from bayesdrop._graph.evaluation import as_float, current_value, is_random, joint_shape, shape_of
-from bayesdrop._graph.location import random_location
+from bayesdrop._graph.location import parent_of
 from bayesdrop._graph.mask import SUFFIX, MaskRV
 from bayesdrop._kernel.laws import MASK_LAWS, check_rate
 from bayesdrop._numerics.arguments import check_choice
-from bayesdrop.exceptions import _warn
 
 type Dims = tuple[str, ...]
 
@@ -50,7 +49,9 @@ def Dropout(
         Probability of **dropping**, in [0, 1). It broadcasts to the mask's shape, and is never
         a random variable.
     center : tensor_like, optional
-        The value that a dropped entry takes; 0 by default. For a group effect, pass its parent.
+        The value that a dropped entry takes. By default it is the parent of a group effect: `mu`
+        in ``pm.Normal("a", mu, tau)`` or ``mu + tau * z``, where `mu` is random. Anything that
+        has no such parent drops to 0.
     noise : {"bernoulli", "gaussian"}
         A mask of zeros and ones, or normal noise with the same mean and variance.
     rescale : bool
@@ -75,7 +76,8 @@ def Dropout(
     TypeError
         If there is no enclosing model, or `rate` is a random variable or not a number.
     ValueError
-        If `rate` is outside [0, 1), the name is taken, or the shapes do not broadcast.
+        If `rate` is outside [0, 1), the name is taken, or the shapes do not broadcast; or if `x`
+        is a sum whose parent cannot be told from its deviation, and there is no `center`.
 
     See Also
     --------
@@ -100,7 +102,7 @@ def Dropout(
     _check_options(model, name, noise, rescale)
     x_dims = model.named_vars_to_dims.get(x.name) if isinstance(x, Variable) else None
     x, rate = _numeric(x, "x"), _constant_rate(rate)
-    origin = None if center is None else _numeric(center, "center")
+    origin = parent_of(x) if center is None else _numeric(center, "center")
     dims = _known_dims(model, mask_dims)
     entries = None if mask_entries is None else _entries(mask_entries, shape_of(x))
 
@@ -115,7 +117,6 @@ def Dropout(
     _check_broadcast(x, factor, "mask_dims" if dims else "mask_shape")
     if origin is None:
         thinned = x * factor
-        _warn_if_located(name, x)
     else:
         _check_broadcast(x, origin, "center")
         thinned = origin + (x - origin) * factor
@@ -225,13 +226,4 @@ def _check_broadcast(x: Variable, other: Variable, argument: str) -> None:
         raise ValueError(
             f"`{argument}` gives the shape {shape_of(other)}, which does not broadcast against "
             f"the shape {shape_of(x)} of `x`."
-        )
-
-
-def _warn_if_located(name: str, x: Variable) -> None:
-    if (parent := random_location(x)) is not None:
-        _warn(
-            f"{name!r} drops to 0, but the prior of {x.name or 'its input'!r} is located at "
-            f"{parent!r}. That penalises the parent's size too. Pass that location as `center=`, "
-            "or `center=0` if 0 is meant."
         )

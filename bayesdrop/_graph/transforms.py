@@ -23,7 +23,6 @@ from bayesdrop._graph.model_graph import (
     to_model,
 )
 from bayesdrop._graph.node import Dropout
-from bayesdrop.exceptions import _warn
 
 
 def without_dropout(model: pm.Model | None = None) -> pm.Model:
@@ -114,6 +113,7 @@ def add_dropout(model: pm.Model | None, rates: Mapping[str, Any]) -> pm.Model:
     rates : dict
         Each key names a free variable or a Deterministic. Its value is the rate, or a dict of
         `Dropout`'s arguments. In such a dict, `center` and `rate` may name variables of the model.
+        Without a `center`, a group effect drops to its parent and anything else to 0.
 
     Returns
     -------
@@ -123,8 +123,8 @@ def add_dropout(model: pm.Model | None, rates: Mapping[str, Any]) -> pm.Model:
     Raises
     ------
     ValueError
-        If a name is not in the model, or is that of a discrete variable, or if `Dropout` refuses
-        the arguments.
+        If a name is not in the model, is that of a discrete variable or of an unused alias, or if
+        `Dropout` refuses the arguments.
 
     See Also
     --------
@@ -137,7 +137,7 @@ def add_dropout(model: pm.Model | None, rates: Mapping[str, Any]) -> pm.Model:
     >>> with pm.Model() as model:
     ...     mu = pm.Normal("mu")
     ...     y = pm.Normal("y", pm.Normal("a", mu, shape=2), observed=[0.5, 1.0])
-    >>> "a_tilde" in bd.add_dropout(model, {"a": {"rate": 0.1, "center": "mu"}}).named_vars
+    >>> "a_tilde" in bd.add_dropout(model, {"a": 0.1}).named_vars
     True
     """
     model = resolve_model(model)
@@ -167,9 +167,9 @@ def _with_distinct_aliases(model: pm.Model, names: Collection[str]) -> pm.Model:
         if is_used and (is_alias or len(graph.clients[inner]) > 1):
             graph.change_node_input(marked.owner, 0, tensor_copy(inner))
         elif is_alias and not is_used and name in names:
-            _warn(
-                f"Nothing uses {name!r} itself, so the users of {inner.owner.op.name!r} are "
-                "thinned in its place. Name that variable in `rates` if this is meant."
+            raise ValueError(
+                f"Nothing uses {name!r} itself, so a node on it would thin nothing. Name "
+                f"{inner.owner.op.name!r}, which it records, in `rates`."
             )
     return to_model(graph, model)
 

@@ -34,8 +34,7 @@ def with_data(model: pm.Model, data: Mapping[str, Any], coords: Coords) -> pm.Mo
         for dim, length in zip(model.named_vars_to_dims.get(name, ()), values.shape, strict=False):
             _resize_dim(changed, dim, length, coords)
         changed[name].set_value(values)
-    # Negative indices may be meant where the model's own data have some.
-    check_indices(changed, [name for name in data if (model[name].get_value() >= 0).all()])
+    check_indices(changed)
 
     graph = to_graph(changed)
     outputs, sizes = named_outputs(graph), {}

@@ -4,7 +4,7 @@ import pymc as pm
 import pytest
 
 import bayesdrop as bd
-from bayesdrop.exceptions import DropoutWarning, UnaveragedMaskError
+from bayesdrop.exceptions import UnaveragedMaskError
 
 COORDS = {"unit": list("abc"), "out": list("xyz")}
 
@@ -125,23 +125,3 @@ def test_a_bad_argument_is_named_and_leaves_the_model_as_it_was(model, bad):
 def test_a_random_rate_is_refused(model):
     with model, pytest.raises(TypeError, match="not a random variable"):
         bd.Dropout("t", model["w"], pm.Beta("f", 1, 1) / 2)
-
-
-@pytest.mark.parametrize(
-    "effect",
-    [
-        lambda mu, tau: pm.Normal("a", mu, tau, shape=3),
-        lambda mu, tau: pm.StudentT("a", nu=3, mu=2 * mu, shape=3),
-        lambda mu, tau: pm.Deterministic("a", mu + tau * pm.Normal("z", shape=3)),
-    ],
-)
-def test_dropping_a_located_effect_to_zero_warns(effect):
-    with pm.Model():
-        mu, tau = pm.Normal("mu"), pm.HalfNormal("tau")
-        a = effect(mu, tau)
-        with pytest.warns(DropoutWarning, match="located at 'mu'.*center="):
-            bd.Dropout("to_zero", a, 0.3)
-        # Any warning from these would fail the test.
-        bd.Dropout("to_parent", a, 0.3, center=mu)
-        bd.Dropout("meant", a, 0.3, center=0)
-        bd.Dropout("only_scaled", pm.Normal("b", 0, tau, shape=3), 0.3)

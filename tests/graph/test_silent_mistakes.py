@@ -6,7 +6,6 @@ import pytensor.tensor as pt
 import pytest
 
 import bayesdrop as bd
-from bayesdrop.exceptions import DropoutWarning
 
 
 def indexed(pick):
@@ -32,8 +31,8 @@ def test_an_index_out_of_range_is_refused(pick):
 
 
 @pytest.mark.parametrize("hold", [np.array, lambda codes: pm.Data("group", codes)])
-def test_pandas_code_for_a_missing_label_is_doubted(hold):
-    with pytest.warns(DropoutWarning, match="give 'a' the index -1"):
+def test_pandas_code_for_a_missing_label_is_refused(hold):
+    with pytest.raises(ValueError, match="give 'a' the index -1"):
         bd.average_masks(indexed(lambda a: a[hold([0, 1, 2, -1])]))
 
 
@@ -87,23 +86,5 @@ def test_a_deterministic_that_only_records_stands_for_what_it_records():
         pm.Deterministic("recorded", h := 2 * w)
         pm.Normal("y", h, observed=0.0)
     assert list(bd.average_masks(bd.add_dropout(model, {"recorded": 0.3})).expectations) == ["y"]
-    with pytest.warns(DropoutWarning, match="Nothing uses 'alias'"):
+    with pytest.raises(ValueError, match=r"Nothing uses 'alias'.*Name 'w'"):
         bd.add_dropout(model, {"alias": 0.3})
-
-
-@pytest.mark.parametrize(
-    "effect",
-    [
-        lambda mu, chol, z: mu + pt.dot(chol, z).T,
-        lambda mu, chol, z: (chol @ z + mu[:, None]).T[:, 0],
-        lambda mu, chol, z: z.T + mu,
-        lambda mu, chol, z: 10 * (mu[[0, 1, 1]] - chol[0, 0] * z[0]) + 1,
-    ],
-)
-def test_a_parent_is_seen_however_it_is_added(effect):
-    with pm.Model() as model:
-        chol, _, _ = pm.LKJCholeskyCov("chol", n=2, eta=2, sd_dist=pm.Exponential.dist(1))
-        ab = effect(pm.Normal("mu", shape=2), chol, pm.Normal("z", shape=(2, 3)))
-        pm.Normal("y", pm.Deterministic("ab", ab).sum(), observed=0.0)
-    with pytest.warns(DropoutWarning, match="drops to 0.*located at 'mu'"):
-        bd.add_dropout(model, {"ab": 0.2})
