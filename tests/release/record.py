@@ -74,7 +74,7 @@ def inputs(name, values, repeats=1):
     if form == "gappy frame":
         X = X.assign(größe=X["größe"].mask(k % 5 == 1), kind=X["kind"].mask(k % 7 == 2), no=np.nan)
     if form == "wide array":  # As with principal components, the small columns are noise.
-        X = np.column_stack([X, np.sin(np.outer(k + 1, np.arange(1, 41) ** 1.5)) / 8])
+        X = np.column_stack([X, np.sin(np.outer(k + 1, np.arange(1, 31) ** 1.5)) / 8])
     others = {
         "groups": {"groups": np.array(list("abcd"))[k % 4]},
         "padded groups": {"groups": np.array(["West", "West ", "west", "East"])[k % 4]},
