@@ -13,6 +13,7 @@ from bayesdrop._families.family import coords_of
 from bayesdrop._graph.node import Dropout
 from bayesdrop._graph.weighted import WeightedRV
 from bayesdrop._regression.blocks import Factor, Predictor
+from bayesdrop._regression.point_fit import mode_by_name
 from bayesdrop._regression.precision import Curvature, Tall
 from bayesdrop._regression.problem import GROUP_SD_SCALE, Problem
 from bayesdrop.exceptions import UnsupportedModelError
@@ -30,7 +31,10 @@ def build_model(problem: Problem, predictor: Predictor, obs: Any) -> pm.Model:
         )
     by_class = ("class",) if family.per_class else ()
     prior_sd = problem.prior_sd(Predictor([features]))
-    information = family.information(response) / unit**2
+    information, start = family.information(response) / unit**2, {}
+    if family.start:  # Samplers start in the best mode, and must not jitter out of it.
+        start = mode_by_name(problem, predictor)
+        information = family.width(**{p.name: start[p.name] for p in problem.parameters}) ** -2
     with pm.Model(coords=coords_of(problem.shapes(predictor)) | {"obs": obs.tolist()}) as model:
         params = {parameter.argument: parameter.prior(pm) for parameter in problem.parameters}
         sigma, typical_sigma = (params["sigma"], unit) if family.conjugate else (1.0, 1.0)
@@ -75,6 +79,8 @@ def build_model(problem: Problem, predictor: Predictor, obs: Any) -> pm.Model:
             model.register_rv(WeightedRV.wrap(plain, response.weights), "y", **data)
         else:
             family.observe(pm, intercept + h, **params, **data)
+    for name, value in start.items():
+        model.set_initval(model[name], value)
     return model
 
 

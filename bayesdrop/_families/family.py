@@ -117,6 +117,8 @@ class Family:
     domain: Callable[..., Any] | None = None
     # Refuses data that lie in the support, but cannot be fitted.
     check: Callable[[Response], None] = lambda response: None
+    # If the posterior can have several modes: the predictor from which to seek the best.
+    start: Callable[[Response], float] | None = None
     # About what one row says of h, per `unit` squared. It guides samplers, never the posterior.
     information: Callable[[Response], float] = lambda response: 1.0
     # (**params) -> about the distance in h over which the log density bends

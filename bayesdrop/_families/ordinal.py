@@ -75,7 +75,7 @@ FAMILY = Family(
     "ordinal",
     COUNTS._replace(classes=range(3, MOST_CLASSES + 1), ordered=True),
     LOGIT._replace(
-        inverse=lambda h: h, level=lambda r: -_null_cutpoints(r).mean() - r.average(r.offset)
+        inverse=lambda h: h, level=lambda r: -_null_cutpoints(r).mean() - r.usual_offset
     ),
     log_density=_log_density,
     draw=lambda rng, h, cutpoints: np.sum(cutpoints < rng.logistic(h)[..., None], axis=-1),

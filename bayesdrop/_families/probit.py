@@ -9,7 +9,7 @@ from bayesdrop._families.response import BINARY, LOGIT, Response
 
 
 def _level(r: Response) -> float:
-    return special.ndtri((r.weights @ r.y + 0.5) / (r.weights.sum() + 1)) - r.average(r.offset)
+    return special.ndtri((r.weights @ r.y + 0.5) / (r.weights.sum() + 1)) - r.usual_offset
 
 
 def _observe(pm: Any, h: Any, **data: Any) -> Any:

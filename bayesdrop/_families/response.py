@@ -9,8 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-from bayesdrop.exceptions import _warn
-
 MOST_CLASSES = 100
 INTERCEPT_SD = 10.0
 
@@ -27,6 +25,15 @@ class Response:
 
     def average(self, values: Any) -> float:
         return float(np.average(values, weights=self.weights))
+
+    def median(self, values: Any) -> float:
+        return float(np.quantile(values, 0.5, weights=self.weights, method="inverted_cdf"))
+
+    @cached_property
+    def usual_offset(self) -> float:
+        """Its mean, without the pull of values that make a probability a certainty."""
+        middle = self.median(self.offset)
+        return self.average(np.clip(self.offset, middle - INTERCEPT_SD, middle + INTERCEPT_SD))
 
     @property
     def is_weighted(self) -> bool:
@@ -67,8 +74,6 @@ class Link(NamedTuple):
     inverse: Callable[[NDArray], NDArray]
     # About the predictor of a fit with no features: the centre of the intercept's prior.
     level: Callable[[Response], Any]
-    # Warns of data for which that centre is of no use.
-    check: Callable[[Response], None] = lambda response: None
     in_units_of_y: bool = False  # If so, the default priors follow the spread of y.
 
 
@@ -78,27 +83,9 @@ def _log_level(r: Response) -> float:
 
 def _logit_level(r: Response) -> float:
     tries = r.weights.sum() if r.trials is None else r.weights @ r.trials
-    return special.logit((r.weights @ r.y + 0.5) / (tries + 1)) - r.average(r.offset)
-
-
-def _check_events(r: Response) -> None:
-    if max(len(r.y), r.weights.sum()) > 1 and not r.y.any():
-        _warn(
-            "y does not vary: it is 0 in every row, so only the prior keeps the fitted mean "
-            "above 0. Check y, or add rows in which it differs."
-        )
-
-
-def _check_offset(r: Response) -> None:
-    median = np.quantile(r.offset, 0.5, weights=r.weights, method="inverted_cdf")
-    if abs(r.average(r.offset) - median) > INTERCEPT_SD:
-        _warn(
-            f"Extreme values of offset move its mean to {r.average(r.offset):.3g}, and the "
-            "intercept's prior with it. Correct them, or clip them: a logit of ±40 is already a "
-            "certainty."
-        )
+    return special.logit((r.weights @ r.y + 0.5) / (tries + 1)) - r.usual_offset
 
 
 IDENTITY = Link(lambda h: h, lambda r: r.average(r.y - r.offset), in_units_of_y=True)
-LOG = Link(np.exp, _log_level, _check_events)
-LOGIT = Link(special.expit, _logit_level, _check_offset)
+LOG = Link(np.exp, _log_level)
+LOGIT = Link(special.expit, _logit_level)

@@ -1,7 +1,9 @@
 """Where each column of a design sits and how widely it ranges."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +15,9 @@ from bayesdrop._regression.rows import Matrix, Rows, dense
 
 _COLUMNS_AT_ONCE = 16
 _CONSTANT_UNIT = 1e-4  # of its size, or a huge constant would cancel the intercept's digits
-_DWARFED, _DWARFED_IF_RARE = 6, 30  # A few dozen counts vary more by chance.
-_RARE = 100
+_WILD = 30.0  # In a normal column that is 16 sds.
+_ROUNDING = 1e-12
+LARGEST_VALUE = 1e140  # Sums of squares, and their reciprocals, must fit a float64.
 
 
 @dataclass(frozen=True)
@@ -65,28 +68,52 @@ class Moments:
         return np.where(varies, np.sqrt(self.squares / weight / share), constant)
 
 
-def dwarfed(X: Matrix, scale: NDArray) -> NDArray:
-    """Whether each column's scale comes from one row in twenty or fewer, and dwarfs the rest.
+def tamed(moments: Moments, X: Matrix, median: NDArray, weights: NDArray) -> Any:
+    """A function that puts a block's wild values at their medians; None if `X` has none.
 
-    Gaps and rows at the median count for neither side, so a rare indicator is not dwarfed.
+    A wild value dwarfs the geometric mean of its column's deviations, which it barely moves, and
+    is one row in twenty or fewer. Rows at the median count for neither side, so that a rare count
+    is not wild.
     """
-    X = X if X.shape[0] % 2 else X[1:]  # so that the median is one of the values
-    n, d = X.shape
-    median = medians(X, np.ones(n))
-    if sparse.issparse(X):
-        zeros = n - np.bincount(X.indices, minlength=d)
-        values, columns = np.r_[X.data, np.zeros(d)], np.r_[X.indices, np.arange(d)]
-        counts = np.r_[np.ones(X.nnz), zeros]
-    else:
-        values, columns, counts = X.ravel(), np.tile(np.arange(d), n), 1
-    middle = median[columns]
-    gaps = np.abs(values - middle)
-    rare = np.bincount(columns, counts * (gaps > 0), d) < _RARE
-    is_far = gaps > (scale / np.where(rare, _DWARFED_IF_RARE, _DWARFED))[columns]
-    is_near = ~is_far & (gaps > 0)
-    is_near[is_near] = ~is_constant(*np.sort([values[is_near], middle[is_near]], axis=0))
-    near, far = (np.bincount(columns, counts * rows, d) for rows in (is_near, is_far))
-    return near >= 9 + 19 * np.maximum(far - 1, 0)
+
+    def beyond(least: NDArray, block: Matrix, counts: NDArray) -> NDArray:
+        sizes = abs(shifted(block, median))
+        logs = _by_cell(sizes, lambda size, at: np.log(np.where(size > least[at], size, 1.0)))
+        return np.array(
+            [counts @ _by_cell(sizes, lambda size, at: size > least[at]), counts @ logs]
+        )
+
+    rows, counts = Rows.split(X), np.maximum(weights, 1.0)
+    differing, logs = rows.sum(partial(beyond, _ROUNDING * np.abs(median)), counts)
+    bound = _WILD * np.exp(logs / np.maximum(differing, 1.0))
+    reach = np.maximum(moments.high - median, median - moments.low)
+    is_wild = (bound < reach) & (reach < LARGEST_VALUE)  # Callers refuse larger ones.
+    if is_wild.any():
+        is_wild &= differing >= 20 * rows.sum(partial(beyond, bound), counts)[0] - 10
+    return partial(_tame, median, np.where(is_wild, bound, np.inf)) if is_wild.any() else None
+
+
+def shifted(X: Matrix, center: NDArray) -> Matrix:
+    """X − center, in float64."""
+    if not sparse.issparse(X):
+        return np.subtract(X, center, dtype=float, order="C")
+    if not center.any():
+        return X.astype(float)
+    ones = sparse.csr_array(np.ones((X.shape[0], 1)))
+    return (X - sparse.kron(ones, sparse.csr_array(center[None]), format="csr")).tocsr()
+
+
+def _tame(median: NDArray, bound: NDArray, X: Matrix) -> Matrix:
+    median = np.where(bound < np.inf, median, 0.0)
+    deviations = _by_cell(shifted(X, median), lambda x, at: np.where(abs(x) > bound[at], 0.0, x))
+    return shifted(deviations, -median)
+
+
+def _by_cell(X: Matrix, function: Callable[[NDArray, Any], NDArray]) -> Matrix:
+    """``function(values, their columns)``, which must leave 0 as it is."""
+    if not sparse.issparse(X):
+        return function(X, slice(None))
+    return sparse.csr_array((function(X.data, X.indices), X.indices, X.indptr), X.shape)
 
 
 def _block_moments(entries: NDArray, X: Matrix, weights: NDArray) -> Moments:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from bayesdrop._regression.columns import Moments, medians
+from bayesdrop._regression.columns import Moments, medians, shifted, tamed
 from bayesdrop._regression.gaps import fill_gaps
 from bayesdrop._regression.rows import Matrix, Rows, dense, scale_rows, stack
 
@@ -21,7 +21,7 @@ from bayesdrop._regression.rows import Matrix, Rows, dense, scale_rows, stack
 class Design:
     rows: Rows  # the blocks of Z
     center: NDArray
-    mean: NDArray  # of X, with its gaps filled
+    mean: NDArray  # of X, with its gaps filled, and its wild values at their medians
     scale: NDArray
     entries: NDArray  # each column's mask entry; those that share one are adjacent
     largest_factor: range = range(0)  # the columns of the factor with the most groups, if any
@@ -40,15 +40,18 @@ class Design:
         """From a matrix, dense or canonical CSR, of any real dtype. A gap takes the centre.
 
         Given `rows`, it is those that make the design, and `X` holds the ones that are `sampled`,
-        for the median.
+        for the medians and for what counts as a wild value.
         """
         rows, center = rows or Rows.split(X), _check_center(center, X.shape[1], sparse.issparse(X))
         weights = np.ones(rows.count) if weights is None else weights
         entries = np.arange(X.shape[1]) if entries is None else entries
         moments = Moments.of(rows, weights, entries)
+        held = weights if sampled is None else weights[sampled]
+        median = medians(X, held)
+        median = np.where(np.isnan(median), moments.mean, median)
+        if tame := tamed(moments, X, median, held):  # One value must not set a column's unit.
+            moments = Moments.of(rows.apply(tame), weights, entries)
         if isinstance(center, str) and center == "median":
-            median = medians(X, weights if sampled is None else weights[sampled])
-            median = np.where(np.isnan(median), moments.mean, median)
             center = _commonest_levels(median, moments.mean, entries)
         center = moments.mean if isinstance(center, str) else center
         mean, gaps = moments.mean.copy(), np.flatnonzero(moments.missing)
@@ -63,7 +66,7 @@ class Design:
 
     @cached_property
     def shift(self) -> NDArray:
-        """The mean of Z."""
+        """The mean row of Z."""
         return self.mean - self.center
 
     @cached_property
@@ -154,21 +157,16 @@ def _runs(entries: NDArray) -> list[slice]:
 
 
 def _commonest_levels(median: NDArray, mean: NDArray, entries: NDArray) -> NDArray:
+    """No level where several tie, or the fit would depend on the order of their labels."""
     center = median.copy()
     for run in _runs(entries):
-        center[run] = 0.0
-        center[run.start + np.argmax(mean[run] >= mean[run].max() - 1e-12)] = 1.0
+        is_commonest = mean[run] >= mean[run].max() - 1e-12
+        center[run] = is_commonest & (is_commonest.sum() == 1)
     return center
 
 
 def _subtract(center: NDArray, entries: NDArray, X: Matrix) -> Matrix:
-    X = fill_gaps(X, center, entries)
-    if not sparse.issparse(X):
-        return np.subtract(X, center, dtype=float, order="C")
-    if not center.any():
-        return X.astype(float)
-    ones = sparse.csr_array(np.ones((X.shape[0], 1)))
-    return (X - sparse.kron(ones, sparse.csr_array(center[None]), format="csr")).tocsr()
+    return shifted(fill_gaps(X, center, entries), center)
 
 
 def _append_indicators(count: int, Z: Matrix, codes: NDArray) -> Matrix:

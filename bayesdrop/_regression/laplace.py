@@ -56,13 +56,7 @@ def laplace_draws(
             target, sds = LogPosterior(problem, predictor) if gaussian else None, {}
             density = LogPosterior(problem, predictor, likelihood)
             points, ratios, hessian = draw_laplace(density, count, rng, target)
-        theta, free = likelihood.split(points)
-        draws = problem.coefficients(
-            predictor, theta if problem.family.per_class else theta[..., 0]
-        )
-        draws |= sds
-        for parameter, place, _ in likelihood.parameters:
-            draws |= parameter.variables(free[:, place])
+        draws = likelihood.variables(predictor, points) | sds
     return draws, {"pareto_k": report_pareto_k(ratios, "laplace"), "hessian": hessian}
 
 

@@ -162,6 +162,15 @@ class Likelihood:
             capped += part.capped
         return Evaluation(values, gradients, np.concatenate(curvatures, axis=-2), capped)
 
+    def variables(self, predictor: Predictor, points: NDArray) -> Variables:
+        """Points, as the posterior's variables."""
+        theta, free = self.split(points)
+        theta = theta if self.problem.family.per_class else theta[..., 0]
+        found = self.problem.coefficients(predictor, theta)
+        for parameter, place, _ in self.parameters:
+            found |= parameter.variables(free[:, place])
+        return found
+
     def pointwise(self, points: NDArray) -> NDArray:
         """Unweighted, as (points, rows)."""
         by_row = partial(self._form.pointwise, points)
@@ -190,7 +199,9 @@ class LogPosterior:
         mean = np.zeros(len(sd))
         mean[: problem.outputs] = problem.intercept_mean
         # `own_curvature` is a rough one for each free value, to start the search with.
-        self.start, self.own_curvature = mean, np.zeros(0)
+        self.start, self.own_curvature = mean.copy(), np.zeros(0)
+        if problem.family.start:
+            self.start[0] = problem.family.start(problem.response)
         for own, (start, information) in zip(problem.parameters, likelihood.starts, strict=True):
             mean, sd = np.r_[mean, [own.mean] * len(start)], np.r_[sd, [own.sd] * len(start)]
             self.start = np.r_[self.start, start]

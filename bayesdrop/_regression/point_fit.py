@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bayesdrop._regression.blocks import Predictor
+from bayesdrop._regression.blocks import Predictor, Variables
 from bayesdrop._regression.conjugate import Conjugate
 from bayesdrop._regression.mode import Start, find_mode
 from bayesdrop._regression.objective import Evaluation, Likelihood, LogPosterior
@@ -62,6 +62,17 @@ def fit_point(
             return PointFit(point, updated, converged)
         scales = updated
     return PointFit(point, scales, False)
+
+
+def mode_by_name(problem: Problem, predictor: Predictor) -> Variables:
+    """The variables of `fit_point`, in a family with one predictor that is not conjugate."""
+    likelihood = Likelihood(problem, predictor.rates)
+    fit = fit_point(problem, predictor, likelihood=likelihood)
+    sds = problem.family.unit(problem.response) * fit.scales
+    found = likelihood.variables(predictor, fit.point[None])
+    return {name: values[0] for name, values in found.items()} | {
+        factor.sd: sd for factor, sd in zip(predictor.factors, sds, strict=True)
+    }
 
 
 def row_curvature(density: LogPosterior, at: Evaluation) -> Curvature:

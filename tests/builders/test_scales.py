@@ -1,13 +1,13 @@
-"""No prior silently takes its unit from rounding noise or from a wild value."""
+"""No prior takes its unit from rounding noise or from a wild value."""
+
+from functools import partial
 
 import dask.array as da
 import numpy as np
-import pandas as pd
 import pytest
 from scipy import sparse
 
 import bayesdrop as bd
-from bayesdrop.exceptions import DropoutWarning
 from bayesdrop.sklearn import BayesianDropoutClassifier, BayesianDropoutRegressor
 from tests.builders.data import design_of, draws_of
 
@@ -20,6 +20,8 @@ BUILDERS = {
     "regressor": BayesianDropoutRegressor(0).fit,
 }
 ONE = np.float32(1)
+ZERO_AT_THE_EDGE = ("bernoulli", "probit", "binomial", "poisson", "negative_binomial")
+ZERO_AT_THE_EDGE += ("zero_inflated_poisson", "exponential")
 
 
 def with_value(values, place, value):
@@ -51,37 +53,57 @@ def test_a_small_true_difference_is_kept(level):
     np.testing.assert_allclose(found, expected, rtol=1e-3)
 
 
-@pytest.mark.parametrize("builder", BUILDERS)
-def test_wild_values_are_named(builder):
-    counts = np.maximum(X - 1, 0)
-    for data in (
-        with_value(X, (0, 1), 1e6),
-        with_value(X, (0, 1), 400),
-        with_value(X, (slice(9), 1), -9999),
-        with_value(X > 0, (0, 1), 1e6),
-        sparse.csr_array(with_value(counts, (0, 1), 1e6)),
-    ):
-        with pytest.warns(DropoutWarning, match=r"Column '?x?1'? of X has a few extreme.*clip"):
-            BUILDERS[builder](data, Y)
-    with pytest.warns(DropoutWarning, match="y has a few extreme"):
-        BUILDERS[builder](X, with_value(Y, 0, 1e6))
+@pytest.mark.parametrize("hold", [np.asarray, sparse.csr_array, partial(da.from_array, chunks=100)])
+@pytest.mark.parametrize(
+    ("clean", "rows", "value"),
+    [(X, 1, 1e6), (X, 1, 400), (X + 1e4, 9, 0), (X > 0, 1, 1e6), (np.maximum(X - 1, 0), 1, 1e30)],
+)
+def test_wild_values_set_neither_the_unit_nor_the_mean_row(clean, rows, value, hold):
+    wild, middle = (with_value(clean, (slice(rows), 1), v) for v in (value, np.median(clean[:, 1])))
+    found, expected = (design_of(bd.GLM(x, Y, rate=0)) for x in (hold(wild), middle))
+    np.testing.assert_allclose(found.scale, expected.scale, rtol=0.01)
+    np.testing.assert_allclose(found.mean, expected.mean, atol=0.01)
+    np.testing.assert_allclose(design_of(bd.MLP(wild, Y)).scale, found.scale)
 
 
-def test_wild_values_are_named_in_classification_and_over_partitions():
-    data = with_value(X, (0, 0), 1e6)
-    with pytest.warns(DropoutWarning, match="Column 'dose'"):
-        BayesianDropoutClassifier(0).fit(pd.DataFrame(data, columns=["dose", "age"]), Y > 0)
-    with pytest.warns(DropoutWarning, match="Column 'x0'"):
-        bd.GLM(da.from_array(data, (100, 2)), Y > 0, family="bernoulli", rate=0)
-    with pytest.warns(DropoutWarning, match="values of offset"):
-        bd.GLM(X, Y > 0, family="bernoulli", rate=0, offset=with_value(0 * Y, 0, 1e6))
+@pytest.mark.parametrize(("rows", "value"), [(60, 300), (300, 1e6)])
+@pytest.mark.parametrize("rate", [0, "cv"])
+def test_a_wild_cell_that_agrees_with_its_label_leaves_the_slope(rows, value, rate):
+    x = X[:rows, :1]
+    y = with_value(np.random.default_rng(1).logistic(size=rows) < 2 * x[:, 0], 0, 1)
+    wild, without = (
+        BayesianDropoutClassifier(rate).fit(*data).coef_
+        for data in ((with_value(x, 0, value), y), (x[1:], y[1:]))
+    )
+    np.testing.assert_allclose(wild, without, rtol=0.05)
 
 
-def test_skewed_and_rare_columns_are_not_wild():
+def test_a_wild_offset_leaves_the_intercept():
+    offset, y = with_value(0 * Y, np.argmax(Y), 1e6), Y > 0
+    fits = [bd.GLM(X, y, family="bernoulli", rate=0, offset=o) for o in (offset, None)]
+    wild, plain = (draws_of(g.fit(method="laplace", random_seed=0), "intercept") for g in fits)
+    assert wild.mean() == pytest.approx(plain.mean(), abs=0.1 * plain.std())
+
+
+@pytest.mark.parametrize("hold", [np.asarray, sparse.csr_array])
+def test_ordinary_and_rare_columns_keep_their_units(hold):
+    counts = np.random.default_rng(1).poisson(0.05, 300)
+    data = np.c_[np.exp(X[:, 0]), np.arange(300) == 0, counts, with_value(0 * Y, [0, 1], [1, 99])]
+    tied = np.mean(data == data.min(axis=0), axis=0)
+    expected = np.sqrt(data.var(axis=0) / ((1 - tied) * np.maximum(tied, 1 - tied)))
+    np.testing.assert_allclose(design_of(bd.GLM(hold(data), Y, rate=0)).scale, expected)
+
+
+@pytest.mark.filterwarnings("ignore:method='laplace' approximates")
+@pytest.mark.parametrize("method", ["laplace", "nuts"])
+def test_student_t_finds_the_mode_that_sets_outliers_aside(method):
     rng = np.random.default_rng(1)
-    data = np.c_[np.exp(2 * X), rng.standard_t(2, 300), np.arange(300) == 0, rng.poisson(0.05, 300)]
-    for hold in (np.asarray, sparse.csr_array):
-        assert np.isfinite(BayesianDropoutRegressor().fit(hold(data), Y).coef_).all()
+    y = X[:200] @ [1, -0.5] + 0.1 * rng.normal(size=200)
+    y[:60] = 999 + rng.normal(size=60)
+    glm = bd.GLM(X[:200], y, family="student_t", rate=0)
+    w = glm.fit(400, method=method, chains=4, random_seed=0, progressbar=False).posterior["w"]
+    # In every chain, within five of the clean rows' standard errors.
+    np.testing.assert_allclose(w.mean("draw"), [[1, -0.5]] * 4, atol=5 * 0.1 / np.sqrt(140))
 
 
 @pytest.mark.parametrize("builder", BUILDERS)
@@ -100,17 +122,11 @@ def test_units_that_cannot_be_squared_are_refused(builder, unit, word):
         ("gamma", np.full(300, 2.0), None),
         ("gamma", np.tile([0.3, 0.1 + 0.2], 150), None),
         ("gamma", 2 * np.exp(X[:, 0]), X[:, 0]),
+        *((family, 0 * Y, None) for family in ZERO_AT_THE_EDGE),
+        ("bernoulli", np.ones(300), None),
+        ("binomial", np.full(300, 3), None),
     ],
 )
 def test_a_response_with_nothing_to_learn_from_is_refused(family, y, offset):
     with pytest.raises(ValueError, match="y does not vary"):
-        bd.GLM(X, y, family=family, offset=offset)
-
-
-@pytest.mark.filterwarnings("ignore:method='laplace' approximates")
-@pytest.mark.parametrize("family", ["poisson", "negative_binomial"])
-def test_counts_that_are_all_zero_are_fitted_with_a_warning(family):
-    with pytest.warns(DropoutWarning, match="y does not vary"):
-        glm = bd.GLM(X, 0 * Y, family=family, rate=0.2)
-    # No event in 300 rows puts the mean below 3/300, by the rule of three.
-    assert np.exp(np.median(draws_of(glm.fit(method="laplace", random_seed=0), "intercept"))) < 0.01
+        bd.GLM(X, y, family=family, offset=offset, trials=3 if family == "binomial" else None)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from bayesdrop._builders.data.encoding import Encoding
 from bayesdrop._builders.data.factors import check_names, place_groups, split_factors, title
 from bayesdrop._builders.data.response import read_offset, read_response, read_trials
-from bayesdrop._builders.data.scales import check_columns
+from bayesdrop._builders.data.scales import check_units
 from bayesdrop._builders.data.settings import PRIORS, read_prior_scale
 from bayesdrop._builders.data.survey import Survey
 from bayesdrop._builders.data.table import Table
@@ -72,7 +72,7 @@ def read_training(
         never_drop=encoding.features_of(never_drop, "never_drop"),
         prior=check_choice("prior", prior, PRIORS),
     )
-    check_columns(features, matrix)
+    check_units(features.design, features.labels)
     blocks: list[Block] = [features]
     check_names(
         list(factors), [blocks[0].shapes(), *(p.shapes() for p in family.parameters(response))]
