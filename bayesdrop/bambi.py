@@ -7,14 +7,10 @@ from functools import partial
 from numbers import Integral
 from typing import Any
 
-import bambi as bmb
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
-from bambi.backend import PyMCModel
-from bambi.families.univariate import Gamma
-from bambi.utils import get_aliased_name
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.math import Dot
 
@@ -26,10 +22,17 @@ from bayesdrop._graph.model_graph import mask_outputs, to_graph, to_model
 from bayesdrop._graph.transforms import add_dropout, without_dropout
 from bayesdrop._inference.results import Seed
 from bayesdrop._inference.sample import sample
+from bayesdrop._numerics.extras import needs_extra
 from bayesdrop._workflow import loo as scoring
 from bayesdrop._workflow.draws import posterior_of
 from bayesdrop._workflow.rate_selection import RateSelection
 from bayesdrop._workflow.select_rate import RATES, read_grid, score_each, tabulate
+
+with needs_extra("bambi"):
+    import bambi as bmb
+    from bambi.backend import PyMCModel
+    from bambi.families.univariate import Gamma
+    from bambi.utils import get_aliased_name
 
 __all__ = ["fit", "loo", "loo_pit", "select_rate"]
 

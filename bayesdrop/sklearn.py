@@ -8,15 +8,6 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_regressor
-from sklearn.utils import Tags
-from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import (
-    check_array,
-    check_consistent_length,
-    check_is_fitted,
-    validate_data,
-)
 
 from bayesdrop._builders.cross_validation import Choice, choose_rates
 from bayesdrop._builders.data.reading import gather, read_training
@@ -26,6 +17,7 @@ from bayesdrop._builders.data.table import Table
 from bayesdrop._builders.data.values import is_numeric
 from bayesdrop._builders.data.weights import kept_folds, read_weights
 from bayesdrop._families.family import FAMILIES
+from bayesdrop._numerics.extras import needs_extra
 from bayesdrop._numerics.folds import read_folds
 from bayesdrop._regression.averaging import averaged_log_odds, precision_at
 from bayesdrop._regression.conjugate import Conjugate
@@ -35,6 +27,17 @@ from bayesdrop._regression.objective import LogPosterior
 from bayesdrop._regression.problem import Problem
 from bayesdrop._regression.rows import LARGEST_FACTOR
 from bayesdrop.exceptions import _warn
+
+with needs_extra("sklearn"):
+    from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_regressor
+    from sklearn.utils import Tags
+    from sklearn.utils.multiclass import check_classification_targets
+    from sklearn.utils.validation import (
+        check_array,
+        check_consistent_length,
+        check_is_fitted,
+        validate_data,
+    )
 
 __all__ = ["BayesianDropoutClassifier", "BayesianDropoutRegressor"]
 

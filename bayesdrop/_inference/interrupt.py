@@ -34,6 +34,9 @@ def plain_interrupts() -> Iterator[None]:
 
 def sample_interruptibly(model: pm.Model, options: dict[str, Any]) -> DataTree:
     """`pm.sample`. If cut short it warns and keeps the finished draws, or raises without any."""
+    # nutpie splits a dim's name at its commas, as in Bambi's "bs(x, df=4)_dim".
+    if any("," in str(dim) for dim in model.coords) and not options.get("step"):
+        options = {"nuts_sampler": "pymc"} | options
     # A callback would keep PyMC from choosing nutpie, which needs none.
     by_pymc = options.get("step") or options.get("callback") or model.discrete_value_vars
     if options["cores"] == 1 and (by_pymc or options.get("nuts_sampler") == "pymc"):

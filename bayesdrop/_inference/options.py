@@ -1,6 +1,7 @@
 """A method's options, checked before anything is compiled."""
 
 from collections.abc import Mapping
+from importlib import import_module
 from numbers import Real
 from typing import Any
 
@@ -12,6 +13,7 @@ from bayesdrop._graph.mask import node_names
 from bayesdrop._inference.methods import OPTIONS
 from bayesdrop._inference.surrogate import BATCHES
 from bayesdrop._numerics.arguments import check_choice, check_count, check_n_masks
+from bayesdrop._numerics.extras import needs_extra
 from bayesdrop.exceptions import _warn
 
 # Leaving these behind when switching methods cannot change a result, so it only warns.
@@ -42,6 +44,10 @@ def check_options(method: str, given: Mapping[str, Any], model: pm.Model) -> dic
             f"nuts_sampler={options['nuts_sampler']!r} cannot run the step, which wraps PyMC's own "
             "NUTS. Leave it out, or use method='nuts'."
         )
+    with needs_extra("jax"):
+        for name, module in (("nuts_sampler", "numpyro"), ("backend", "jax")):
+            if options.get(name) == module:
+                import_module(module)
     return options | _by_name(options, model)
 
 

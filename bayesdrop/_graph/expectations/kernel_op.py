@@ -18,6 +18,7 @@ from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_defa
 from pytensor.tensor.rewriting.basic import register_specialize
 
 from bayesdrop._kernel import numba as kernel
+from bayesdrop._numerics.extras import needs_extra
 
 _NO_WEIGHTS = pt.constant(np.empty(0))
 
@@ -90,7 +91,8 @@ def bayesdrop_value_from_gradient(fgraph: FunctionGraph, node: Apply) -> Any:
 @node_rewriter([RowMeans])
 def bayesdrop_load_jax_forms(fgraph: FunctionGraph, node: Apply) -> None:
     """JAX is optional and slow to import, so the first graph bound for it loads its forms."""
-    import_module("bayesdrop._graph.expectations.jax_forms")
+    with needs_extra("jax"):
+        import_module("bayesdrop._graph.expectations.jax_forms")
 
 
 optdb.register("bayesdrop_load_jax_forms", in2out(bayesdrop_load_jax_forms), "jax", position=100)

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 from numba import njit
 
+from bayesdrop._kernel.numba.caching import cached
 from bayesdrop._kernel.numba.exponential import log_factor
 from bayesdrop._kernel.numba.lanes import cos_sin, fma, product, splat
 from bayesdrop._kernel.numba.tracing import LANES, WIDTH, Cell, Pointer, Value, loop, traced
 
-_cached = njit(cache=True, nogil=True, error_model="numpy")
+_cached = cached(njit, nogil=True, error_model="numpy")
 # Keeps a factor of φ, which can vanish at rate ½, safe to divide by.
 _NOT_QUITE_ZERO = 1e-100
 

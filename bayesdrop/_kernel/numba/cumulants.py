@@ -13,6 +13,7 @@ import numpy as np
 from numba import njit
 
 from bayesdrop._kernel.hermite import MOST_CANCELLATION
+from bayesdrop._kernel.numba.caching import cached
 from bayesdrop._kernel.numba.lanes import fma, minimum, splat, vector
 from bayesdrop._kernel.numba.tracing import (
     LANES,
@@ -26,7 +27,7 @@ from bayesdrop._kernel.numba.tracing import (
     where,
 )
 
-_cached = njit(cache=True, nogil=True, error_model="numpy")
+_cached = cached(njit, nogil=True, error_model="numpy")
 # Terms in one round of a loop, since each power of one must wait for the power before.
 _AT_ONCE = 4
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from numba import cfunc, types
 
 from bayesdrop._kernel.numba import careful, exponential, series, softplus
+from bayesdrop._kernel.numba.caching import cached
 from bayesdrop._kernel.numba.curves import CURVES, FORMS
 from bayesdrop._kernel.numba.lanes import in_any, lane_of, libm, maximum, minimum, vector
 from bayesdrop._kernel.numba.large_terms import AT_ONCE
@@ -72,8 +73,8 @@ def compiled(curve: str, form: str) -> Any:
 
     # Functions of one name, cached by different processes, could be linked in each other's place.
     sweep.__qualname__ = f"sweep_{curve}_{form}"
-    with waiting("Compiling the kernel, once for this installation"):
-        return cfunc(SIGNATURE, cache=True, error_model="numpy")(sweep)
+    with waiting("Compiling the kernel"):
+        return cached(cfunc, SIGNATURE, error_model="numpy")(sweep)
 
 
 @traced
