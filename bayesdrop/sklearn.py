@@ -1,6 +1,6 @@
 """scikit-learn estimators over the same numerics as `bayesdrop.GLM`. They do not import PyMC."""
 
-from contextlib import suppress
+import sys
 from typing import Any, Self
 
 import narwhals as nw
@@ -10,11 +10,12 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
 from bayesdrop._builders.cross_validation import Choice, choose_rates
+from bayesdrop._builders.data.containers import as_array, is_categorical
 from bayesdrop._builders.data.reading import gather, read_training
 from bayesdrop._builders.data.settings import read_grid
 from bayesdrop._builders.data.survey import Survey
 from bayesdrop._builders.data.table import Table
-from bayesdrop._builders.data.values import is_numeric
+from bayesdrop._builders.data.values import as_vector, factorise, refuse_missing, warn_of_case
 from bayesdrop._builders.data.weights import kept_folds, read_weights
 from bayesdrop._families.family import FAMILIES
 from bayesdrop._numerics.extras import needs_extra
@@ -26,10 +27,10 @@ from bayesdrop._regression.mode import fit_mode
 from bayesdrop._regression.objective import LogPosterior
 from bayesdrop._regression.problem import Problem
 from bayesdrop._regression.rows import LARGEST_FACTOR
-from bayesdrop.exceptions import _warn
 
 with needs_extra("sklearn"):
-    from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_regressor
+    from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+    from sklearn.metrics import accuracy_score
     from sklearn.utils import Tags
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import (
@@ -76,6 +77,35 @@ class _Estimator(BaseEstimator):
         tags.input_tags.allow_nan = self.missing == "center"
         return tags
 
+    @property
+    def coef_(self) -> NDArray:
+        """One for each of `coef_names_`."""
+        # scikit-learn's selectors take each entry for a column of X, and offer no hook to say
+        # otherwise. Without `coef_` they use `feature_importances_`.
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if caller.startswith("sklearn.feature_selection") and self._encoding.levels:
+            raise AttributeError(
+                "coef_ has an entry for each level of a categorical column, so it cannot select "
+                "columns. Use importance_getter='feature_importances_'."
+            )
+        return self._coef
+
+    @coef_.setter
+    def coef_(self, values: NDArray) -> None:
+        self._coef = values
+
+    @property
+    def feature_importances_(self) -> NDArray:
+        """For each column of X, its coefficient's size or the widest gap between its levels'."""
+        coef, encoding = np.atleast_2d(self.coef_), self._encoding
+        starts = np.searchsorted(encoding.entries, np.arange(len(encoding.columns)))
+        high, low = (pick.reduceat(coef, starts, axis=1) for pick in (np.maximum, np.minimum))
+        has_levels = [name in encoding.levels for name in encoding.columns]
+        return np.where(has_levels, high - low, abs(high)).sum(axis=0)
+
+    def _read_y(self, y: Any) -> NDArray:
+        return validate_data(self, y=y, y_numeric=True)
+
     def _training_rows(
         self, X: Any, y: Any, sample_weight: Any, groups: Any
     ) -> tuple[Table, NDArray, NDArray, Any]:
@@ -83,14 +113,15 @@ class _Estimator(BaseEstimator):
         X, y, sample_weight, groups = gather(given).values()
         if groups is not None and self.cv is None:
             raise ValueError("groups are for a splitter: set cv, as in cv=GroupKFold(5).")
-        y = validate_data(self, y=y, y_numeric=is_regressor(self))
+        y = self._read_y(y)
         if _is_frame(X):
             table = _open_frame(validate_data(self, X, skip_check_array=True))
             table.named = hasattr(self, "feature_names_in_")
-            _keep_numbers(table)
         else:
             table = Table(validate_data(self, X, **_ARRAYS))
         check_consistent_length(range(table.rows), y)
+        if groups is not None:
+            groups = factorise(as_vector(groups, "groups", len(y)), "groups")[0]
         return table, y, read_weights(sample_weight, len(y), "sample_weight"), groups
 
     def _pose(
@@ -131,8 +162,6 @@ class _Estimator(BaseEstimator):
                 validate_data(self, X, reset=False, skip_check_array=True)
             table = _open_frame(X)
             table.named = all(isinstance(name, str) for name in _names(X))
-            if not encoding.levels:
-                table.columns = list(map(_as_numbers, table.columns))
         Survey(table, encoding).conclude()
         X = encoding.encode(table)
         return fill_gaps(X, self._center, self._entries) if encoding.missing == "center" else X
@@ -176,6 +205,8 @@ class BayesianDropoutRegressor(RegressorMixin, _Estimator):
     coef_names_ : ndarray of shape (n_features,)
         The feature that each coefficient belongs to. A text or categorical column has one for
         each level, named ``column[level]``.
+    feature_importances_ : ndarray of shape (n_features_in_,)
+        One for each column of X, for ``SelectFromModel``.
     gain_ : float
         1 without `calibrate`.
     prior_ : str
@@ -268,6 +299,8 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
     coef_names_ : ndarray of shape (n_features,)
         The feature that each coefficient belongs to. A text or categorical column has one for
         each level, named ``column[level]``.
+    feature_importances_ : ndarray of shape (n_features_in_,)
+        One for each column of X, for ``SelectFromModel``.
     gain_ : float
         1 without `calibrate`.
     prior_ : str
@@ -297,9 +330,7 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
         self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None, groups: Any = None
     ) -> Self:
         """Fit the model. A row of weight k counts as k rows; `groups` go to the splitter `cv`."""
-        table, y, weights, groups = self._training_rows(X, y, sample_weight, groups)
-        check_classification_targets(y)
-        self.classes_, codes = np.unique(y, return_inverse=True)
+        table, codes, weights, groups = self._training_rows(X, y, sample_weight, groups)
         weighted = np.unique(codes[weights > 0])
         count = len(weighted)
         if count < 2:
@@ -329,6 +360,33 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
         if is_narrow and not self.calibrate and not choice.prefers_mode():
             self._variance = precision_at(density, mode.at).predictor_variance()
         return self
+
+    def _read_y(self, y: Any) -> NDArray:
+        """Each row's place in `classes_`."""
+        exact = as_array(y)  # scikit-learn would turn nullable integers into floats.
+        values = validate_data(self, y=exact if exact.dtype.kind in "iu" else y)
+        check_classification_targets(values)
+        codes, labels = factorise(values, "y")
+        refuse_missing("y", int(np.sum(codes < 0)))
+        if not is_categorical(y):
+            warn_of_case(labels, "y")
+        # Metrics compare labels as they are typed, so each class keeps its commonest spelling.
+        _, first, counts = np.unique(values, return_index=True, return_counts=True)
+        rows = first[np.argsort(-counts, kind="stable")]
+        self.classes_, order = np.unique(
+            values[rows[np.unique(codes[rows], return_index=True)[1]]], return_inverse=True
+        )
+        return order[codes]
+
+    def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """The share of rows whose class is predicted, with `y` read as `fit` reads it."""
+        predicted = self.predict(X)
+        known = factorise(self.classes_, "y")[1]
+        found, wanted = (
+            factorise(as_vector(labels, "y", len(predicted)), "y", known)[0]
+            for labels in (predicted, y)
+        )
+        return accuracy_score(wanted, found, sample_weight=sample_weight)
 
     def decision_function(self, X: Any) -> NDArray:
         """The log odds of the second class; with more classes, each one's predictor."""
@@ -373,26 +431,3 @@ def _open_frame(frame: Any) -> Table:
     table = Table(check_array(frame, **_ARRAYS))
     table.names = list(map(str, frame.columns))
     return table
-
-
-def _as_numbers(column: NDArray) -> NDArray:
-    """Text that spells numbers, as those numbers; anything else as it is."""
-    if column.dtype.kind in "OU":
-        with suppress(TypeError, ValueError):
-            return np.where(pd.isna(column), np.nan, column.astype(object)).astype(float)
-    return column
-
-
-def _keep_numbers(table: Table) -> None:
-    """A frame that scikit-learn can read as a matrix of numbers is that matrix."""
-    columns = list(map(_as_numbers, table.columns))
-    if not all(map(is_numeric, columns)):
-        return
-    held = (k for k, column in enumerate(table.columns) if not is_numeric(column[~pd.isna(column)]))
-    if names := [table.names[k] for k in sorted({*held, *table.categorical})]:
-        _warn(
-            f"The columns {names[:10]} of X are text or categorical, but all of X reads as "
-            "numbers, so they are taken as numbers. Convert them if that is meant. For one feature "
-            "for each level, give the levels names that are not numbers."
-        )
-    table.columns, table.categorical = columns, set()

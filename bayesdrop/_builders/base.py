@@ -14,7 +14,7 @@ from bayesdrop._builders.data.values import Label
 from bayesdrop._builders.limits import check_rows
 from bayesdrop._builders.mark import check_mark
 from bayesdrop._builders.packing import pack, unpack
-from bayesdrop._families.family import FAMILIES, Family
+from bayesdrop._families.family import FAMILIES, Family, as_coordinate
 from bayesdrop._graph.turns import own_turn
 from bayesdrop._inference.results import Seed, as_generator
 from bayesdrop._numerics.arguments import check_choice
@@ -182,7 +182,7 @@ class Builder:
         if index is not None:
             group = group.assign_coords(index=("obs", index.to_numpy()))
         if "class" in group.dims:
-            group = group.assign_coords({"class": np.array(self.classes)})
+            group = group.assign_coords({"class": np.array(as_coordinate(self.classes or []))})
         return xr.DataTree.from_dict(
             {"posterior_predictive" if X is None else "predictions": group}
         )
@@ -279,7 +279,7 @@ def _flat_draws(posterior: xr.Dataset, name: str, coords: dict[str, Any]) -> NDA
         )
     values = posterior[name].transpose("chain", "draw", *coords)
     for dim, labels in coords.items():
-        if values[dim].to_numpy().tolist() != list(labels):
+        if values[dim].to_numpy().tolist() != list(as_coordinate(labels)):
             raise ValueError(
                 f"idata's {dim!r} labels differ from the model's. Pass the result of this "
                 "model's fit()."

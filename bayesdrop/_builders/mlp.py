@@ -12,9 +12,9 @@ from scipy import sparse, special
 
 from bayesdrop._builders.base import Builder, by_chain
 from bayesdrop._builders.cross_validation import read_rate
+from bayesdrop._builders.data.containers import is_dask
 from bayesdrop._builders.data.reading import read_training
 from bayesdrop._builders.data.settings import read_prior_scale
-from bayesdrop._builders.data.values import is_dask
 from bayesdrop._builders.limits import check_draws, check_rows, check_size
 from bayesdrop._builders.mark import make_mark
 from bayesdrop._builders.network import Draw, Network

@@ -23,7 +23,17 @@ type Shapes = dict[str, dict[str, Sequence[Any]]]
 
 
 def coords_of(shapes: Shapes) -> dict[str, Sequence[Any]]:
-    return {dim: labels for dims in shapes.values() for dim, labels in dims.items()}
+    return {dim: as_coordinate(labels) for dims in shapes.values() for dim, labels in dims.items()}
+
+
+def as_coordinate(labels: Sequence[Any]) -> Sequence[Any]:
+    """Such that NumPy and netCDF round no id: as text, if no 64-bit type holds them all."""
+    if not any(isinstance(label, int) and abs(label) >= 2**53 for label in labels):
+        return labels
+    for kind in map(np.iinfo, (np.int64, np.uint64)):
+        if all(isinstance(label, int) and kind.min <= label <= kind.max for label in labels):
+            return list(np.array(labels, kind.dtype))
+    return list(map(str, labels))
 
 
 class Curve(NamedTuple):

@@ -102,9 +102,37 @@ def test_rows_that_cannot_be_paired_are_refused(data):
     bd.GLM(kept[FEATURES], kept["y"].compute(), rate=0)
 
 
-def test_orders_that_may_be_ambiguous_are_warned_of(data):
-    frame = dd.from_pandas(data, 3)
-    with pytest.warns(bd.exceptions.DropoutWarning, match="no ties"):
-        glm = bd.GLM(frame.sort_values("y")[FEATURES], np.sort(data["y"]), rate=0)
-    with pytest.warns(bd.exceptions.DropoutWarning, match="unique index"):
-        glm.predict(glm.fit(5), frame.set_index("key")[FEATURES])
+@pytest.mark.parametrize("method", ["disk", "tasks"])
+@pytest.mark.parametrize("sort", ["sort_values", "set_index"])
+def test_a_sorted_frame_is_not_paired_with_a_separate_y(data, sort, method):
+    with dask.config.set({"dataframe.shuffle.method": method}):
+        frame = getattr(dd.from_pandas(data, 3), sort)("key")
+        y = data.sort_values("key")["y"]
+        for held in (y, y.to_numpy(), dd.from_pandas(y, 3, sort=False)):
+            for fit in (bd.GLM, BayesianDropoutRegressor().fit):
+                with pytest.raises(ValueError, match=r"cannot be paired.*persist"):
+                    fit(frame[FEATURES], held)
+        found, expected = (build(rows).fit(5, random_seed=0) for rows in (frame, data))
+    np.testing.assert_allclose(draws_of(found), draws_of(expected), atol=1e-8)
+
+
+def test_a_frame_that_dask_sorted_by_its_index_is_not_paired_by_position(data):
+    data = data[::-1]
+    with pytest.raises(ValueError, match="same index labels in different orders"):
+        bd.GLM(dd.from_pandas(data[FEATURES], 3), data["y"])
+
+
+def test_predictions_that_could_not_be_told_apart_are_refused(data):
+    glm, frame = bd.GLM(data[FEATURES], data["y"], rate=0), dd.from_pandas(data, 3).set_index("key")
+    with pytest.raises(ValueError, match=r"no unique index.*persist"):
+        glm.predict(glm.fit(5), frame[FEATURES])
+    assert glm.predict(glm.fit(5), frame.persist()[FEATURES]).predictions.sizes["obs"] == 120
+
+
+@pytest.mark.parametrize("name", ["chunks", "to_delayed", "drop_null", "dictionary"])
+def test_a_column_may_have_the_name_of_an_attribute(data, name):
+    expected = bd.GLM(data[FEATURES], data["y"], rate=0.2).fit(5, random_seed=0)
+    X, y = data[FEATURES].rename(columns={"a": name}), data[["y"]].rename(columns={"y": name})
+    for held in ((X, y), (dd.from_pandas(X, 3), dd.from_pandas(y, 3))):
+        found = bd.GLM(*held, rate=0.2).fit(5, random_seed=0)
+        np.testing.assert_allclose(draws_of(found), draws_of(expected), atol=1e-8)

@@ -82,6 +82,67 @@ def test_rows_pair_by_position():
     np.testing.assert_allclose(found, fitted(X, Y))
 
 
+@pytest.mark.parametrize("name", ["y", "weights", "offset", "trials", "groups"])
+def test_the_same_index_in_another_order_is_refused(name):
+    given = {
+        "y": BINARY,
+        "weights": 1 + BINARY,
+        "offset": Y,
+        "trials": 2 + BINARY,
+        "groups": BINARY,
+    }
+    given = {key: pd.Series(values) for key, values in given.items()}
+    given[name] = given[name][::-1]
+    for data in (FRAME, X):
+        with pytest.raises(ValueError, match=rf"{name}.*different orders.*\.loc.*to_numpy"):
+            bd.GLM(data, family="binomial", rate=0, **given)
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.Index(np.arange(40) // 2),
+        pd.Index([f"row {k}" for k in range(40)]),
+        pd.date_range("2020", periods=40),
+        pd.MultiIndex.from_product([range(20), ["a", "b"]]),
+    ],
+)
+def test_any_kind_of_index_is_compared(index):
+    data, y = FRAME.set_axis(index), pd.Series(Y, index)
+    for build in (bd.GLM, bd.MLP):
+        with pytest.raises(ValueError, match="y and X hold the same index labels"):
+            build(data, y[::-1])
+    glm = bd.GLM(data, y, offset=y / 2, rate=0)
+    with pytest.raises(ValueError, match="offset and X hold the same index labels"):
+        glm.predict(glm.fit(2), data, offset=y[::-1])
+    # An unrelated index says nothing.
+    np.testing.assert_allclose(fitted(data, pd.Series(Y, np.arange(140, 100, -1))), fitted(X, Y))
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"groups": "Clinic"},
+        {"groups": ["Clinic", "Doctor"]},
+        {"groups": {"clinic": "Clinic"}},
+        {"groups": "Clinic", "weights": np.arange(40)},
+        {"weights": "Freq"},
+        {"offset": "exposure"},
+        {"trials": "n", "family": "binomial"},
+        {"y": "price"},
+    ],
+)
+def test_a_name_in_place_of_values_is_told_what_to_pass(given):
+    with pytest.raises(ValueError, match=r"got \[?'\w+'.*values and not its name.*frame\[name\]"):
+        bd.GLM(**{"X": FRAME, "y": BINARY} | given)
+
+
+def test_one_label_for_all_new_rows_is_told_what_to_pass():
+    glm = bd.GLM(X, Y, groups=["KY", "TN"] * 20, rate=0)
+    with pytest.raises(ValueError, match=r"got 'KY'.*\[value\] \* len\(X\)"):
+        glm.predict(glm.fit(2), X[:3], groups="KY")
+
+
 @pytest.mark.parametrize(
     "dtype", [object, "string", "category", "string[pyarrow]", "polars", "lists"]
 )

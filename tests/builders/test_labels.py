@@ -91,8 +91,8 @@ def test_labels_as_the_first_file_format_holds_them_still_match():
 
 
 def test_groups_that_are_all_new_are_warned_of():
-    with pytest.warns(DropoutWarning, match="knows none of these groups, such as 'A'"):
-        assert list(place_groups(["A", "B"], 2, ["a", "b"])) == [2, 3]
+    with pytest.warns(DropoutWarning, match="knows none of these groups, such as 'c'"):
+        assert list(place_groups(["c", "d"], 2, ["a", "b"])) == [2, 3]
 
 
 def test_numbers_of_mixed_types_are_one_numeric_column():
@@ -102,28 +102,56 @@ def test_numbers_of_mixed_types_are_one_numeric_column():
 
 
 TEXT = [f"{value:.1f}" for value in X[:, 0] + 5]
+DATES = pd.date_range("2024-01-01", periods=30).repeat(2)
 
 
 @pytest.mark.parametrize(
-    ("column", "cause"),
+    ("column", "message"),
     [
-        (["?", *TEXT[1:]], r"'\?' is not a number"),
-        ([value.replace(".", ",") for value in TEXT], r"'\d,\d' is not a number"),
-        ([f"{value}%" for value in TEXT], "%' is not a number"),
-        (TEXT, "as text"),
+        (["?", *TEXT[1:]], r"measurements.*beside '\?'"),
+        ([value.replace(".", ",") for value in TEXT], r"measurements.*'\d,\d'"),
+        ([f"{value}%" for value in TEXT], "measurements.*%'"),
+        (TEXT, "measurements, but holds them as text"),
+        (["unweighed", *TEXT[1:]], "measurements.*beside 'unweighed'"),
+        (["?", *["10", "20", "40", "80"] * 9], r"measurements.*beside '\?'"),
+        ([" ", *["10", "20", "40", "80"] * 9], "measurements.*beside ' '"),
+        (["n/a", "-", *["0.5", "1"] * 9], "measurements"),
+        (["0,5", "1", "1,5", "2"] * 9, "measurements.*'0,5'"),
+        (DATES.astype(str), "dates.*'2024-01-01'"),
+        (DATES.strftime("%d.%m.%Y"), "dates"),
+        (DATES.strftime("%m/%d/%y %H:%M"), "dates"),
+        (DATES.strftime("%b %d, %Y"), "dates"),
+        (DATES.strftime("%d-%b-%y"), "dates"),
     ],
 )
-def test_measurements_read_as_text_are_warned_of(column, cause):
-    data = pd.DataFrame({"weight": column})
-    for build, held in [(bd.GLM, data), (bd.MLP, data), (bd.GLM, dd.from_pandas(data, 2))]:
-        with pytest.warns(DropoutWarning, match=f"'weight' of X looks like measurements.*{cause}"):
-            build(held, CODES, rate=0)
-        build(held.astype("category"), CODES, rate=0)
+def test_numbers_and_dates_held_as_text_are_refused(column, message):
+    data, y = pd.DataFrame({"dose": column}), np.sin(np.arange(len(column)))
+    for build, held in [
+        (bd.GLM, data),
+        (bd.MLP, data),
+        (bd.GLM, dd.from_pandas(data, 2)),
+        (lambda X, y, **options: BayesianDropoutRegressor(**options).fit(X, y), data),
+    ]:
+        with pytest.raises(ValueError, match=f"'dose' of X looks like {message}.*categorical"):
+            build(held, y, rate=0, missing="center")
+        build(held.astype("category"), y, rate=0, missing="center")
 
 
-def test_codes_are_not_measurements():
-    data = pd.DataFrame({"zip": [f"0{2130 + i % 8}" for i in range(40)], "n": ["1", "2+"] * 20})
-    assert len(read_training(data, CODES, NORMAL).encoding.names) == 10
+@pytest.mark.parametrize(
+    "levels",
+    [
+        ["1st", "2nd", "3rd", "4th", "5th", "Crew"],
+        ["18-24", "25-34", "35-44", "45-54", "55-64", "65+"],
+        ["0", "1", "2", "3", "4", "5+"],
+        ["2", "3", "4", "more"],
+        ["02130", "02131", "10001", "10002", "10003"],
+        ["02130", "02131", "?"],
+        ["1.2.3", "1.2.4", "4-4-2", "2010-11"],
+    ],
+)
+def test_codes_are_not_measurements(levels):
+    data = pd.DataFrame({"kind": np.resize(levels, 40)})
+    assert read_training(data, CODES, NORMAL).encoding.levels == {"kind": sorted(levels)}
 
 
 def test_a_labelled_centre_is_matched_by_name():

@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 from scipy import sparse
 from sklearn.datasets import load_iris
+from sklearn.feature_selection import SelectFromModel
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -15,7 +16,6 @@ from sklearn.preprocessing import MaxAbsScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import bayesdrop as bd
-from bayesdrop.exceptions import DropoutWarning
 from bayesdrop.sklearn import BayesianDropoutClassifier, BayesianDropoutRegressor
 from tests.builders.data import draws_of, frame, table
 
@@ -117,14 +117,40 @@ def test_a_level_that_has_no_weight_is_no_level():
     np.testing.assert_allclose(weighted.coef_, repeated.coef_, rtol=1e-6)
 
 
+def stores(dtype="category"):
+    rng = np.random.default_rng(0)
+    store, x = rng.integers(8, size=200), rng.normal(size=(200, 2))
+    data = pd.DataFrame({"junk": x[:, 0], "store": 10_000 + store, "x": x[:, 1]})
+    y = np.array([3, -3, -2, 2, 2, -2, -3, 3])[store] + 0.5 * x[:, 1] + 0.5 * rng.normal(size=200)
+    return data.astype({"store": dtype}), y
+
+
 @pytest.mark.parametrize("dtype", ["category", str])
-def test_a_frame_that_reads_as_numbers_is_those_numbers(dtype):
-    X, y, _ = table()
-    numbers = pd.DataFrame(np.round(X), columns=["a", "b", "c"])
-    held, plain = numbers.astype({"b": dtype}), BayesianDropoutRegressor(0.3).fit(numbers, y)
-    with pytest.warns(DropoutWarning, match=r"\['b'\].*taken as numbers"):
-        estimator = BayesianDropoutRegressor(0.3).fit(held, y)
-    np.testing.assert_allclose(estimator.predict(held), plain.predict(numbers))
+def test_levels_that_look_like_numbers_are_levels(dtype):
+    data, y = stores(dtype)
+    estimator = BayesianDropoutRegressor(0).fit(data, y)
+    assert list(estimator.coef_names_[1:9]) == [f"store[{10_000 + k}]" for k in range(8)]
+    assert estimator.score(data, y) > 0.95
+    assert BayesianDropoutClassifier(0).fit(data, y > 0).score(data, y > 0) > 0.95
+
+
+@pytest.mark.parametrize("kind", [BayesianDropoutRegressor, BayesianDropoutClassifier])
+def test_a_selector_picks_whole_columns(kind):
+    data, y = stores()
+    y = y if kind is BayesianDropoutRegressor else np.digitize(y, [-2.5, 0, 2.5])
+    selector = SelectFromModel(kind(0), threshold=-np.inf, max_features=2)
+    chosen = selector.set_output(transform="pandas").fit_transform(data, y)
+    pd.testing.assert_frame_equal(chosen, data[["store", "x"]])
+    with pytest.raises(AttributeError, match=r"each level.*feature_importances_"):
+        selector.set_params(importance_getter="coef_").fit_transform(data, y)
+
+
+def test_the_estimators_ignore_an_index_as_scikit_learn_does():
+    data, y = stores()
+    found, expected = (
+        BayesianDropoutRegressor(0).fit(data, held) for held in (pd.Series(y, data.index[::-1]), y)
+    )
+    np.testing.assert_array_equal(found.coef_, expected.coef_)
 
 
 def test_a_frame_of_sparse_columns_stays_sparse():

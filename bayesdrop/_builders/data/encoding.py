@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from bayesdrop._builders.data.table import Table, canonical_csr
-from bayesdrop._builders.data.values import Label, match, positions
+from bayesdrop._builders.data.values import Label, factorise, is_missing, positions
 from bayesdrop._regression.rows import Matrix
 
 _MOST_DENSE_LEVELS = 100  # With more indicator columns than this, the matrix is sparse.
@@ -90,14 +90,11 @@ class Encoding:
         codes = {}
         for place, (name, index) in enumerate(zip(self.columns, order, strict=True)):
             column = table.column(index)
-            held = ~pd.isna(column)
-            if name in self.levels:
-                found = np.full(table.rows, -1)
-                if held.any():
-                    own, _, places = match(column[held], self.levels[name], table.title(index))
-                    found[held] = places[own]
-                values[found >= 0, place], codes[place] = 1.0, np.maximum(found, 0)
-            elif name not in empty and held.any():
+            if known := self.levels.get(name):
+                found = factorise(column, table.title(index), known)[0]
+                held = (found >= 0) & (found < len(known))
+                values[held, place], codes[place] = 1.0, found * held
+            elif name not in empty and (held := ~is_missing(column)).any():
                 rows = slice(None) if held.all() else held
                 values[rows, place] = column[rows]
         if not codes:

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
-from bayesdrop._builders.data.values import Label, as_vector, match
+from bayesdrop._builders.data.containers import has
+from bayesdrop._builders.data.values import Label, as_vector, factorise
 from bayesdrop.exceptions import _warn
 
 ONLY_FACTOR = "group"
@@ -39,7 +39,7 @@ def split_factors(groups: Any, known: list[str] | None = None) -> dict[str, Any]
 def _column_names(groups: Any) -> Any:
     if len(getattr(groups, "shape", ())) != 2:
         return ()
-    is_arrow = hasattr(type(groups), "column_names")  # whose `columns` are the values
+    is_arrow = has(groups, "column_names")  # whose `columns` are the values
     return groups.column_names if is_arrow else getattr(groups, "columns", ())
 
 
@@ -68,20 +68,16 @@ def place_groups(groups: Any, rows: int, known: list[Label], name: str = "groups
 
     Rows with the same new label share a group. A row without a label has a group of its own.
     """
-    values = as_vector(groups, name, rows, gaps=True)
-    missing = pd.isna(values)
-    codes, labels, places = match(values[~missing], known, name)
-    if labels and isinstance(labels[0], str) != isinstance(known[0], str):
+    places, labels = factorise(as_vector(groups, name, rows, gaps=True), name, known)
+    new, missing = labels[len(known) :], places < 0
+    if new and isinstance(new[0], str) != isinstance(known[0], str):
         raise ValueError(
-            f"{name} holds labels such as {labels[0]!r}, but the model was built on labels such "
+            f"{name} holds labels such as {new[0]!r}, but the model was built on labels such "
             f"as {known[0]!r}. Convert them, or every group would count as new."
         )
-    if labels and np.all(places < 0):
+    if new and np.all(places[~missing] >= len(known)):
         _warn(
-            f"The model knows none of these {name}, such as {labels[0]!r}, so each is drawn from "
+            f"The model knows none of these {name}, such as {new[0]!r}, so each is drawn from "
             f"the population. If they are not all new, spell them like its own: {known[:3]}."
         )
-    places[places < 0] = len(known) + np.arange(np.sum(places < 0))
-    result = places.max(initial=len(known) - 1) + np.cumsum(missing)
-    result[~missing] = places[codes]
-    return result
+    return np.where(missing, len(labels) - 1 + np.cumsum(missing), places)

@@ -16,19 +16,17 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
+from bayesdrop._builders.data.containers import check_indexes, has, is_dask
 from bayesdrop._builders.data.encoding import Encoding
 from bayesdrop._builders.data.survey import Survey
 from bayesdrop._builders.data.table import Table
-from bayesdrop._builders.data.values import is_dask
 from bayesdrop._builders.data.weights import kept_rows
 from bayesdrop._regression.rows import Matrix, Rows, stack
-from bayesdrop.exceptions import _warn
 
 _MOST_SAMPLED_ROWS = 100_000
 _MOST_SAMPLED_VALUES = 10_000_000
-# Tasks whose rows arrive in any order, and the task that marks a shuffle as part of a sort.
-_UNORDERED = ("diskshuffle-", "shuffle-transfer-", "hash-join-transfer-")
-_SORTED = ("set_partitions_pre",)
+# Tasks whose rows arrive in any order. The last marks a sort, which leaves ties in any order.
+_UNORDERED = ("diskshuffle-", "shuffle-transfer-", "hash-join-transfer-", "set_partitions_pre")
 _CURE = (
     "Take X and every per-row argument as columns of one Dask frame, or call "
     "frame = frame.persist() before taking them from it."
@@ -57,7 +55,7 @@ def open_partitions(
     X: Any, given: dict[str, Any], encoding: Encoding | None, missing: str
 ) -> tuple[Encoding, Rows, dict[str, Any], pd.Index | None, NDArray | None]:
     """As `reading._open` does for a table in memory."""
-    is_frame = not hasattr(X, "chunks")
+    is_frame = not has(X, "chunks")
     X = X.to_frame() if is_frame and X.ndim == 1 else X
     blocks: Any = _blocks(X)
     lazy = _paired_blocks(given, blocks)
@@ -71,12 +69,13 @@ def open_partitions(
     blocks, hashes, indexes, surveys = zip(*filled, strict=True)
     index = None if indexes[0] is None else indexes[0].append(list(indexes[1:]))
     if encoding and _named(tasks, _UNORDERED) and (index is None or not index.is_unique):
-        _warn(
+        raise ValueError(
             "Dask may order the rows of X anew in each computation, and X has no unique index "
             "to tell which prediction is whose. Call X.persist() first, or set a unique index."
         )
     rows: Rows = Partitions(blocks, list(map(len, hashes)))
     given, first, sizes = _joined(given, parts), np.concatenate(hashes), rows.sizes
+    check_indexes(index, given, _CURE)
     if (kept := kept_rows(given.get("weights"), rows.count)) is not None:
         surveys = tuple(rows.map(partial(_survey_again, apart), first, kept))
         sizes = [int(part.sum()) for part in np.split(kept, np.cumsum(sizes)[:-1])]
@@ -104,7 +103,7 @@ def sample_rows(X: Rows, columns: int) -> tuple[Matrix, NDArray]:
 
 def _blocks(collection: Any) -> list[Any]:
     """Not optimised, as that would give X and y each a shuffle of its own."""
-    if hasattr(collection, "chunks"):
+    if has(collection, "chunks"):
         whole_rows = collection.rechunk(dict.fromkeys(range(1, collection.ndim), -1))
         return list(np.ravel(whole_rows.to_delayed(optimize_graph=False)))
     blocks = collection.to_delayed(optimize_graph=False)
@@ -136,10 +135,10 @@ def _paired_blocks(given: dict[str, Any], blocks: Sequence[Any]) -> dict[str, li
     own = _tasks(blocks)
     for name, other in zip(arguments, map(_tasks, arguments.values()), strict=True):
         if _named(own, _UNORDERED) != _named(other, _UNORDERED):
-            cause = f"X and {name} do not come from the same Dask shuffle, so their rows"
-            if not _named(own | other, _SORTED):
-                raise ValueError(f"{cause} cannot be paired. {_CURE}")
-            _warn(f"{cause} pair rightly only if the key that sorts them has no ties. {_CURE}")
+            raise ValueError(
+                f"X and {name} do not come from the same Dask shuffle or sort, so their rows "
+                f"cannot be paired. {_CURE}"
+            )
     return arguments
 
 

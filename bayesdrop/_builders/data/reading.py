@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from bayesdrop._builders.data.containers import check_indexes, is_categorical, is_dask
 from bayesdrop._builders.data.encoding import Encoding
 from bayesdrop._builders.data.factors import check_names, place_groups, split_factors, title
 from bayesdrop._builders.data.response import read_offset, read_response, read_trials
@@ -14,7 +15,7 @@ from bayesdrop._builders.data.scales import check_units
 from bayesdrop._builders.data.settings import PRIORS, read_prior_scale
 from bayesdrop._builders.data.survey import Survey
 from bayesdrop._builders.data.table import Table
-from bayesdrop._builders.data.values import as_vector, factorise, is_dask
+from bayesdrop._builders.data.values import as_vector, factorise, warn_of_case
 from bayesdrop._builders.data.weights import kept_rows, kept_values
 from bayesdrop._families.family import Family
 from bayesdrop._families.response import Response
@@ -79,6 +80,8 @@ def read_training(
     )
     for name in factors:
         places, labels = factorise(as_vector(given[title(name)], title(name), rows), title(name))
+        if not is_categorical(whole[title(name)]):
+            warn_of_case(labels, title(name))
         blocks.append(Factor(name=name, labels=labels, values=places))
     if given.get("offset") is not None:
         blocks.append(Block(name="offset", values=response.offset))
@@ -129,6 +132,7 @@ def _open(
 
         return open_partitions(X, given, encoding, missing)
     table, given = X if isinstance(X, Table) else Table(X), gather({"X": None} | given)
+    check_indexes(getattr(X, "index", None), given)
     table = table.take(kept := kept_rows(given.get("weights"), table.rows))
     encoding = Survey(table, encoding).conclude(missing)
     return encoding, encoding.encode(table), given, None, kept

@@ -6,18 +6,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayesdrop._builders.data import values as column
+from bayesdrop._builders.data.containers import declared_order, is_categorical
 from bayesdrop._builders.data.scales import check_response
-from bayesdrop._builders.data.values import Label, as_counts, as_numbers, as_vector
+from bayesdrop._builders.data.values import Label, as_counts, as_numbers, as_vector, for_each_row
 from bayesdrop._builders.data.weights import read_weights
 from bayesdrop._families.family import FAMILIES, Family
 from bayesdrop._families.response import Response
 
 
 def read_response(family: Family, given: dict[str, Any], rows: int, original: Any) -> Response:
-    """From y, weights, trials and offset. The `original` y may declare the order of its classes."""
+    """From y, weights, trials and offset. The `original` y may declare its classes."""
     support, values, classes = family.support, as_vector(given["y"], "y", rows), None
     if support.classes:
-        y, classes = _read_classes(values, column.declared_order(original), family)
+        y, classes = _read_classes(values, original, family)
     else:
         _refuse_text(values, family)
         y = (as_counts if support.whole else as_numbers)(values, "y")
@@ -53,12 +54,13 @@ def _refuse_text(values: NDArray, family: Family) -> None:
     )
 
 
-def _read_classes(
-    values: NDArray, order: list[Label] | None, family: Family
-) -> tuple[NDArray, list[Label]]:
+def _read_classes(values: NDArray, original: Any, family: Family) -> tuple[NDArray, list[Label]]:
     allowed: Any = family.support.classes
     codes, seen = column.factorise(values, "y")
-    classes = [level for level in order if level in seen] if order else seen
+    classes, order = seen, declared_order(original)
+    if order is not None:
+        places, levels = column.factorise(order, "y")
+        classes = [v for v in dict.fromkeys(levels[k] for k in places if k >= 0) if v in seen]
     if allowed[-1] == 2 and len(classes) == 1:
         if classes[0] not in (-1, 0, 1):
             raise ValueError(
@@ -74,21 +76,19 @@ def _read_classes(
             "'bernoulli' for two classes, 'ordinal' or 'categorical' for a few, and 'normal' "
             "for a measurement."
         )
-    if family.support.ordered and not order and not column.is_numeric(values):
+    if family.support.ordered and order is None and not column.is_numeric(values):
         raise ValueError(
             f"family={family.name!r} cannot tell the order of {classes[:10]}. Pass y as numbers "
             "or as an ordered categorical."
         )
+    if not is_categorical(original):
+        column.warn_of_case(seen, "y")
     return column.positions(seen, classes)[codes].astype(float), classes
 
 
 def read_trials(trials: Any, rows: int) -> NDArray | None:
-    return None if trials is None else as_counts(_per_row(trials, "trials", rows), "trials")
+    return None if trials is None else as_counts(for_each_row(trials, "trials", rows), "trials")
 
 
 def read_offset(offset: Any, rows: int) -> NDArray:
-    return as_numbers(_per_row(0.0 if offset is None else offset, "offset", rows), "offset")
-
-
-def _per_row(values: Any, name: str, rows: int) -> NDArray:
-    return as_vector(np.full(rows, values) if np.ndim(values) == 0 else values, name, rows)
+    return as_numbers(for_each_row(0.0 if offset is None else offset, "offset", rows), "offset")

@@ -1,6 +1,5 @@
 """Looking over every column of a table, so that one message can name all that is wrong with it."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,17 +10,24 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from bayesdrop._builders.data.encoding import Encoding
+from bayesdrop._builders.data.misread import misread
 from bayesdrop._builders.data.table import Table
-from bayesdrop._builders.data.values import Label, as_numbers, factorise, is_numeric, match, rows_of
+from bayesdrop._builders.data.values import (
+    Label,
+    as_numbers,
+    factorise,
+    is_missing,
+    is_numeric,
+    rows_of,
+    warn_of_case,
+)
 from bayesdrop._numerics.arguments import check_choice
 from bayesdrop._regression.rows import Matrix
 from bayesdrop.exceptions import _warn
 
 MOST_LEVELS = 2000
 _MOST_LISTED = 200
-_FEWEST_MEASUREMENTS = 5
 _FEWEST_IDENTIFIERS, _IDENTIFIER_SHARE = 10, 0.8
-_WRITTEN_NUMBER = re.compile(r"\s*[-+−$€£]{0,2}[.,]?\d[\d.,' ]*([eE][-+]?\d+)?\s*[%€]?\s*")
 
 
 @dataclass
@@ -33,6 +39,7 @@ class _Column:
     infinite: int = 0
     levels: Counter[Label] = field(default_factory=Counter)  # in new rows, only the unseen ones
     has_numbers: bool = False
+    has_blanks: bool = False
     declared: bool = False  # categorical
     fault: str = ""
 
@@ -43,6 +50,7 @@ class _Column:
             self.infinite + other.infinite,
             self.levels + other.levels,
             self.has_numbers or other.has_numbers,
+            self.has_blanks or other.has_blanks,
             self.declared or other.declared,
             self.fault or other.fault,
         )
@@ -70,17 +78,19 @@ class Survey:
 
     def _look(self, table: Table, index: int, known: list[Label] | None) -> _Column:
         values, title = table.column(index), table.title(index)
-        gaps = pd.isna(values)
-        found = _Column(title, int(gaps.sum()), declared=index in table.categorical)
-        if not len(values := values[~gaps] if found.missing else values):
-            return found
+        found = _Column(title, declared=index in table.categorical)
         is_training = self._encoding is None
         try:
             if known:
-                codes, labels, places = match(values, known, title)
-                counts = zip(labels, np.bincount(codes).tolist(), places, strict=True)
-                found.levels.update({label: count for label, count, place in counts if place < 0})
-            elif is_numeric(values) and not (is_training and found.declared):
+                codes, labels = factorise(values, title, known)
+                found.missing = int(np.sum(codes < 0))
+                found.levels.update(labels[k] for k in codes[codes >= len(known)])
+                return found
+            gaps = is_missing(values)
+            found.missing, found.has_blanks = int(gaps.sum()), not pd.isna(values[gaps]).all()
+            if not len(values := values[~gaps] if found.missing else values):
+                return found
+            if is_numeric(values) and not (is_training and found.declared):
                 found.has_numbers, found.infinite = True, int(np.isinf(values.astype(float)).sum())
             elif is_training:
                 found.levels.update(_levels(values, title, found.declared))
@@ -115,10 +125,9 @@ class Survey:
                 _warn(f"{' '.join(unseen)} Each such value takes its column's centre.")
             return self._encoding
         levels = {name: sorted(column.levels) for name, column in columns.items() if column.levels}
-        for name, column in ((name, columns[name]) for name in levels):
-            doubt = _misread(name, levels[name]) or _identifier(column, self._rows)
-            if doubt and not column.declared:
-                _warn(doubt)
+        for name in (name for name in levels if not columns[name].declared):
+            warn_of_case(levels[name], columns[name].title)
+            _warn_of_identifier(columns[name], self._rows)
         if empty := [name for name, column in columns.items() if column.missing == self._rows]:
             _warn(
                 f"X has no value at all in the columns {empty[:_MOST_LISTED]}. Nothing can be "
@@ -135,7 +144,7 @@ class Survey:
                 what = "infinite" if fills else "missing or infinite"
                 faults.append(f"{column.title} is {what} in {rows_of(count)}.")
                 cures = ["Drop those rows or fill the values in."]
-            if fault := column.fault or ("" if self._encoding else _level_fault(name, column)):
+            if fault := column.fault or ("" if self._encoding else _level_fault(column)):
                 faults.append(fault)
             if self._encoding and column.levels and not fills:
                 known = self._encoding.levels[name][:5]
@@ -171,21 +180,25 @@ def _levels(values: NDArray, title: str, declared: bool) -> list[Label]:
     if not declared and kind not in ("string", "bytes") and not kind.startswith("mixed"):
         raise ValueError(
             f"{title} holds {kind} values. Convert it to numbers, such as days since a start "
-            "date, or to text if it is a category."
+            "date, or give a frame's column a categorical dtype if categories are meant."
         )
     return factorise(values, title)[1]
 
 
-def _level_fault(name: str, column: _Column) -> str:
+def _level_fault(column: _Column) -> str:
     kinds = {isinstance(level, str) for level in column.levels}
     if kinds and (len(kinds) > 1 or column.has_numbers):  # in different blocks of rows
         return f"{column.title} mixes text and numbers. Convert it to one or the other."
+    if kinds == {True} and not column.declared:
+        text = [*map(str, column.levels), *[" "] * column.has_blanks]
+        if fault := misread(column.title, text):
+            return fault
     if len(column.levels) <= MOST_LEVELS:
         return ""
     return (
         f"{column.title} has {len(column.levels):,} levels; the limit is {MOST_LEVELS:,}. Drop it "
-        f"if it is an identifier, or pass it as groups. {_misread(name, sorted(column.levels))}"
-    ).rstrip()
+        "if it is an identifier, or pass it as groups."
+    )
 
 
 def _unseen(column: _Column) -> str:
@@ -195,28 +208,11 @@ def _unseen(column: _Column) -> str:
     )
 
 
-def _identifier(column: _Column, rows: int) -> str:
+def _warn_of_identifier(column: _Column, rows: int) -> None:
     count, rows = len(column.levels), rows - column.missing
-    if count < max(_FEWEST_IDENTIFIERS, _IDENTIFIER_SHARE * rows):
-        return ""
-    return (
-        f"{column.title} has {count:,} levels in {rows:,} rows, such as {min(column.levels)!r}, so "
-        "it can say little of new rows. Drop it if it is an identifier, convert it to numbers if "
-        "it holds dates, or give it a categorical dtype if categories are meant."
-    )
-
-
-def _misread(column: str, levels: list[Label]) -> str:
-    """What to say of text that is mostly numbers. Digits alone are codes, such as postcodes."""
-    text = [level for level in levels if isinstance(level, str)]
-    others = [level for level in text if not _WRITTEN_NUMBER.fullmatch(level)]
-    numbers = len(text) - len(others)
-    if numbers < max(_FEWEST_MEASUREMENTS, 4 * len(others)) or all(map(str.isdigit, text)):
-        return ""
-    unread = others or [level for level in text if pd.isna(pd.to_numeric(level, errors="coerce"))]
-    cause = f"{unread[0]!r} is not a number" if unread else f"holds them as text, like {text[0]!r}"
-    return (
-        f"Column {column!r} of X looks like measurements, but {cause}, so each of its {len(text)} "
-        "values is a category. Convert it to numbers (see na_values= and decimal= of "
-        "pandas.read_csv), or to a categorical dtype if categories are meant."
-    )
+    if count >= max(_FEWEST_IDENTIFIERS, _IDENTIFIER_SHARE * rows):
+        _warn(
+            f"{column.title} has {count:,} levels in {rows:,} rows, such as "
+            f"{min(column.levels)!r}, so it can say little of new rows. Drop it if it is an "
+            "identifier, or give it a categorical dtype if categories are meant."
+        )

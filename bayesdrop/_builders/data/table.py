@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from bayesdrop._builders.data.values import as_array
+from bayesdrop._builders.data.containers import as_array, is_categorical
 from bayesdrop._regression.rows import Matrix
 
 
@@ -30,14 +30,9 @@ class Table:
 
     def _open_frame(self, frame: Any) -> None:
         self.rows, self.names = len(frame), [str(name) for name in frame.columns]
-        for index, column in enumerate(frame.iter_columns()):
-            values = as_array(column.to_native() if column.null_count() else column.to_numpy())
-            if column.dtype in (nw.Categorical, nw.Enum):
-                self.categorical.add(index)
-                if values.dtype.kind == "f":  # A gap must not turn the level 4 into 4.0.
-                    values, held = values.astype(object), ~np.isnan(values)
-                    values[held] = column.filter(held.tolist()).to_numpy()
-            self.columns.append(values)
+        columns = [column.to_native() for column in frame.iter_columns()]
+        self.columns = list(map(as_array, columns))
+        self.categorical = {k for k, column in enumerate(columns) if is_categorical(column)}
 
     def _open_array(self, X: Matrix) -> None:
         if X.ndim == 1:

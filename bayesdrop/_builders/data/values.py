@@ -1,37 +1,26 @@
-"""One column of a user's data, whatever holds it, as numbers or as labels."""
+"""One column of a user's data, as numbers or as labels."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
+from fractions import Fraction
 from numbers import Real
 from typing import Any
 
-import narwhals as nw
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from bayesdrop._builders.data.containers import EXACT_INTEGERS, as_array
+from bayesdrop.exceptions import _warn
+
 Label = str | int | float | bool
 
 _NUMERIC = ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
-
-
-def is_dask(values: Any) -> bool:
-    return hasattr(values, "to_delayed")
-
-
-def as_array(values: Any) -> NDArray:
-    """As ``np.asarray``, but numbers beside text stay numbers and masked values are missing."""
-    if isinstance(values, np.ma.MaskedArray):
-        return np.ma.filled(values.astype(float if values.dtype.kind in "biuf" else object), np.nan)
-    if hasattr(values, "drop_null") and len(values.drop_null()) < len(values):
-        values = values.to_pandas()  # Arrow would fill a chunked dictionary's gaps with a level.
-    array = np.asarray(values)
-    if array.dtype.kind == "U" and not isinstance(values, np.ndarray):
-        return np.asarray(values, dtype=object)
-    return array
+_INFINITE = (np.inf, -np.inf)
 
 
 def as_vector(values: Any, name: str, rows: int, gaps: bool = False) -> NDArray:
@@ -40,17 +29,33 @@ def as_vector(values: Any, name: str, rows: int, gaps: bool = False) -> NDArray:
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
     if array.shape != (rows,):
-        raise ValueError(
-            f"{name} must hold one value for each of the {rows} rows of X; its shape is "
-            f"{array.shape}."
-        )
-    return array if gaps else complete(array, name)
+        found = f"its shape is {array.shape}."
+        if not array.ndim or (0 < array.size < 10 and isinstance(array.flat[0], str)):
+            found = (
+                f"got {array.tolist()!r}. Pass a column's values and not its name, as in "
+                "frame[name]; or repeat a value that all rows share, as in [value] * len(X)."
+            )
+        raise ValueError(f"{name} must hold one value for each of the {rows} rows of X; {found}")
+    if not gaps:
+        missing = ~np.isfinite(array) if array.dtype.kind == "f" else is_missing(array)
+        refuse_missing(name, int(missing.sum()))
+    return array
 
 
-def complete(values: NDArray, name: str) -> NDArray:
-    missing = ~np.isfinite(values) if values.dtype.kind == "f" else pd.isna(values)
-    refuse_missing(name, int(missing.sum()))
-    return values
+def for_each_row(values: Any, name: str, rows: int) -> NDArray:
+    """As `as_vector`, but one number serves every row."""
+    array = as_array(values)
+    is_shared = not array.ndim and is_numeric(array[None])
+    return as_vector(np.full(rows, array) if is_shared else array, name, rows)
+
+
+def is_missing(values: NDArray) -> NDArray:
+    """A null, or a blank."""
+    if values.dtype.kind not in "OUST" or pd.api.types.infer_dtype(values) in _NUMERIC:
+        return pd.isna(values)
+    codes, distinct = pd.factorize(values)
+    blank = [isinstance(value, str | bytes) and not value.strip() for value in distinct]
+    return np.array([*blank, True])[codes]
 
 
 def refuse_missing(name: str, count: int) -> None:
@@ -94,70 +99,93 @@ def as_counts(values: NDArray, name: str) -> NDArray:
     return numbers
 
 
-def factorise(values: NDArray, name: str) -> tuple[NDArray, list[Label]]:
-    """Each value's place among the distinct ones, and those in sorted order."""
-    codes, found = pd.factorize(values)
-    labels = _labels(found)
-    if len({isinstance(label, str) for label in labels}) > 1:
+def factorise(
+    values: NDArray, name: str, known: Sequence[Label] = ()
+) -> tuple[NDArray, list[Label]]:
+    """The one reader of groups, levels and classes: each value's place, and the labels.
+
+    The labels are those `known` to a model, and then the others in sorted order. A missing value
+    has the place −1.
+    """
+    codes, distinct = pd.factorize(values)
+    if known and isinstance(known[0], str) and pd.api.types.infer_dtype(distinct) == "decimal":
+        distinct = distinct.astype(str)  # as files may hold them
+    if not (known and isinstance(known[0], float)):
+        _refuse_rounded(distinct, name)
+    found = _respelled(_plain_labels(distinct), known)
+    held = set(found) - {None}
+    if len({isinstance(label, str) for label in held}) > 1:
         raise ValueError(
             f"{name} mixes text and numbers: {_examples(values)}. Convert it to one or the other."
         )
-    refuse_missing(
-        name, int(np.isin(codes, np.flatnonzero([v in _INFINITE for v in labels])).sum())
-    )
-    levels = sorted(set(labels))
-    return positions(labels, levels)[codes], levels
+    refuse_missing(name, int(np.isin(codes, np.flatnonzero([v in _INFINITE for v in found])).sum()))
+    new = sorted(held.difference(known))
+    by_case = {_folded(label): label for label in known} if new else {}
+    if twins := [(v, by_case[_folded(v)]) for v in new if _folded(v) in by_case]:
+        raise ValueError(
+            f"{name} holds {twins[0][0]!r}, which differs only in case from the model's "
+            f"{twins[0][1]!r}. Spell it as the model does or, if it is new, give it another name."
+        )
+    labels = [*known, *new]
+    return positions([*found, None], labels)[codes], labels
 
 
-def positions(labels: Sequence[Label], levels: Sequence[Label]) -> NDArray:
+def warn_of_case(labels: Sequence[Label], name: str) -> None:
+    """Only the user knows whether two such labels are a slip, or differ as genotypes do."""
+    last = {_folded(label): label for label in labels}
+    if twins := [f"{v!r} and {last[_folded(v)]!r}" for v in labels if last[_folded(v)] != v]:
+        _warn(
+            f"{name} has labels that differ only in case, and are kept apart: "
+            f"{'; '.join(twins[:5])}. Spell them alike, or use a categorical dtype if they differ."
+        )
+
+
+def positions(labels: Sequence[Label | None], levels: Sequence[Label]) -> NDArray:
     """The place of each label in `levels`, or −1."""
-    place = {level: index for index, level in enumerate(levels)}
+    place: dict[Any, int] = {level: index for index, level in enumerate(levels)}
     return np.array([place.get(label, -1) for label in labels], dtype=int)
 
 
-def match(values: NDArray, known: list[Label], name: str) -> tuple[NDArray, list[Label], NDArray]:
-    """As `factorise`, and each label's place in `known` under any of its spellings, or −1."""
-    if isinstance(known[0], str) and pd.api.types.infer_dtype(values) == "decimal":
-        values = values.astype(str)  # as files may hold them
-    codes, labels = factorise(values, name)
-    places = positions(labels, known)
-    if np.any(places < 0):
-        respelled = positions(list(map(_meaning, labels)), list(map(_meaning, known)))
-        places = np.where(places < 0, respelled, places)
-    return codes, labels, places
+def _respelled(labels: list[Label], known: Sequence[Label]) -> list[Any]:
+    """Each as it is `known`, or else trimmed; None for a blank. An exact match comes first."""
+    exact = set(known)
+    found = [label if label in exact else _trimmed(label) for label in labels]
+    if not exact or exact.issuperset(found):
+        return found
+    by_meaning = {_meaning(_trimmed(label)): label for label in known}
+    return [v if v in exact or v is None else by_meaning.get(_meaning(v), v) for v in found]
 
 
-def declared_order(values: Any) -> list[Label] | None:
-    """The levels of an ordered categorical, lowest first."""
-    if isinstance(values, pd.Index | pd.api.extensions.ExtensionArray):
-        values = pd.Series(values)
-    elif hasattr(values, "dictionary"):  # narwhals takes Arrow's arrays only in chunks
-        return _labels(np.asarray(values.dictionary)) if values.type.ordered else None
-    column = nw.from_native(values, eager_only=True, allow_series=True, pass_through=True)
-    if isinstance(column, nw.DataFrame):
-        column = column[:, 0]
-    if not isinstance(column, nw.Series):
-        return None
-    if isinstance(column.dtype, nw.Enum):
-        return _labels(np.fromiter(column.dtype.categories, object))
-    native = column.to_native()
-    arrow_type = getattr(getattr(native, "dtype", None), "pyarrow_dtype", None)
-    if getattr(arrow_type or getattr(native, "type", None), "ordered", False):
-        arrow = column.to_arrow()
-        return declared_order(arrow.combine_chunks() if hasattr(arrow, "chunks") else arrow)
-    return None
+def _trimmed(label: Label) -> Label | None:
+    if isinstance(label, str):
+        return unicodedata.normalize("NFC", label).strip() or None
+    return label
 
 
-_INFINITE = (np.inf, -np.inf)
+def _folded(label: Label) -> Label:
+    return label.strip().casefold() if isinstance(label, str) else label
 
 
-def _labels(distinct: NDArray) -> list[Label]:
+def _refuse_rounded(distinct: NDArray, name: str) -> None:
+    """Floats that use every digit that they have, and are too large to count in ones."""
+    floats: list[Any] = [v for v in distinct if isinstance(v, float | np.floating)]
+    for value in (v for v in floats if abs(v) >= 2**24):
+        kind = np.finfo(type(value))
+        is_round = type(value)(f"{value:.{kind.precision - 1}g}") == value
+        if abs(value) >= 2 ** (kind.nmant + 1) and not is_round:
+            raise ValueError(
+                f"{name} holds ids such as {value:.0f} as floats, which round neighbours to one "
+                "value. Read them as text or as integers: pandas' 'Int64' allows missing values."
+            )
+
+
+def _plain_labels(distinct: NDArray) -> list[Label]:
     values: Any = distinct
     if distinct.dtype == object:
-        values = distinct.tolist()
-        if is_numeric(distinct) and all(abs(v) < 2**53 or v in _INFINITE for v in values):
-            values = [v if isinstance(v, int | float | np.generic) else _number(v) for v in values]
-        elif any(isinstance(v, datetime) for v in values):
+        values = [_number(v) if isinstance(v, Decimal | Fraction) else v for v in distinct]
+        if any(isinstance(v, int | np.integer) and abs(int(v)) >= EXACT_INTEGERS for v in values):
+            return list(map(_plain, values))
+        if any(isinstance(v, datetime) for v in values):
             values = [pd.Timestamp(v) if isinstance(v, date) else v for v in values]
     # pandas gives times one spelling, whatever unit or library they came in.
     return [_plain(value) for value in pd.Index(values)]
@@ -167,7 +195,7 @@ def _number(value: Any) -> int | float:
     return int(value) if float(value).is_integer() else float(value)
 
 
-def _meaning(label: Label) -> Any:
+def _meaning(label: Label | None) -> Any:
     """The same for a day and its midnight, a time in any zone, and 0.1 in either precision."""
     if isinstance(label, str) and re.fullmatch(r"\d{4}-\d\d-\d\d( [\d:.+-]+)?", label):
         with suppress(ValueError):

@@ -5,15 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bayesdrop._builders.data.values import as_array, as_numbers, as_vector, rows_of
+from bayesdrop._builders.data.containers import as_array
+from bayesdrop._builders.data.values import as_numbers, as_vector, for_each_row, rows_of
 from bayesdrop._numerics.folds import Fold
 
 
 def read_weights(weights: Any, rows: int, name: str = "weights") -> NDArray:
     """One for each row, from None, one number or a column."""
-    values = as_array(1.0 if weights is None else weights)
-    values = as_vector(values if values.ndim else np.full(rows, values), name, rows)
-    values = as_numbers(values, name)
+    values = as_numbers(for_each_row(1.0 if weights is None else weights, name, rows), name)
     if negative := int(np.sum(values < 0)):
         raise ValueError(f"{name} counts rows, but is negative in {rows_of(negative)}.")
     if rows and not values.any():
