@@ -30,7 +30,7 @@ class Table:
 
     def _open_frame(self, frame: Any) -> None:
         self.rows, self.names = len(frame), [str(name) for name in frame.columns]
-        columns = [column.to_native() for column in frame.iter_columns()]
+        columns = list(frame.iter_columns())
         self.columns = list(map(as_array, columns))
         self.categorical = {k for k, column in enumerate(columns) if is_categorical(column)}
 
