@@ -22,7 +22,7 @@ from pymc.model.fgraph import fgraph_from_model, model_from_fgraph
 import bayesdrop as bd
 from bayesdrop._compat import pymc as compat
 from bayesdrop._compat.bambi import in_bambis_form
-from bayesdrop._compat.pytensor import forget_ops
+from bayesdrop._compat.pytensor import forget_ops, register_vectorize
 
 LIBRARIES = ("pymc", "pytensor", "nutpie", "bambi")
 PACKAGE = Path(bd.__file__).parent
@@ -167,6 +167,15 @@ def test_the_progress_bar_shows_what_a_step_lists(capsys, monkeypatch):
 def test_what_pymc_says_when_it_has_no_draws():
     with pytest.raises(ValueError, match=compat.NO_DRAWS):
         _choose_chains([[]], tune=0)
+
+
+def test_a_registered_op_is_batched_in_our_way():
+    class Same(pytensor.compile.ViewOp):
+        pass
+
+    register_vectorize(Same)(lambda op, node, x: op.make_node(x))
+    x, batch = pt.scalar(), pt.vector()
+    assert type(pytensor.graph.vectorize_graph(Same()(x), {x: batch}).owner.op) is Same
 
 
 def test_forgetting_ops_frees_one_that_the_rewriters_have_seen():

@@ -2,7 +2,10 @@
 
 import gc
 
+from pytensor.graph.replace import _vectorize_node
 from pytensor.graph.rewriting.basic import OpToRewriterTracker
+
+register_vectorize = _vectorize_node.register
 
 
 def forget_ops() -> None:

@@ -12,8 +12,10 @@ from pymc.data import MinibatchOp
 from pymc.initial_point import make_initial_point_fn
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch
 from pymc.model.fgraph import ModelFreeRV, ModelObservedRV, ModelPotential, ModelValuedVar
-from pytensor.graph import FunctionGraph, Variable
+from pytensor.graph import Constant, FunctionGraph, Variable
 from pytensor.graph.rewriting.basic import in2out
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RandomVariable
 
 from bayesdrop._graph.affine.analysis import AffineAnalysis, Mask
@@ -135,7 +137,7 @@ class MaskedDensity:
         op = var.owner.op
         if not isinstance(op, ModelValuedVar | ModelPotential) or name in mask_outputs(self.graph):
             return None
-        variable = substitute(var.owner.inputs[0], self._cuts)
+        variable = _with_plain_infinities(substitute(var.owner.inputs[0], self._cuts))
         masks = [m for v, m in self.affine.masks.items() if variable in downstream([v], [variable])]
         if not masks:
             return None
@@ -163,6 +165,16 @@ class MaskedDensity:
                 f"The bounds of {name!r} depend on a dropout mask, so no value is possible under "
                 "every mask. Bound it by the variable before the dropout node."
             )
+
+
+def _with_plain_infinities(x: Variable) -> Variable:
+    """PyMC leaves an infinite bound out of a density only if it is a bare constant."""
+    padded = (v for v in ancestors([x]) if v.owner and isinstance(v.owner.op, DimShuffle))
+    fixed = (v for v in padded if isinstance(v.owner.inputs[0], Constant))
+    values = {v: constant_value(v) for v in fixed}
+    return substitute(
+        x, {v: pt.constant(c) for v, c in values.items() if np.isinf(c).all() and c.size}
+    )
 
 
 def _check_shape(rv: Variable, data: Variable) -> None:

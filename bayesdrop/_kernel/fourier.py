@@ -109,7 +109,7 @@ class FourierRule:
 
     def __init__(self, xp: Any, noise: Noise, span: Span, level: Level, least: Any) -> None:
         """The range is widened by `least` each way, so that it has a width where x is constant."""
-        self._xp, self._level = xp, level
+        self._xp, self._level, self.n_ordered = xp, level, level.nodes
         low, high = -span.reach[:, 0] - least, span.reach[:, 1] + least
         step = (high - low) / (level.nodes - 2 * level.margin)
         self.nodes = low[:, None] + step[:, None] * (np.arange(level.nodes) - level.margin + 0.5)

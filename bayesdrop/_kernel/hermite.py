@@ -34,6 +34,7 @@ class HermiteRule:
 
     def __init__(self, xp: Any, noise: Moments, count: int, least: Any) -> None:
         self._xp, (roots, self._basis) = xp, _basis(count)
+        self.n_ordered = count  # The lookouts come after these nodes.
         self.scale, self.means = noise.hermite_means(least, count)
         # Rows lie side by side in memory, since NumPy is slow along a short axis.
         self.nodes = (roots[:, None] * self.scale).T
@@ -51,7 +52,7 @@ class HermiteRule:
         coefficients, means = self._basis @ values.T, self.means.T
         parts = coefficients[-3:], coefficients[count // 2 : count // 2 + 3], means[1:]
         last, middle, largest = (xp.abs(part).max(axis=0) for part in parts)
-        error = 2 * last * (largest + last / (middle + last + 1e-300))
+        error = 4 * last * (largest + last / (middle + last + 1e-300))
         error += _LOOKOUT_CHANCE * (xp.abs(values[:, -1]) + xp.abs(values[:, -2]))
         total = xp.einsum("nr,nr->r", coefficients, means)
         return total, xp.where(largest <= _LARGEST_MEAN, error, xp.inf), coefficients.T

@@ -25,6 +25,7 @@ from bayesdrop._kernel.rules import (
     Rule,
     change_along,
     crossed,
+    hides_peak,
     integrate,
     least_width,
 )
@@ -125,16 +126,18 @@ def expect(
     visit: Callable[..., None] | None = None,
     *,
     pooled: float = 0,
+    is_watched: bool = False,
 ) -> Expectation:
     """E g in each row. With `row_weights` it finds the slopes too.
 
     ``visit(rows, weights, *nodes)`` is shown the final rule of every row, with which the caller
     can average the derivatives of g in its other parameters. A row in which g is not finite over
     the whole range gets −inf. For a caller that reads only the rows' sum, `pooled` lets them share
-    that many times their tolerance, which spares refining the last few.
+    that many times their tolerance, which spares refining the last few. If `is_watched`, g takes
+    ``watch=``, and calls it with some of the rows and the log of each component of a mixture.
     """
     with np.errstate(all="ignore"):
-        return _Refinement(g, predictors, row_weights, visit).run(pooled)
+        return _Refinement(g, predictors, row_weights, visit).run(pooled, is_watched)
 
 
 class _Refinement:
@@ -157,7 +160,7 @@ class _Refinement:
         )
         self._spans: list[Span] = []
 
-    def run(self, pooled: float) -> Expectation:
+    def run(self, pooled: float, is_watched: bool) -> Expectation:
         levels = np.zeros((len(self._all), len(self._predictors)), int)
         pending = np.ones(len(self._all), bool)
         while pending.any():
@@ -168,7 +171,7 @@ class _Refinement:
                 pending[pending] = self._survey(np.flatnonzero(pending))
                 continue
             for some in _chunks(rows, LEVELS[current].prod()):
-                refine = self._attempt(some, current, pooled)
+                refine = self._attempt(some, current, pooled, is_watched)
                 levels[some] += refine
                 pending[some] = refine.any(axis=1)
         return self._result
@@ -182,11 +185,18 @@ class _Refinement:
             self._spans[k].reach[rows], self._spans[k].growth[rows] = survey(np, change, *bound)
         return np.all([np.isfinite(span.reach[rows]).all(axis=1) for span in self._spans], axis=0)
 
-    def _attempt(self, rows: NDArray, levels: NDArray, pooled: float) -> NDArray:
+    def _attempt(self, rows: NDArray, levels: NDArray, pooled: float, is_watched: bool) -> NDArray:
         """Keep the rows that these levels settle. For the rest, say which predictors need more."""
         rules = [self._rule(k, rows, level) for k, level in enumerate(levels)]
-        changes = self._changes(rows, [rule.nodes for rule in rules])
-        value, shares, slopes = integrate(np, rules, changes, self._centre[rows])
+        hidden = np.zeros((len(rows), len(rules)), bool)
+
+        def watch(some: Any, log: NDArray) -> None:
+            if log.ndim:
+                hidden[some] |= hides_peak(np, rules, log)
+
+        watching = {"watch": watch} if is_watched else {}
+        changes = self._changes(rows, [rule.nodes for rule in rules], **watching)
+        value, shares, slopes = integrate(np, rules, changes, self._centre[rows], hidden)
         fails = shares > (_most_in_pool(shares, pooled) if pooled else 1)
         sizes = np.append(LEVELS, np.inf)[levels + fails].prod(axis=1)
         refine = fails & (sizes <= MOST_NODES)[:, None]
@@ -229,16 +239,17 @@ class _Refinement:
             found.d_variance[rows] += part.d_variance
             found.d_w[:] += part.d_w
 
-    def _changes(self, rows: NDArray, offsets: Sequence[NDArray]) -> NDArray:
-        return self._values(rows, offsets) - self._centre[rows].reshape(-1, *[1] * len(offsets))
+    def _changes(self, rows: NDArray, offsets: Sequence[NDArray], **options: Any) -> NDArray:
+        centre = self._centre[rows].reshape(-1, *[1] * len(offsets))
+        return self._values(rows, offsets, **options) - centre
 
     def _nodes(self, rows: NDArray, offsets: Sequence[NDArray]) -> list[NDArray]:
         pairs = zip(self._predictors, offsets, strict=True)
         return crossed([predictor.mu[rows, None] + offset for predictor, offset in pairs])
 
-    def _values(self, rows: NDArray, offsets: Sequence[NDArray]) -> NDArray:
+    def _values(self, rows: NDArray, offsets: Sequence[NDArray], **options: Any) -> NDArray:
         shape = len(rows), *(offset.shape[1] for offset in offsets)
-        return np.broadcast_to(self._g(rows, *self._nodes(rows, offsets)), shape)
+        return np.broadcast_to(self._g(rows, *self._nodes(rows, offsets), **options), shape)
 
 
 def _most_in_pool(shares: NDArray, apiece: float) -> float:

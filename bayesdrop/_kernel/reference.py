@@ -19,6 +19,7 @@ from bayesdrop._kernel.rules import (
     Rule,
     change_along,
     crossed,
+    hides_peak,
     integrate,
     least_width,
 )
@@ -86,16 +87,18 @@ def expectation(
     noises: Sequence[DenseNoise],
     nodes: int,
     hold: Callable[[Any], Any] = lambda x: x,
+    components: Callable[..., Sequence[Any]] = lambda *h: (),
 ) -> tuple[Any, Any]:
     """E g(h) in each row on one of the `LEVELS`, and whether that is within the tolerance.
 
     g takes each predictor's values with an axis for the rows, then one for each predictor. `hold`
-    marks the range as constant for a caller that differentiates.
+    marks the range as constant for a caller that differentiates. `components` takes what g does,
+    and gives the log of each component of a mixture.
     """
     xp, level = noises[0].xp, LEVELS.tolist().index(nodes)
 
-    def values(offsets: Sequence[Any]) -> Any:
-        return g(*crossed([n.mu[:, None] + x for n, x in zip(noises, offsets, strict=True)]))
+    def values(offsets: Sequence[Any], of: Any = g) -> Any:
+        return of(*crossed([n.mu[:, None] + x for n, x in zip(noises, offsets, strict=True)]))
 
     centre = values([xp.zeros((1, 1))] * len(noises))
     bounds = hold([noise.bounds() for noise in noises])
@@ -109,5 +112,8 @@ def expectation(
         span = Span(*hold(survey(xp, change, *bounds[axis])))
         rules.append(FourierRule(xp, noise, span, Level(nodes), least))
     changes = values([rule.nodes for rule in rules]) - centre
-    value, shares, _ = integrate(xp, rules, changes, centre.ravel())
+    hidden = xp.zeros((len(changes), len(rules)), bool)
+    for log in values(hold([rule.nodes for rule in rules]), components):
+        hidden |= hides_peak(xp, rules, log)
+    value, shares, _ = integrate(xp, rules, changes, centre.ravel(), hidden)
     return value, (shares <= 1).all(axis=1)

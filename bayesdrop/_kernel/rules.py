@@ -24,10 +24,32 @@ def least_width(mu: Any, level: int) -> Any:
     return 1e-4 / 4.0**level + 1e-10 * abs(mu)
 
 
-def integrate(xp: Any, rules: Sequence[Rule], changes: Any, centre: Any) -> tuple[Any, Any, Any]:
+def hides_peak(xp: Any, rules: Sequence[Rule], log: Any) -> Any:
+    """For each (row, predictor), whether a mixture's component may peak between two nodes.
+
+    A narrow component leaves no trace on g where a wide one outweighs it, so no estimate from g
+    could see it. But its own `log` is smooth, and bends by (spacing / scale)² at its highest node.
+    """
+    found = []
+    for axis, rule in enumerate(rules, 1):
+        along = xp.moveaxis(log, axis, 1)[:, : rule.n_ordered]
+        rises = along[:, 1:] - along[:, :-1]
+        # Log-sum-exp takes the largest component from all, so one that is 0 is in plain sight.
+        is_top = (rises[:, :-1] >= 0) & (rises[:, 1:] <= 0) & (along[:, 1:-1] != 0)
+        is_sharp = rises[:, :-1] - rises[:, 1:] > 1 + 1e-12 * xp.abs(
+            along[:, 1:-1]
+        )  # Not rounding.
+        found.append((is_top & is_sharp).any(tuple(range(1, log.ndim))))
+    return xp.stack(found, axis=1)
+
+
+def integrate(
+    xp: Any, rules: Sequence[Rule], changes: Any, centre: Any, hidden: Any
+) -> tuple[Any, Any, Any]:
     """E g from g(μ) and the changes g − g(μ) at the nodes, which have an axis for each predictor.
 
     Also returns each (row, predictor)'s error as a share of that allowed, and each rule's slopes.
+    Where a peak is `hidden`, the error is taken to be as large as the value.
     """
     marginals = [changes]
     if rules[1:]:
@@ -41,6 +63,7 @@ def integrate(xp: Any, rules: Sequence[Rule], changes: Any, centre: Any) -> tupl
         spreads = xp.stack([xp.ptp(values, axis=1) for values in marginals])
         sizes = xp.clip(spreads, 1e-4 * sizes, sizes)
     shares = xp.stack(errors) * len(rules) / (TOLERANCE * xp.maximum(1, sizes))
+    shares = shares + hidden.T / TOLERANCE
     return value, xp.where(xp.isfinite(shares + value), shares, xp.inf).T, slopes
 
 

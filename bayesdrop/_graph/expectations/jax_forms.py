@@ -53,7 +53,11 @@ def _quadrature(op: Quadrature, node: Apply, **kwargs: Any) -> Any:
     makers = [_noise_maker(layout) for layout in integral.layouts]
     fixed = [k for k in range(len(formula.parameters)) if k not in integral.free]
     inputs = [formula.parameters[k] for k in (*integral.free, *fixed)] + formula.predictors
-    scalar = jax_funcify(FunctionGraph(inputs, [formula.value], clone=True))
+    scalar: Any
+    scalar, logs = (
+        jax_funcify(FunctionGraph(inputs, outputs, clone=True)) if outputs else None
+        for outputs in ([formula.value], formula.components(formula.value))
+    )
     # With two predictors the compiled check of the kept draws reaches larger grids than these.
     name = None if integral.is_checked and not makers[1:] else integral.name
 
@@ -61,7 +65,10 @@ def _quadrature(op: Quadrature, node: Apply, **kwargs: Any) -> Any:
         noises = [make(*inputs[3 * k : 3 * k + 3]) for k, make in enumerate(makers)]
         by_row = [jnp.broadcast_to(each, len(inputs[0])) for each in inputs[3 * len(makers) :]]
         free, others = ([by_row[k] for k in which] for which in (integral.free, fixed))
-        return _refined(lambda a, b, h: scalar(*a, *b, *h)[0], noises, free, others, name)
+        components = logs and (lambda a, b, h: logs(*a, *b, *h))
+        return _refined(
+            lambda a, b, h: scalar(*a, *b, *h)[0], noises, free, others, name, components
+        )
 
     return _as_op(op, means)
 
@@ -98,27 +105,34 @@ def _noise_maker(layout: Layout) -> Callable[..., DenseNoise]:
 
 
 def _refined(
-    g: Scalar, noises: list[DenseNoise], free: list[Any], others: list[Any], name: str | None
+    g: Scalar,
+    noises: list[DenseNoise],
+    free: list[Any],
+    others: list[Any],
+    name: str | None,
+    components: Scalar | None = None,
 ) -> tuple[Any, Any]:
     """E g by row, and how many rows are not exact, of which it warns if given a `name`."""
     elementwise = jax.custom_jvp(g)
     elementwise.defjvp(partial(_forward_slopes, g))
     for _ in range(1 + len(noises)):
         elementwise = jax.vmap(elementwise)
+        components = components and jax.vmap(components)
 
     def attempt(nodes: int, moving: Any, still: Any) -> tuple[Any, Any, Any]:
         """Rows are independent, so the gradient of their sum holds each row's own."""
 
         def total(moving: Any) -> Any:
-            def at(*h: Any) -> Any:
+            def at(function: Any, *h: Any) -> Any:
                 shape = jnp.broadcast_shapes(*(each.shape for each in h))
                 by_row = jax.tree.map(lambda x: x.reshape(-1, *[1] * len(h)), (moving[1], still[1]))
                 spread = jax.tree.map(lambda x: jnp.broadcast_to(x, shape), (*by_row, list(h)))
-                return elementwise(*spread)
+                return function(*spread) if function else ()
 
             parts = zip(moving[0], still[0], noises, strict=True)
             own = [DenseNoise(jnp, mu, v, a, kinds, n.rates) for (mu, v, a), kinds, n in parts]
-            value, is_exact = expectation(at, own, nodes, lax.stop_gradient)
+            density, logs = partial(at, elementwise), partial(at, components)
+            value, is_exact = expectation(density, own, nodes, lax.stop_gradient, logs)
             return value.sum(), (value, is_exact)
 
         slopes, (value, is_exact) = jax.grad(total, has_aux=True)(moving)

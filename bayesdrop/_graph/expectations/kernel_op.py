@@ -2,23 +2,19 @@
 
 from collections.abc import Sequence
 from copy import copy
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 from zlib import crc32
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.compile import optdb
 from pytensor.gradient import DisconnectedType, grad_not_implemented
 from pytensor.graph import Apply, FunctionGraph, Op, Variable, node_rewriter
-from pytensor.graph.rewriting.basic import in2out
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_default_op_cache_key
 from pytensor.tensor.rewriting.basic import register_specialize
 
 from bayesdrop._kernel import numba as kernel
-from bayesdrop._numerics.extras import needs_extra
 
 _NO_WEIGHTS = pt.constant(np.empty(0))
 
@@ -86,16 +82,6 @@ def bayesdrop_value_from_gradient(fgraph: FunctionGraph, node: Apply) -> Any:
         ):
             return other.outputs
     return None
-
-
-@node_rewriter([RowMeans])
-def bayesdrop_load_jax_forms(fgraph: FunctionGraph, node: Apply) -> None:
-    """JAX is optional and slow to import, so the first graph bound for it loads its forms."""
-    with needs_extra("jax"):
-        import_module("bayesdrop._graph.expectations.jax_forms")
-
-
-optdb.register("bayesdrop_load_jax_forms", in2out(bayesdrop_load_jax_forms), "jax", position=100)
 
 
 def curve_mean(

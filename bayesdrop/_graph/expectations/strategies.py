@@ -18,6 +18,7 @@ from pytensor.graph import Variable
 from bayesdrop._graph.affine.analysis import AffineAnalysis
 from bayesdrop._graph.density import DensityTerm
 from bayesdrop._graph.evaluation import NotApplicable
+from bayesdrop._graph.expectations import jax_loader  # noqa: F401 (it registers itself)
 from bayesdrop._graph.expectations.batching import all_masks, largest_intermediate, sum_over
 from bayesdrop._graph.expectations.exact import exact_logp as special_logp
 from bayesdrop._graph.expectations.rowwise.density import rowwise

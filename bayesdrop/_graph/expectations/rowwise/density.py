@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.compile import ViewOp
-from pytensor.graph import Variable, vectorize_graph
+from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.raise_op import Assert
 from pytensor.scalar import Mul, Neg
@@ -30,6 +30,7 @@ from bayesdrop._graph.evaluation import (
 from bayesdrop._graph.expectations.batching import all_masks, sum_over
 from bayesdrop._graph.expectations.rowwise import smoothness
 from bayesdrop._graph.expectations.rowwise.formula import Formula, with_shared_branches
+from bayesdrop._graph.expectations.rowwise.guard import guarded
 from bayesdrop._graph.expectations.rowwise.quadrature_op import Integral, Quadrature
 from bayesdrop._graph.expectations.rowwise.tracing import Leaf, Trace
 from bayesdrop._kernel.numba import Layout
@@ -188,7 +189,7 @@ class RowwiseDensity:
         formula = self._formula
         moved = [mean + offset for mean, offset in zip(self._means, offsets, strict=True)]
         inputs = zip(formula.predictors + formula.parameters, moved + self._parameters, strict=True)
-        return vectorize_graph(with_shared_branches(formula.value), dict(inputs))
+        return guarded(with_shared_branches(formula.value), dict(inputs), pt.add(0, *moved))
 
     def _total(self, rows: Variable) -> Variable:
         rows = pt.where(

@@ -16,7 +16,7 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.elemwise import Elemwise
 from scipy import special
 
-from bayesdrop._graph.evaluation import is_elemwise
+from bayesdrop._graph.evaluation import downstream, is_elemwise
 
 _FUNCTIONS: dict[type, Callable[..., Any]] = {
     ps.Identity: lambda x: x,
@@ -26,6 +26,7 @@ _FUNCTIONS: dict[type, Callable[..., Any]] = {
     ps.Log1mexp: lambda x: np.where(x < -0.7, np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
     ps.TriGamma: lambda x: special.polygamma(1, x),
 }
+_MONOTONE = (ps.Add, ps.Sub, ps.Neg, ps.Mul, ps.TrueDiv, ps.Cast, ps.Exp, ps.Log, ps.Softplus)
 _COMPILED_LOCK = threading.Lock()
 
 
@@ -43,6 +44,7 @@ class Formula:
         tests = {v.owner.inputs[0] for v in ancestors([self.value]) if is_elemwise(v, ps.Switch)}
         self._flags = [k for k, var in enumerate(parameters) if var in tests]
         self._cases: dict[bytes, Variable] = {}
+        self._components: dict[Variable, list[Variable]] = {}
         self._gradients: dict[tuple[Variable, tuple[int, ...]], list[Variable]] = {}
         # Each operation's kind and NumPy function, which take longer to find than to run.
         self._steps: dict[Variable, tuple[type, Callable[..., Any]]] = {}
@@ -107,6 +109,14 @@ class Formula:
         finally:
             known.clear()  # The two functions form a cycle, which would keep the arrays alive.
 
+    def components(self, case: Variable) -> list[Variable]:
+        """The logs of the terms of each sum of exponentials, such as a mixture's components."""
+        if case not in self._components:
+            moved = downstream(self.predictors, [case])
+            logs = dict.fromkeys(log for var in ancestors([case]) for log in _summed_logs(var))
+            self._components[case] = [log for log in logs if _may_peak(log, moved)]
+        return self._components[case]
+
     def gradients(self, case: Variable, wanted: tuple[int, ...]) -> list[Variable]:
         """The derivatives of a case in some of the parameters."""
         if (case, wanted) not in self._gradients:
@@ -139,14 +149,22 @@ class BoundFormula:
             self._case_of[rows] = len(self._cases)
             self._cases.append(case)
 
-    def __call__(self, rows: NDArray, *h: NDArray) -> NDArray:
+    def __call__(self, rows: NDArray, *h: NDArray, watch: Any = None) -> NDArray:
+        """``watch(some of the rows, values)`` is shown the log of each component of a mixture."""
+
+        def run(case: Variable, own: Any, *at: NDArray) -> NDArray:
+            outputs = [case, *(self._formula.components(case) if watch else ())]
+            value, *logs = self._formula.run(outputs, self._parameters, rows[own], *at)
+            for log in logs:
+                watch(own, log)
+            return value
+
         if len(self._cases) == 1:
-            return self._formula.run(self._cases, self._parameters, rows, *h)[0]
+            return run(self._cases[0], slice(None), *h)
         # Rows lie side by side in memory, as they do in the nodes.
         values = np.empty(np.broadcast_shapes(*(each.shape for each in h)), order="F")
         for case, own in self._by_case(rows):
-            at = (each.T.take(own, axis=-1).T for each in h)
-            [values[own]] = self._formula.run([case], self._parameters, rows[own], *at)
+            values[own] = run(case, own, *(each.T.take(own, axis=-1).T for each in h))
         return values
 
     def mean_gradients(
@@ -169,6 +187,22 @@ class BoundFormula:
         for k, case in enumerate(self._cases):
             if (own := np.flatnonzero(self._case_of[rows] == k)).size:
                 yield case, own
+
+
+def _summed_logs(var: Variable, in_sum: bool = False) -> Iterator[Variable]:
+    if is_elemwise(var, ps.Exp if in_sum else ps.Softplus):
+        yield var.owner.inputs[0]
+    elif is_elemwise(var, *((ps.Mul, ps.TrueDiv) if in_sum else (ps.Add, ps.Log1p))):
+        for part in var.owner.inputs:
+            yield from _summed_logs(part, in_sum=True)
+
+
+def _may_peak(var: Variable, moved: set[Variable]) -> bool:
+    """False for a chain of monotone operations on a predictor."""
+    inputs = [v for v in var.owner.inputs if v in moved] if var.owner else []
+    if len(inputs) != 1:
+        return bool(inputs)
+    return not is_elemwise(var, *_MONOTONE) or _may_peak(inputs[0], moved)
 
 
 def with_shared_branches(value: Variable) -> Variable:

@@ -61,7 +61,7 @@ class Quadrature(RowMeans):
             d_parameters[:, rows] = weights[rows] * g.mean_gradients(free, rows, rule, *h)
 
         gradient = (weights, visit if free else None) if self.differentiate else ()
-        found = expect(g, predictors, *gradient, pooled=self.integral.pooled)
+        found = expect(g, predictors, *gradient, pooled=self.integral.pooled, is_watched=True)
         if found.inexact.any() and not self.integral.is_checked:
             warn_of_inexact_rows(self.integral.name)
         by_row = weights if self.differentiate else 0.0

@@ -36,6 +36,12 @@ def stabilised(var: Variable) -> Variable:
         found = _log(1 + args[0])
     elif is_elemwise(var, ps.Log1mexp):
         found = _log_complement(args[0])
+    elif is_elemwise(var, ps.GammaIncC) and _is(args[0], 1):  # The chance of a count of 0.
+        found = pt.exp(-args[1])
+    elif is_elemwise(var, ps.BetaInc) and _is(args[1], 1) and (log := _log(args[2])) is not None:
+        found = pt.exp(args[0] * log)
+    elif (lower := _log_subtrahend(var)) is not None:
+        found = _log_between(args[0], lower, _log_complement(lower), _log_complement(args[0]))
     elif is_elemwise(var, ps.Sub) and _is(args[0], 1):
         found = _complement(args[1])
     elif (erf := _beside(var, ps.Add, 1)) is not None and is_elemwise(erf, ps.Erf):
@@ -79,7 +85,7 @@ def _log(var: Variable | None) -> Variable | None:
     if (power := _beside(var, ps.Add, 1)) is not None and is_elemwise(power, ps.Exp):
         return pt.softplus(power.owner.inputs[0])
     if is_elemwise(var, ps.Sub):
-        return _log_difference(*args)
+        return _log_between(*map(_log, (*args, _complement(args[1]), _complement(x))))
     if is_elemwise(var, ps.Switch):
         return _branchwise(var, _log, pt.log)
     if is_elemwise(var, ps.Reciprocal, ps.Pow) and (log := _log(x)) is not None:
@@ -102,7 +108,28 @@ def _log_complement(log_p: Variable) -> Variable | None:
         return _branchwise(log_p, _log_complement, pt.log1mexp)
     if is_elemwise(log_p, ps.Neg) and is_elemwise(softplus := log_p.owner.inputs[0], ps.Softplus):
         return -pt.softplus(-softplus.owner.inputs[0])
+    if is_elemwise(log_p, ps.Log1p):
+        return _log(_negated(log_p.owner.inputs[0]))
+    if is_elemwise(log_p, ps.Log) and is_elemwise(p := log_p.owner.inputs[0], ps.GammaIncC):
+        return pt.log(pt.gammainc(*p.owner.inputs))
     return log_p.owner.inputs[0] if is_elemwise(log_p, ps.Log1mexp) else None
+
+
+def _negated(var: Variable) -> Variable | None:
+    """−`var`, if it is written with a minus sign in front."""
+    if is_elemwise(var, ps.Mul, ps.TrueDiv):
+        first = _negated(var.owner.inputs[0])
+        return None if first is None else var.owner.op(first, *var.owner.inputs[1:])
+    return var.owner.inputs[0] if is_elemwise(var, ps.Neg) else None
+
+
+def _log_subtrahend(var: Variable) -> Variable | None:
+    """b, if `var` is log(eᵃ − eᵇ) as a truncated density writes it: a + log1mexp(b − a)."""
+    if is_elemwise(var, ps.Add) and var.owner.nin == 2:
+        a, rest = var.owner.inputs
+        if is_elemwise(rest, ps.Log1mexp) and is_elemwise(gap := rest.owner.inputs[0], ps.Sub):
+            return gap.owner.inputs[0] if gap.owner.inputs[1] is a else None
+    return None
 
 
 def _branchwise(switch: Variable, stable: Any, plain: Any) -> Variable | None:
@@ -114,9 +141,9 @@ def _branchwise(switch: Variable, stable: Any, plain: Any) -> Variable | None:
     return pt.where(condition, *(plain(b.astype("float64")) if f is None else f for b, f in pairs))
 
 
-def _log_difference(upper: Variable, lower: Variable) -> Variable | None:
-    """Of two values of a cdf, taken in whichever tail keeps the digits."""
-    logs: list[Any] = [_log(p) for p in (upper, lower, _complement(lower), _complement(upper))]
+def _log_between(*logs: Any) -> Variable | None:
+    """log(F(u) − F(l)) in whichever tail keeps the digits, from the logs of F(u), F(l), 1 − F(l)
+    and 1 − F(u)."""
     if any(log is None for log in logs):
         return None
     larger, smaller = (pt.where(logs[0] > logs[2], logs[k + 2], logs[k]) for k in (0, 1))
