@@ -14,6 +14,46 @@ gc.set_threshold(100_000)
 os.environ.setdefault("PYTENSOR_FLAGS", "traceback__limit=0")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick",
+        action="store_true",
+        help="leave out the tests marked slow, and skip any other once it compiles a graph",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        slow = {
+            item for item in items if any(map(item.get_closest_marker, ("slow", "interpreted")))
+        }
+        config.hook.pytest_deselected(items=list(slow))
+        items[:] = [item for item in items if item not in slow]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_graphs_when_quick(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("quick"):
+            patch.setattr(
+                "pytensor.compile.maker.FunctionMaker.__init__",
+                lambda *_, **__: pytest.skip("compiles a graph"),
+            )
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _interpreted_when_marked(request, monkeypatch):
+    if request.node.get_closest_marker("interpreted"):
+        monkeypatch.setattr("pytensor.config.mode", "FAST_COMPILE")
+
+
+@pytest.fixture
+def _brief_pareto_check(monkeypatch):
+    """Most of a small GLM's Laplace fit is its Pareto k, which most tests do not read."""
+    monkeypatch.setattr("bayesdrop._regression.laplace.pareto_draws", lambda *_: 30)
+
+
 @pytest.fixture
 def data_dir():
     """The folder of evaluation data that no package ships."""

@@ -41,6 +41,7 @@ def scratch_folder(tmp_path, monkeypatch):
     plt.close("all")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.name)
 def test_a_page_runs_without_error_or_dropout_warning(page):
     assert len(run(page)) > 2

@@ -60,6 +60,7 @@ def test_demo_would_report_draws_that_differ(statistic):
     assert "DIFFER" in demo.agreement({demo.BY_US: ours, demo.BY_NUTS: nuts})
 
 
+@pytest.mark.slow
 def test_demo_shows_what_the_readme_says(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     demo.main()

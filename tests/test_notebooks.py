@@ -56,6 +56,7 @@ def test_committed_outputs_are_complete_and_clean(path):
     assert path.stat().st_size < 500_000
 
 
+@pytest.mark.slow
 @each_notebook
 def test_runs_at_a_small_size(path, monkeypatch):
     monkeypatch.setenv("BAYESDROP_QUICK", "1")

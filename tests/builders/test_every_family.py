@@ -2,12 +2,15 @@
 
 import ast
 import pickle
+from functools import partial
 from pathlib import Path
 
+import arviz as az
 import numpy as np
 import pymc as pm
 import pytest
 import xarray as xr
+from pymc.blocking import DictToArrayBijection, RaveledVars
 from scipy import special, stats
 
 import bayesdrop as bd
@@ -16,6 +19,7 @@ from bayesdrop._families.response import LOG, POSITIVE
 from bayesdrop._inference.methods import OPTIONS
 from bayesdrop._regression.objective import Likelihood, LogPosterior
 from tests.builders.data import draws_of, table
+from tests.oracles import interpreted, numerical_gradient
 
 # The reciprocal of a gamma variable with the mean exp(−h). Its shape is written as a product, to
 # have two further parameters, one on each scale.
@@ -53,13 +57,19 @@ def data(family, rows=150, columns=2):
 
 
 @pytest.mark.filterwarnings("ignore:method='.*' approximates", "ignore:.*Gaussian approximation")
+@pytest.mark.filterwarnings("ignore:Estimated shape parameter")
+@pytest.mark.usefixtures("_brief_pareto_check")
 @pytest.mark.parametrize("family", NAMES)
 def test_search_fit_predict_loo_and_save(family, tmp_path):
     X, y, arguments = data(family)
     glm = bd.GLM(X, y, family=family, prior="normal", **arguments)
     idata = glm.fit(500, method="laplace", **QUICK)
+    scores = glm.rate_selection.table
+    is_clear = -scores.elpd_diff[0] > max(2, scores.dse[0])
+    assert glm.rate == (scores.elpd.idxmax() if is_clear else 0) < 0.7
+    assert {0, 0.02, 0.05} < set(scores.index)
     # The two differ by the noise of the folds, and by averaging over the posterior.
-    assert glm.loo(idata).elpd == pytest.approx(glm.rate_selection.table.elpd[glm.rate], rel=0.03)
+    assert glm.loo(idata).elpd == pytest.approx(scores.elpd[glm.rate], rel=0.03)
     glm.save(tmp_path / "model.nc", idata)
     expected = glm.predict(idata, X, random_seed=0, **arguments)
     for other, draws in (bd.load(tmp_path / "model.nc"), (pickle.loads(pickle.dumps(glm)), idata)):
@@ -86,17 +96,55 @@ def test_the_folds_of_a_wide_search_get_together_what_each_gets_alone(family):
     np.testing.assert_allclose(together.gradient @ direction, (above - below) / 2e-4, rtol=1e-3)
 
 
-@pytest.mark.filterwarnings("ignore::bayesdrop.exceptions.DropoutWarning")
+@pytest.mark.interpreted
 @pytest.mark.parametrize("family", NAMES)
-def test_every_method_finds_the_same_coefficients(family):
-    X, y, arguments = data(family)
+def test_the_density_that_every_method_runs_on_is_that_of_enumeration(family):
+    X, y, arguments = data(family, rows=20)
+    model = bd.GLM(X, y, family=family, rate=0.2, prior_scale=1, **arguments).model
+    averaged, enumerated = (bd.average_masks(model, expectation=e) for e in ("auto", "enumerate"))
+    vector, places = DictToArrayBijection.map(averaged.initial_point())
+    vector = vector + np.random.default_rng(0).normal(0, 0.3, len(vector))
+
+    def at(function, vector):
+        return function(DictToArrayBijection.rmap(RaveledVars(vector, places)))
+
+    both = averaged.compile_fn([averaged.logp(), averaged.dlogp()], inputs=averaged.value_vars)
+    value, gradient = at(both, vector)
+    wanted = partial(at, interpreted(enumerated, enumerated.logp()))
+    assert value == pytest.approx(wanted(vector), abs=1e-6 * len(y))
+    np.testing.assert_allclose(gradient, numerical_gradient(wanted, vector), atol=1e-5 * len(y))
+
+
+# Between them: the compiled kernel, closed forms, quadrature, and further parameters of each kind.
+FITS = {
+    "nuts": INVERSE_GAMMA.name,
+    "step": "student_t",
+    "split_hmc": "negative_binomial",
+    "regression_vb": "ordinal",
+    "advi": "normal",
+}
+
+
+def test_no_method_is_left_out():
+    assert {"laplace", *FITS} == set(OPTIONS)
+
+
+@pytest.mark.filterwarnings("ignore:method='laplace' approximates")
+@pytest.mark.usefixtures("_brief_pareto_check")
+@pytest.mark.parametrize(("method", "family"), FITS.items())
+def test_a_method_finds_the_coefficients_of_the_fast_path(method, family):
+    X, y, arguments = data(family, rows=600)
     glm = bd.GLM(X, y, family=family, rate=0.2, prior_scale=1, **arguments)
-    reference = draws_of(glm.fit(2000, method="laplace", **QUICK))
-    for method, options in OPTIONS.items():
-        short = {"tune": 150} if "tune" in options else {}
-        w = draws_of(glm.fit(150, method=method, **short, **QUICK))
-        # Four standard errors at 30 effective draws.
-        assert np.all(abs(w.mean(0) - reference.mean(0)) < 0.75 * reference.std(0)), method
+    reference = draws_of(glm.fit(20_000, method="laplace", **QUICK))
+    short = {"tune": 300} if "tune" in OPTIONS[method] else {}
+    idata = glm.fit(1000, method=method, **short, **QUICK)
+    assert idata.posterior.attrs["method"] == method
+    w, sd = draws_of(idata), reference.std(0)
+    for moment, gap in (("mean", w.mean(0) - reference.mean(0)), ("sd", w.std(0) - sd)):
+        # With so many rows a normal is within 0.1 sd of the posterior.
+        limit = 0.1 * sd + 4 * az.mcse(idata, var_names="w", method=moment)["w"].to_numpy()
+        assert np.all(abs(gap) < limit)
+        assert np.all(limit < 0.4 * sd)  # A chain that hardly moves must not pass.
 
 
 def test_parameters_on_both_scales_have_one_density_in_the_fast_path_and_the_model():

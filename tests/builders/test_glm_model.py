@@ -32,6 +32,7 @@ def model_log_densities(glm, variables):
     return np.array(values)
 
 
+@pytest.mark.usefixtures("_brief_pareto_check")
 @pytest.mark.parametrize("family", EXACT_FAMILIES[1:])
 def test_fast_log_density_equals_the_averaged_models(family):
     X, y, arguments = frame(family)

@@ -197,6 +197,7 @@ def test_a_normal_predictor_against_the_trapezoid_rule(mu, sd, other):
     np.testing.assert_allclose(np.array(means[:3])[:, 0], curves @ chances, atol=1e-6, rtol=0)
 
 
+@pytest.mark.slow
 def test_four_lanes_give_what_enumeration_does():
     """Processors without AVX-512 get other code, which a machine with it would never run."""
     tests = "equal_terms or many_large or chunks_add_up or spoils_only"
