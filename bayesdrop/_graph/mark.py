@@ -1,39 +1,55 @@
-"""A short description of a model, which its draws carry so that no other passes for it."""
+"""A short description of a model, which its draws carry so that no other passes for it.
+
+A likelihood is known by its values at one draw, and not by its graph, which the next release of a
+library may build in another way.
+"""
 
 import hashlib
-import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor
+import pytensor.tensor as pt
+import xarray as xr
 from pytensor import scalar as ps
-from pytensor.compile import SharedVariable, ViewOp
-from pytensor.graph import Constant, Variable
-from pytensor.graph.traversal import ancestors, toposort
+from pytensor.graph import Variable
+from pytensor.graph.traversal import ancestors
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.random.op import RNGConsumerOp
-from pytensor.tensor.shape import SpecifyShape
 from scipy import sparse
 
-from bayesdrop._graph.evaluation import current_value, downstream, is_elemwise, value_inputs
+from bayesdrop._graph.evaluation import (
+    current_value,
+    downstream,
+    is_elemwise,
+    shapes_of,
+    substitute,
+)
 from bayesdrop._graph.mask import SUFFIX, is_mask
 
 NO_DROPOUT = "rate 0"
 UNSCALED = ", not rescaled"
+LIBRARIES = f"{pm.__version__} {pytensor.__version__}"
 _ARITHMETIC = (ps.Add, ps.Sub, ps.Neg, ps.Mul, ps.TrueDiv, ps.Cast, ps.Identity, ps.Second)
 _CHUNK, _NOISY_BITS = 2**16, 16
+_INTERPRETED = pytensor.compile.Mode("py", "minimum_compile")
 
 
-def mark_of(model: pm.Model) -> dict[str, Any]:
-    """The nodes, and each observed variable in outline and in full. Priors are left out,
-    because nothing that is computed from the draws depends on them."""
-    versions = (".".join(library.__version__.split(".")[:2]) for library in (pm, pytensor))
+def mark_of(model: pm.Model, posterior: xr.Dataset) -> dict[str, Any]:
+    """The nodes, one draw, and each observed variable in outline and by its values at that draw.
+
+    Priors are left out, because nothing that is computed from the draws depends on them.
+    """
+    names = (rv.name for rv in model.free_RVs if rv.name in posterior)
+    draw = {name: posterior[name].values[0, 0] for name in names}
     return {
         "nodes": nodes_of(model),
-        "libraries": " ".join(versions),
+        "libraries": LIBRARIES,
         "outlines": {rv.name: outline(model, rv) for rv in model.observed_RVs},
-        "likelihoods": {rv.name: _likelihood(model, rv) for rv in model.observed_RVs},
+        "values": {rv.name: likelihood_values(model, rv, draw) for rv in model.observed_RVs},
+        "draw": {name: values.tolist() for name, values in draw.items()},
     }
 
 
@@ -71,31 +87,38 @@ def outline(model: pm.Model, rv: Variable) -> str:
     return _hash(*sorted(parts - {""}))
 
 
-def _likelihood(model: pm.Model, rv: Variable) -> str:
-    """A digest of every operation and number between the free variables and the observations."""
-    found = {var: _hash(var.name) for var in model.free_RVs}
+def likelihood_values(model: pm.Model, rv: Variable, draw: Mapping[str, Any]) -> list[float] | None:
+    """A few random sums of the rows' log densities, with the masks at their means and beside them.
 
-    def read(var: Variable) -> str:
-        if var not in found:
-            value = var.get_value(borrow=True) if isinstance(var, SharedVariable) else None
-            found[var] = digest(var.data if isinstance(var, Constant) else value)
-        return found[var]
-
-    outputs = [rv, model.rvs_to_values[rv]]
-    for node in toposort(outputs, blockers=model.free_RVs):
-        out, inputs = node.outputs[0], list(value_inputs(node))
-        if any(var in model.free_RVs for var in node.outputs):
-            continue
-        if isinstance(node.op, ViewOp | SpecifyShape) or is_elemwise(out, ps.Identity, ps.Cast):
-            found[out] = read(inputs[0])
-            continue
-        if getattr(node.op, "ndims_params", None) is not None:
-            inputs = node.op.dist_params(node)
-        parts = [read(var) for var in inputs]
-        parts = sorted(parts) if is_elemwise(out, ps.Add, ps.Mul) else parts
-        label = re.sub("0x[0-9a-f]+", "", str(node.op))
-        found |= {var: _hash(label, str(var.index), *parts) for var in node.outputs}
-    return _hash(*map(read, outputs))
+    Each sum moves about as far as a typical row does. None if `draw` does not fit the model.
+    """
+    others = [var for var in model.basic_RVs if var is not rv]
+    if not set(rv.owner.outputs).isdisjoint(others):
+        return None  # It is partly missing, and has a density only together with the other part.
+    parents = [var for var in ancestors([rv], blockers=others) if var in others]
+    inputs, given = {}, []
+    for var, shape in zip(parents, shapes_of(parents), strict=True):
+        if is_mask(var):
+            rates, entries = _rates(var), np.arange(np.prod(shape)).reshape(shape)
+            values = [(1 - rates) * (1 + k * rates * np.cos(entries)) for k in (0, 1)]
+        elif var in model.observed_RVs:
+            values = [current_value(model.rvs_to_values[var])] * 2
+        elif var.name in draw and np.shape(draw[var.name]) == shape:
+            values = [draw[var.name]] * 2
+        else:
+            return None
+        inputs[var] = var.type()
+        given.append([np.asarray(value, var.dtype) for value in values])
+    observed = pt.as_tensor(model.rvs_to_values[rv])
+    logp = pm.logp(substitute(rv, inputs), observed, warn_rvs=False)
+    evaluate = pm.compile([*inputs.values()], logp, mode=_INTERPRETED, on_unused_input="ignore")
+    with np.errstate(all="ignore"):
+        rows = np.ravel([evaluate(*(each[k] for each in given)) for k in (0, 1)])
+    # Rounding is relative in a large value, and absolute in a small one.
+    rows = np.arcsinh(np.where(np.isfinite(rows), rows, 0), dtype=float)
+    squares = (np.arange(1, len(rows) + 1) % 65521) ** 2
+    sums = (np.cos(squares * k % 65521) @ rows for k in (1, 2, 3, 5))
+    return [float(total / np.sqrt(max(1, len(rows)))) for total in sums]
 
 
 def digest(value: Any) -> str:

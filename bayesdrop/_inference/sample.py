@@ -139,7 +139,8 @@ def sample(
     with announcing(bool(progressbar) and not kwargs.get("quiet")):
         given = kwargs | {"tune": tune, "covariance": covariance}
         idata = _fit_until_exact(model, method, expectation, given, common)
-    mark = mark_of(model) | {"n_masks": int(kwargs.get("n_masks") or N_MASKS)}
+    mark = mark_of(model, idata["posterior"].to_dataset())
+    mark["n_masks"] = int(kwargs.get("n_masks") or N_MASKS)
     idata.posterior.attrs["model_mark"] = json.dumps(mark)
     if hasattr(model, "_builder_mark"):
         idata.posterior.attrs["builder_mark"] = model._builder_mark

@@ -11,7 +11,6 @@ from bayesdrop._graph.averaged_model import AveragedModel
 from bayesdrop._graph.evaluation import shapes_of
 from bayesdrop._graph.mask import is_mask
 from bayesdrop._graph.model_graph import resolve_model
-from bayesdrop.exceptions import _warn
 
 
 def generative_model(model: pm.Model | None) -> pm.Model:
@@ -66,11 +65,10 @@ def _by_label(draws: xr.DataArray, model: pm.Model) -> xr.DataArray:
         fitted, own = draws.indexes[dim], pd.Index(model.coords[dim])
         if len(own) != len(fitted) or not fitted.is_unique or own.equals(fitted):
             continue
-        if (places := fitted.get_indexer(own)).min() >= 0:
-            draws = draws.isel({dim: places})
-        else:
-            _warn(
-                f"The fit has no draws of {draws.name!r} for {dim} {own[places.argmin()]!r}, so "
-                "the model's labels are paired with the fit's by position. Use the fit's labels."
+        if (places := fitted.get_indexer(own)).min() < 0:
+            raise ValueError(
+                f"The fit has no draws of {draws.name!r} for {dim} {own[places.argmin()]!r}. Give "
+                "the model the fit's labels, or rename those of the draws with `assign_coords`."
             )
+        draws = draws.isel({dim: places})
     return draws.transpose("chain", "draw", *dims)

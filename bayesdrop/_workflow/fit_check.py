@@ -4,17 +4,28 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pymc as pm
 import xarray as xr
 from pymc.pytensorf import extract_obs_data
 from pytensor.graph.traversal import ancestors
 
 from bayesdrop._graph.evaluation import current_value
-from bayesdrop._graph.mark import NO_DROPOUT, UNSCALED, digest, mark_of
+from bayesdrop._graph.mark import (
+    LIBRARIES,
+    NO_DROPOUT,
+    UNSCALED,
+    digest,
+    likelihood_values,
+    nodes_of,
+    outline,
+)
 from bayesdrop._graph.mask import is_mask
 from bayesdrop.exceptions import _warn
 
 _NOT_THE_FITS = "The model is not the fit's"
+# How far a typical row's log density may move: by rounding, and by another release's formula.
+_ROUNDING, _NEGLIGIBLE = 1e-12, 1e-4
 
 
 def stored_mark(idata: xr.DataTree) -> dict[str, Any]:
@@ -26,21 +37,19 @@ def check_scoring(idata: xr.DataTree, model: pm.Model, name: str) -> None:
     """Leave-one-out removes a row from the fit, so it needs the very likelihood of the fit."""
     if _is_same_builder(idata, model):
         return
-    fitted, own = stored_mark(idata), mark_of(model)
+    fitted = stored_mark(idata)
     cure = "Pass the model that was sampled, with its dropout nodes and data as they were."
-    if fitted and (difference := _node_difference(fitted["nodes"], own["nodes"])):
+    if fitted and (difference := _node_difference(fitted["nodes"], nodes_of(model))):
         raise ValueError(f"{_NOT_THE_FITS}: {difference}. {cure}")
-    # Two graphs can be compared only if the same releases of PyMC and PyTensor built them, and
-    # both have the same nodes: even a node at rate 0 changes the graph.
-    is_comparable = all(fitted.get(key) == own[key] for key in ("libraries", "nodes"))
-    if is_comparable and fitted["likelihoods"].get(name) == own["likelihoods"][name]:
+    moved = _likelihood_change(fitted, model, name)
+    if moved is not None and moved <= _ROUNDING:
         return
     if changed := _changed_data(idata, model, name):
         raise ValueError(
             f"The data {changed} have changed since the fit, and leave-one-out scores the fit's "
             "own rows. Restore them with `pm.set_data`; `bd.predict(data=...)` leaves them alone."
         )
-    if is_comparable or _outline_differs(fitted, own, name):
+    if moved is not None and moved > _NEGLIGIBLE:
         raise ValueError(
             f"{_NOT_THE_FITS}: the likelihood of {name!r} or its data have changed. {cure}"
         )
@@ -50,21 +59,16 @@ def check_predicting(idata: xr.DataTree, model: pm.Model, dropout: bool) -> None
     """Predictions may use new data, further variables and the test-stage model."""
     if _is_same_builder(idata, model) or not (fitted := stored_mark(idata)):
         return
-    own = mark_of(model)
-    nodes = own["nodes"] if dropout else getattr(model, "_removed_nodes", {}) | own["nodes"]
-    # A rescaled node has no effect at the test stage, so the model may lack it.
-    needed = {
-        name: words
-        for name, words in fitted["nodes"].items()
-        if dropout or name in nodes or words.endswith(UNSCALED)
-    }
-    if difference := _node_difference(needed, nodes):
-        message = f"{_NOT_THE_FITS}: {difference}. Pass the model that was sampled."
-        if dropout:
-            raise ValueError(message)
-        _warn(message)
-    shared = own["outlines"].keys() & fitted["outlines"].keys()
-    if changed := sorted(name for name in shared if _outline_differs(fitted, own, name)):
+    nodes = ({} if dropout else getattr(model, "_removed_nodes", {})) | nodes_of(model)
+    # A rescaled node has no effect at the test stage, so there it may differ or be missing.
+    both = fitted["nodes"], nodes
+    unscaled = {name for each in both for name, words in each.items() if words.endswith(UNSCALED)}
+    if difference := _node_difference(*both, among=None if dropout else unscaled):
+        raise ValueError(f"{_NOT_THE_FITS}: {difference}. Pass the model that was sampled.")
+    # With other data the values differ anyway. Graphs compare only within one release.
+    outlines = fitted["outlines"] if fitted["libraries"] == LIBRARIES else {}
+    shared = [rv for rv in model.observed_RVs if rv.name in outlines]
+    if changed := sorted(rv.name for rv in shared if outline(model, rv) != outlines[rv.name]):
         _warn(
             f"{_NOT_THE_FITS}: the distribution, link or parameters of {changed} differ. Pass the "
             "model that was sampled, or give a variable that is meant to differ a new name."
@@ -74,9 +78,9 @@ def check_predicting(idata: xr.DataTree, model: pm.Model, dropout: bool) -> None
 def _is_same_builder(idata: xr.DataTree, model: pm.Model) -> bool:
     attrs = idata["posterior"].attrs
     if attrs.get("modeling_interface") == "bambi":
-        _warn(
+        raise ValueError(
             "These draws are in Bambi's form, whose intercept is not that of its PyMC model if "
-            "the predictors are centred. Use the Bambi model's own `predict`."
+            "the predictors are centred. Use the Bambi model's own `predict`, and `bd.bambi.loo`."
         )
     marks = attrs.get("builder_mark"), getattr(model, "_builder_mark", None)
     if None not in marks and marks[0] != marks[1]:
@@ -87,18 +91,23 @@ def _is_same_builder(idata: xr.DataTree, model: pm.Model) -> bool:
     return None not in marks
 
 
-def _node_difference(fitted: Mapping[str, str], own: Mapping[str, str]) -> str:
+def _node_difference(
+    fitted: Mapping[str, str], own: Mapping[str, str], among: set[str] | None = None
+) -> str:
     return "; ".join(
         f"{name!r} had {fitted.get(name, 'no dropout')} in the fit, and has "
         f"{own.get(name, 'no dropout')} here"
-        for name in sorted({*fitted, *own})
+        for name in sorted({*fitted, *own} if among is None else among)
         if fitted.get(name, NO_DROPOUT) != own.get(name, NO_DROPOUT)
     )
 
 
-def _outline_differs(fitted: Mapping[str, Any], own: Mapping[str, Any], name: str) -> bool:
-    is_comparable = fitted.get("libraries") == own["libraries"]
-    return is_comparable and fitted["outlines"].get(name) != own["outlines"][name]
+def _likelihood_change(fitted: Mapping[str, Any], model: pm.Model, name: str) -> float | None:
+    """How far a typical row's log density is from the fit's; None if the fit did not record it."""
+    if "values" not in fitted or fitted["values"].get(name, ()) is None:
+        return None
+    own = name in fitted["values"] and likelihood_values(model, model[name], fitted["draw"])
+    return float(np.abs(np.subtract(own, fitted["values"][name])).max()) if own else np.inf
 
 
 def _changed_data(idata: xr.DataTree, model: pm.Model, name: str) -> list[str]:

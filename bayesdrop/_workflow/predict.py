@@ -15,7 +15,6 @@ from bayesdrop._inference.results import Seed, as_generator
 from bayesdrop._workflow.draws import generative_model, parameter_draws, posterior_of
 from bayesdrop._workflow.fit_check import check_predicting
 from bayesdrop._workflow.new_data import with_data
-from bayesdrop.exceptions import _warn
 
 
 def predict(
@@ -63,13 +62,13 @@ def predict(
     ------
     ValueError
         If the new data disagree in their number of rows, hold NaN, or index a group that the fit
-        lacks; or if `idata` has no draws of one of the model's variables.
+        lacks; if `idata` has no draws of a variable that is needed and is not in `var_names`; or
+        if a dropout node that affects the predictions is not the fit's.
 
     Warns
     -----
     DropoutWarning
-        If the model is not the one that was fitted, or if the predictions need a variable that
-        the fit lacks, which is then drawn from its prior.
+        If an observed variable has another distribution, link or parameters than in the fit.
 
     See Also
     --------
@@ -97,7 +96,7 @@ def predict(
     model = with_data(model, {} if data is None else data, coords or {})
     draws = parameter_draws(posterior, model)
     names = _outputs(model, var_names, draws)
-    _warn_of_unfitted(model, names, draws)
+    _check_fitted(model, names, draws)
     return pm.sample_posterior_predictive(
         xr.DataTree.from_dict({"posterior": draws}),
         model=model,
@@ -121,7 +120,7 @@ def _outputs(model: pm.Model, var_names: Sequence[str] | None, draws: xr.Dataset
     return list(names)
 
 
-def _warn_of_unfitted(model: pm.Model, names: list[str], draws: xr.Dataset) -> None:
+def _check_fitted(model: pm.Model, names: list[str], draws: xr.Dataset) -> None:
     fitted = [model[name] for name in draws.data_vars]
     known = {*fitted, *model.observed_RVs, *(model[name] for name in names)}
     unfitted = {
@@ -131,8 +130,8 @@ def _warn_of_unfitted(model: pm.Model, names: list[str], draws: xr.Dataset) -> N
         if var not in known and not is_mask(var) and isinstance(var, pt.TensorVariable)
     }
     if unfitted:
-        _warn(
-            f"The predictions need {sorted(unfitted)}, which the fit lacks, so they are drawn from "
-            "the prior. Name a new variable in `var_names` if that is meant. An object such as a "
-            "GP belongs to the model that it was made in: extend that model, and predict with it."
+        raise ValueError(
+            f"The predictions need {sorted(unfitted)}, which the fit lacks. To draw a new variable "
+            "from its prior, name it in `var_names`. An object such as a GP belongs to the model "
+            "that it was made in: extend that model, and predict with it."
         )

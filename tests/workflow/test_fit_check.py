@@ -44,6 +44,10 @@ def idata(no_compiling):
     return fit(build())
 
 
+def mark(model):
+    return mark_of(model, xr.Dataset({"w": (("chain", "draw", "k"), [[[2.0, -1.0]]])}))
+
+
 def with_attrs(idata, **attrs):
     tree = idata.copy()
     tree["posterior"].attrs = attrs
@@ -60,6 +64,8 @@ def with_attrs(idata, **attrs):
         ({"rescale": False}, "not the fit's.*not rescaled"),
         ({"center": 1.0}, "not the fit's: the likelihood of 'y'"),
         ({"mask_shape": ()}, "not the fit's: the likelihood of 'y'"),
+        ({"sigma": 1.01}, "not the fit's: the likelihood of 'y'"),
+        ({"rows": X + 1e-6}, r"data \['X'\] have changed"),
         ({"sigma": 2.0}, "not the fit's: the likelihood of 'y'"),
         ({"link": lambda h: -h}, "not the fit's: the likelihood of 'y'"),
         ({"rows": X[::-1]}, r"data \['X'\] have changed"),
@@ -96,13 +102,49 @@ def test_the_fits_own_draws_score_however_they_travelled(idata, tmp_path):
     assert bd.loo(idata, model=bd.add_dropout(build(None), {"w": 0.2})).elpd == wanted
 
 
+def test_a_graph_that_another_release_builds_otherwise_is_scored(idata):
+    def respelled(h):  # With a constant in single precision, as in PyMC 6.5.1's Matérn.
+        return pm.math.sqrt(np.float32(5)) * pm.math.log(pm.math.exp(h)) / np.sqrt(5)
+
+    wanted = bd.loo(idata, model=build()).elpd
+    assert bd.loo(idata, model=build(link=respelled)).elpd == pytest.approx(wanted, abs=1e-4)
+
+    upgraded = json.loads(idata.posterior.attrs["model_mark"]) | {"libraries": "6.4.9 3.4.0"}
+    draws = with_attrs(idata, model_mark=json.dumps(upgraded))
+    bd.predict(draws, model=build(link=respelled))
+    with pytest.raises(ValueError, match="not the fit's: the likelihood of 'y'"):
+        bd.loo(draws, model=build(sigma=2.0))
+
+
+def test_a_mark_that_holds_no_values_is_known_by_its_nodes_and_data(idata):
+    saved = {"nodes": {"w_tilde": "rate 0.2"}, "libraries": "6.5 3.4", "n_masks": 1024}
+    saved |= {"outlines": {"y": "0" * 12}, "likelihoods": {"y": "0" * 12}}
+    draws = with_attrs(idata, model_mark=json.dumps(saved))
+    assert bd.loo(draws, model=build()).elpd == bd.loo(idata, model=build()).elpd
+    bd.predict(draws, model=build())
+    for other in (build(rate=0.5), build(rows=X[::-1])):
+        with pytest.raises(ValueError, match=r"not the fit's|have changed"):
+            bd.loo(draws, model=other)
+
+
+def test_a_vector_that_is_partly_missing_does_not_cost_a_fit_its_mark():
+    with build() as model, pytest.warns(pm.exceptions.ImputationWarning):
+        pm.MvNormal("x", np.zeros(2), np.eye(2), observed=np.array([[0, 1], [1, np.nan]]))
+    assert mark(model)["values"] == {"y": mark(build())["values"]["y"], "x_observed": None}
+
+
+def test_draws_in_bambis_form_are_refused(idata):
+    for use in (bd.loo, bd.predict):
+        with pytest.raises(ValueError, match="Bambi's form"):
+            use(with_attrs(idata, modeling_interface="bambi"), model=build())
+
+
 def test_the_mark_is_the_same_in_another_process():
     code = (
-        "import json; from tests.workflow.test_fit_check import *; "
-        "print(json.dumps(mark_of(build())))"
+        "import json; from tests.workflow.test_fit_check import *; print(json.dumps(mark(build())))"
     )
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
-    assert json.loads(printed) == mark_of(build())
+    assert json.loads(printed) == mark(build())
 
 
 @given(st.lists(st.integers(-1000, 1000), min_size=2, max_size=20, unique=True))
@@ -114,7 +156,13 @@ def test_a_digest_sees_values_and_order_but_not_dtype_or_rounding(values):
 
 
 def test_predict_takes_the_test_stage_and_doubts_other_models(idata):
-    models = build(), build(None), bd.without_dropout(build()), bd.average_masks(build())
+    models = (
+        build(),
+        build(0.9),
+        build(None),
+        bd.without_dropout(build()),
+        bd.average_masks(build()),
+    )
     first, *others = (
         bd.predict(idata, model=m, random_seed=0).posterior_predictive for m in models
     )
@@ -123,15 +171,16 @@ def test_predict_takes_the_test_stage_and_doubts_other_models(idata):
     for rate in (0.9, None):
         with pytest.raises(ValueError, match="not the fit's"):
             bd.predict(idata, model=build(rate), dropout=True)
-    for other in (build(rescale=False), build(link=pm.math.exp)):
-        with pytest.warns(DropoutWarning, match="not the fit's"):
-            bd.predict(idata, model=other)
+    with pytest.raises(ValueError, match=r"not the fit's.*not rescaled"):
+        bd.predict(idata, model=build(rescale=False))
+    with pytest.warns(DropoutWarning, match="not the fit's"):
+        bd.predict(idata, model=build(link=pm.math.exp))
 
 
 def test_the_plain_model_is_not_the_test_stage_of_an_unscaled_node(idata):
-    unscaled = with_attrs(idata, model_mark=json.dumps(mark_of(build(rescale=False))))
+    unscaled = with_attrs(idata, model_mark=json.dumps(mark(build(rescale=False))))
     bd.predict(unscaled, model=bd.without_dropout(build(rescale=False)))
-    with pytest.warns(DropoutWarning, match="not rescaled in the fit"):
+    with pytest.raises(ValueError, match="not rescaled in the fit"):
         bd.predict(unscaled, model=build(None))
 
 
@@ -153,8 +202,8 @@ def test_loo_weights_by_the_masks_that_were_sampled(idata, route):
     with pytest.warns(DropoutWarning, match=r"bd\.loo"):
         expected = pm.compute_log_likelihood(idata.copy(), model=averaged, progressbar=False)
     if route == "attrs":
-        mark = json.dumps(mark_of(model) | {"n_masks": 2})
-        said = {"method": "nuts", "expectation": "xy: exact, y: monte_carlo", "model_mark": mark}
+        own = json.dumps(mark(model) | {"n_masks": 2})
+        said = {"method": "nuts", "expectation": "xy: exact, y: monte_carlo", "model_mark": own}
         score = bd.loo(with_attrs(idata, **said), model=model)
     else:
         score = bd.loo(with_attrs(idata), model=averaged)
@@ -183,7 +232,7 @@ def test_a_gp_predicts_from_the_model_that_it_was_made_in():
     )
     with bd.add_dropout(plain, {"f_hsgp_coeffs": 0.2}):
         gp.conditional("stray", x)
-        with pytest.warns(DropoutWarning, match=r"need \['f_hsgp_coeffs'\], which the fit lacks"):
+        with pytest.raises(ValueError, match=r"need \['f_hsgp_coeffs'\], which the fit lacks"):
             bd.predict(draws, var_names=["stray"])
     with plain:
         gp.conditional("again", x)
@@ -196,7 +245,7 @@ def test_a_variable_added_since_the_fit_is_drawn_given_the_fit(idata):
         pm.Deterministic("twice", 2 * pm.Normal("near", model["w"], 1e-6))
         found = bd.predict(idata, var_names=["near", "twice"]).posterior_predictive
         np.testing.assert_allclose(found["twice"], 2 * idata.posterior["w"].values, atol=1e-4)
-        with pytest.warns(DropoutWarning, match=r"need \['near'\]"):
+        with pytest.raises(ValueError, match=r"need \['near'\]"):
             bd.predict(idata, var_names=["twice"])
 
 

@@ -6,7 +6,6 @@ import pytest
 import xarray as xr
 
 import bayesdrop as bd
-from bayesdrop.exceptions import DropoutWarning
 
 rng = np.random.default_rng(0)
 NAMES, W, A = ["größe", "a/b", "$x$"], np.array([1.0, -2.0, 0.5]), np.array([10.0, 20.0])
@@ -188,5 +187,5 @@ def test_draws_are_paired_with_the_model_by_label():
         drawn = bd.predict(xr.DataTree.from_dict({"posterior": labelled}), var_names="mu")
         np.testing.assert_allclose(drawn.posterior_predictive["mu"][0, 0], X @ W + 20)
         others = posterior.assign_coords(feature=list("pqr"))
-        with pytest.warns(DropoutWarning, match="no draws of 'w' for feature 'größe'"):
+        with pytest.raises(ValueError, match="no draws of 'w' for feature 'größe'"):
             bd.predict(xr.DataTree.from_dict({"posterior": others}))
