@@ -8,31 +8,27 @@ from xarray import DataTree
 
 from bayesdrop._graph.average import (
     N_MASKS,
-    expected_logp,
     fallback_reasons,
     refusal,
     rule_out_exact,
-    terms_using,
 )
 from bayesdrop._graph.density import MaskedDensity
-from bayesdrop._graph.expectations.batching import largest_intermediate
-from bayesdrop._graph.expectations.rowwise.quadrature_op import Quadrature
 from bayesdrop._graph.mark import mark_of
 from bayesdrop._graph.model_graph import resolve_model
 from bayesdrop._inference.approximate import approximate
 from bayesdrop._inference.checks import InexactDrawsError
+from bayesdrop._inference.choice import methods_to_try
 from bayesdrop._inference.flat import refuse_minibatches, term_expectations
 from bayesdrop._inference.interrupt import plain_interrupts
 from bayesdrop._inference.mcmc import run_nuts, run_step
-from bayesdrop._inference.methods import METHODS, OPTIONS
+from bayesdrop._inference.methods import METHODS
 from bayesdrop._inference.options import check_expectation, check_options, warn_of_unused_masks
 from bayesdrop._inference.results import Seed, as_generator, chain_count
-from bayesdrop._inference.split import is_worth_trying, run_split_hmc
+from bayesdrop._inference.split import run_split_hmc
 from bayesdrop._numerics.arguments import check_choice, check_count
 from bayesdrop._numerics.waiting import announcing, waiting
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
-_MOST_WORK_FOR_NUTS = 2**18
 _FALLBACKS = {
     True: "Using the slower step, on fresh masks; method='step' chooses it without this warning.",
     False: "Using fixed Sobol masks; expectation='monte_carlo' chooses them without this warning.",
@@ -173,52 +169,30 @@ def _fit(
 ) -> DataTree:
     expectations = term_expectations(density, expectation)
     is_sampled = "monte_carlo" in expectations.values()
-    chosen = fastest_method(density, expectations, given) if method == "auto" else method
-    options = check_options(chosen, given, density.model)
+    methods = methods_to_try(density, expectations, given) if method == "auto" else [method]
+    options = check_options(methods[0], given, density.model)
     warn_of_unused_masks(options.get("n_masks"), expectations)
     # Whoever names the step or regression VB has asked for fresh masks, which carry no bias.
     if is_sampled and expectation == "auto" and method not in ("step", "regression_vb"):
-        _warn(f"{fallback_reasons(density)} {_FALLBACKS[chosen == 'step']}", ApproximationWarning)
+        _warn(
+            f"{fallback_reasons(density)} {_FALLBACKS[methods == ['step']]}", ApproximationWarning
+        )
     with plain_interrupts():
-        return _run(chosen, density, expectations, options | common, insist=method == chosen)
+        return _run(methods, density, expectations, options | common)
 
 
 def _run(
-    method: str,
+    methods: list[str],
     density: MaskedDensity,
     expectations: dict[str, str],
     options: dict[str, Any],
-    insist: bool,
 ) -> DataTree:
-    if method not in ("nuts", "step", "split_hmc"):
-        return approximate(method, density, expectations, options)
+    if methods[0] not in ("nuts", "step", "split_hmc"):
+        return approximate(methods[0], density, expectations, options)
     # PyMC copies a generator, and so would repeat itself when handed the same one twice.
     options["random_seed"] = int(options["random_seed"].integers(2**62))
-    if method == "step":
-        return run_step(density, expectations, options)
-    if method == "split_hmc":
-        idata = run_split_hmc(density, expectations, options, insist=insist)
+    if methods[0] == "split_hmc":
+        idata = run_split_hmc(density, expectations, options, insist=len(methods) == 1)
         if idata is not None:
             return idata
-        if terms_using(Quadrature, density, expectations):
-            return run_step(density, expectations, options)
-    return run_nuts(density, expectations, options)
-
-
-def fastest_method(
-    density: MaskedDensity, expectations: dict[str, str], options: dict[str, Any]
-) -> str:
-    if "monte_carlo" in expectations.values():
-        return "step"
-    given = {name for name, value in options.items() if value is not None}
-    if given <= OPTIONS["split_hmc"] and is_worth_trying(density, expectations):
-        return "split_hmc"
-    # NUTS pays for these at every leapfrog step, and the step once for each draw.
-    work = sum(
-        largest_intermediate(expected_logp(density, term, "enumerate"), density.parents)
-        for term in density.terms
-        if expectations[term.name] == "enumerate"
-    )
-    is_slow = work > _MOST_WORK_FOR_NUTS or terms_using(Quadrature, density, expectations)
-    suits_step = given <= OPTIONS["step"] - {"nuts_sampler"}
-    return "step" if is_slow and suits_step and not density.model.discrete_value_vars else "nuts"
+    return (run_step if methods[-1] == "step" else run_nuts)(density, expectations, options)

@@ -6,8 +6,6 @@ from math import prod
 from typing import Any, ClassVar
 
 import numpy as np
-import pymc as pm
-from pytensor.graph.traversal import ancestors
 from xarray import DataTree
 
 from bayesdrop._compat.pymc import Step
@@ -15,7 +13,6 @@ from bayesdrop._graph.average import terms_using
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import shape_of
 from bayesdrop._graph.expectations.kernel_op import RowMeans
-from bayesdrop._graph.expectations.rowwise.quadrature_op import Quadrature
 from bayesdrop._graph.mask import node_names
 from bayesdrop._inference.flat import FlatDensity
 from bayesdrop._inference.mcmc import run_chains
@@ -34,11 +31,9 @@ from bayesdrop._numerics.split_hmc import (
 from bayesdrop._numerics.waiting import waiting
 from bayesdrop.exceptions import UnsupportedModelError
 
-# "auto" tries it from this many dropout terms, given this many rows for each parameter.
-_FEWEST_TERMS, _ROWS_PER_PARAMETER = 50_000, 10
-# With fewer rows NUTS takes more steps, so it pays sooner.
-_FEWEST_WIDE_TERMS = 20_000
-_MOST_PARAMETERS = 2000
+# A model with fewer rows for each parameter is wide. From this many dropout terms it is guided.
+ROWS_PER_PARAMETER, FEWEST_WIDE_TERMS = 10, 20_000
+MOST_PARAMETERS = 2000
 _OTHER_STARTS = 3
 _TILT_ROUNDS, _TILT_PAIRS = 2, 3
 # Below this the surrogate is too poor, and NUTS or the step does better.
@@ -46,42 +41,18 @@ _GUIDED_ACCEPTANCE = 0.7
 _DIVERGENCE = 1000.0
 
 
-def is_worth_trying(density: MaskedDensity, expectations: dict[str, str]) -> bool:
-    """Whether the kernel is what NUTS would wait for, and the posterior should be near normal.
-
-    Either the rows promise that, or normal priors do, which rule where the rows say little.
-    """
-    if set(expectations.values()) != {"exact"} or density.model.discrete_value_vars:
-        return False
-    size, rows, terms = _extent(density, expectations)
-    if size > _MOST_PARAMETERS:
-        return False
-    if size * _ROWS_PER_PARAMETER > rows:
-        return terms >= _FEWEST_WIDE_TERMS and _has_normal_priors(density)
-    return terms >= _FEWEST_TERMS or bool(terms_using(Quadrature, density, expectations))
-
-
-def _extent(density: MaskedDensity, expectations: dict[str, str]) -> tuple[int, int, int]:
+def extent(density: MaskedDensity, expectations: dict[str, str]) -> tuple[int, int, int]:
     """The number of parameters, and of the rows and dropout terms that need a kernel."""
     costly = terms_using(RowMeans, density, expectations)
     rows = [prod(shape_of(term.logp if term.value is None else term.value)) for term in costly]
     entries = [sum(np.count_nonzero(mask.rates) for mask in term.masks) for term in costly]
-    size = sum(prod(shape_of(rv)) for rv in _parameters(density))
+    size = sum(prod(shape_of(rv)) for rv in parameters_of(density))
     return size, sum(rows), int(np.array(rows) @ np.array(entries))
 
 
-def _parameters(density: MaskedDensity) -> list[Any]:
+def parameters_of(density: MaskedDensity) -> list[Any]:
     masks = node_names(density.model.free_RVs)
     return [rv for rv in density.model.free_RVs if rv.name not in masks]
-
-
-def _has_normal_priors(density: MaskedDensity) -> bool:
-    """Whether all are normal and none is hierarchical, which could make a funnel."""
-    free = set(density.model.free_RVs)
-    return all(
-        isinstance(rv.owner.op, pm.Normal) and free.isdisjoint(ancestors(rv.owner.inputs))
-        for rv in _parameters(density)
-    )
 
 
 def run_split_hmc(
@@ -90,15 +61,15 @@ def run_split_hmc(
     """The draws, or None if the posterior does not suit the method and we need not `insist`."""
     check_memory(density.model, options, mcmc=True)
     flat = FlatDensity(density, expectations)
-    if flat.sampled or flat.size > _MOST_PARAMETERS:
+    if flat.sampled or flat.size > MOST_PARAMETERS:
         raise UnsupportedModelError(
-            f"method='split_hmc' needs at most {_MOST_PARAMETERS:,} parameters and an expectation "
+            f"method='split_hmc' needs at most {MOST_PARAMETERS:,} parameters and an expectation "
             "that samples no masks. Use method='auto'."
         )
     # Quadrature is too slow to steer by, and so is the kernel over the many steps of a wide model.
     # Then they only judge where each trajectory ends.
-    size, rows, terms = _extent(density, expectations)
-    is_wide = size * _ROWS_PER_PARAMETER > rows and terms >= _FEWEST_WIDE_TERMS
+    size, rows, terms = extent(density, expectations)
+    is_wide = size * ROWS_PER_PARAMETER > rows and terms >= FEWEST_WIDE_TERMS
     guide = surrogate_density(density, flat) if flat.by_quadrature or is_wide else flat
     flat.compile(quick_value=flat.by_quadrature)
     guide.compile()

@@ -24,12 +24,13 @@ from bayesdrop._graph.evaluation import constant_value
 from bayesdrop._graph.model_graph import mask_outputs, to_graph, to_model
 from bayesdrop._graph.transforms import without_dropout
 from bayesdrop._graph.weighted import row_weights
+from bayesdrop._inference.choice import methods_to_try
 from bayesdrop._inference.flat import refuse_minibatches, term_expectations
 from bayesdrop._inference.interrupt import plain_interrupts
 from bayesdrop._inference.methods import METHODS
 from bayesdrop._inference.options import check_expectation, check_options, take
 from bayesdrop._inference.results import chain_count
-from bayesdrop._inference.sample import fastest_method, sample
+from bayesdrop._inference.sample import sample
 from bayesdrop._numerics.arguments import check_choice, check_count
 from bayesdrop._numerics.folds import Fold, pool_scores
 from bayesdrop._workflow.draws import parameter_draws, posterior_of, whole
@@ -86,7 +87,7 @@ def prepare_fits(models: Sequence[pm.Model], name: str, options: dict[str, Any])
         density = MaskedDensity(model)
         refuse_minibatches(density)
         how = term_expectations(density, expectation)
-        chosen = fastest_method(density, how, rest) if method == "auto" else method
+        chosen = methods_to_try(density, how, rest)[0] if method == "auto" else method
         # Split HMC is only ever a faster NUTS, and would be compiled for every fold.
         chosen = "nuts" if (method, chosen) == ("auto", "split_hmc") else chosen
         if chosen == "step" or "monte_carlo" in how.values():

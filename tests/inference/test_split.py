@@ -28,7 +28,7 @@ def test_an_option_of_nuts_keeps_auto_on_nuts(chosen_method):
 
 
 def test_two_peaks_send_auto_to_nuts_and_are_refused_by_name(chosen_method, monkeypatch):
-    monkeypatch.setattr("bayesdrop._inference.sample.is_worth_trying", lambda *_: True)
+    monkeypatch.setattr("bayesdrop._inference.choice._suits_split_hmc", lambda *_: True)
     with pm.Model():
         pm.Normal("y", pm.Normal("w", shape=4) ** 2, 0.1, observed=np.ones(4))
         assert chosen_method(**QUIET) == "nuts"
