@@ -26,10 +26,10 @@ if TYPE_CHECKING:
     from bayesdrop._builders.mlp import MLP as MLP
     from bayesdrop._builders.paths import plot_paths as plot_paths
     from bayesdrop._graph.average import average_masks as average_masks
+    from bayesdrop._graph.model_edits import add_dropout as add_dropout
+    from bayesdrop._graph.model_edits import learn_masks as learn_masks
+    from bayesdrop._graph.model_edits import without_dropout as without_dropout
     from bayesdrop._graph.node import Dropout as Dropout
-    from bayesdrop._graph.transforms import add_dropout as add_dropout
-    from bayesdrop._graph.transforms import learn_masks as learn_masks
-    from bayesdrop._graph.transforms import without_dropout as without_dropout
     from bayesdrop._inference.sample import sample as sample
     from bayesdrop._inference.step import DropoutStep as DropoutStep
     from bayesdrop._workflow.loo import loo as loo
@@ -45,9 +45,9 @@ _HOMES = {
     "GLM": "_builders.glm",
     "load": "_builders.base",
     "Dropout": "_graph.node",
-    "add_dropout": "_graph.transforms",
+    "add_dropout": "_graph.model_edits",
     "average_masks": "_graph.average",
-    "learn_masks": "_graph.transforms",
+    "learn_masks": "_graph.model_edits",
     "MLP": "_builders.mlp",
     "loo": "_workflow.loo",
     "loo_pit": "_workflow.loo",
@@ -55,7 +55,7 @@ _HOMES = {
     "plot_posteriors": "_workflow.plots",
     "predict": "_workflow.predict",
     "select_rate": "_workflow.select_rate",
-    "without_dropout": "_graph.transforms",
+    "without_dropout": "_graph.model_edits",
     "sample": "_inference.sample",
     "DropoutStep": "_inference.step",
 }

@@ -18,8 +18,8 @@ from bayesdrop._builders.cross_validation import read_rate
 from bayesdrop._compat.bambi import in_bambis_form
 from bayesdrop._graph.evaluation import constant_value, downstream, substitute
 from bayesdrop._graph.mask import is_mask, mask_mean
+from bayesdrop._graph.model_edits import add_dropout, without_dropout
 from bayesdrop._graph.model_graph import mask_outputs, to_graph, to_model
-from bayesdrop._graph.transforms import add_dropout, without_dropout
 from bayesdrop._inference.results import Seed
 from bayesdrop._inference.sample import sample
 from bayesdrop._numerics.extras import needs_extra

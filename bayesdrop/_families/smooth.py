@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from bayesdrop._families.family import Expected, Family
 from bayesdrop._families.formulas import COMPLEX_STEP, NUMPY, by_complex_step
 from bayesdrop._kernel.numba import Layout
-from bayesdrop._kernel.quadrature import Predictor, expect
+from bayesdrop._kernel.quadrature import CompiledNoise, expect
 from bayesdrop._kernel.terms import Terms
 
 _CURVATURE_STEP = 1e-4
@@ -55,7 +55,7 @@ def expected_by_quadrature(
     else:
         noise = np.zeros(len(mu)), terms.weights(w) / unit, terms.layout
     wanted = (counts, visit if d_params else None) if gradient else ()
-    found = expect(g, [Predictor(mu / unit, *noise)], *wanted)
+    found = expect(g, [CompiledNoise(mu / unit, *noise)], *wanted)
     [(d_mu, d_variance, d_w)] = found.slopes
     d_variance = d_variance / unit**2
     d_w = (

@@ -24,7 +24,7 @@ _LARGEST_MEAN = 2.0
 MOST_CANCELLATION = 1e11
 
 
-class Moments(Protocol):
+class HermiteNoise(Protocol):
     def hermite_means(self, least: Any, count: int) -> tuple[Any, Any]:
         """s = √(variance + least²) in each row, and E hₙ(z) for n < `count`: (rows, count)."""
 
@@ -32,7 +32,7 @@ class Moments(Protocol):
 class HermiteRule:
     """The nodes and weights of some rows."""
 
-    def __init__(self, xp: Any, noise: Moments, count: int, least: Any) -> None:
+    def __init__(self, xp: Any, noise: HermiteNoise, count: int, least: Any) -> None:
         self._xp, (roots, self._basis) = xp, _basis(count)
         self.n_ordered = count  # The lookouts come after these nodes.
         self.scale, self.means = noise.hermite_means(least, count)

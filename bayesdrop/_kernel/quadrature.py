@@ -40,7 +40,7 @@ _VALUES_AT_ONCE = 2**16
 
 
 @dataclass(frozen=True)
-class Predictor:
+class CompiledNoise:
     """h = μ + N(0, variance) + Σⱼ matrix[i, j] · w[j] · (mⱼ/pⱼ − 1), for `rows` of the matrix."""
 
     mu: NDArray
@@ -121,7 +121,7 @@ class Expectation(NamedTuple):
 
 def expect(
     g: Function,
-    predictors: Sequence[Predictor],
+    predictors: Sequence[CompiledNoise],
     row_weights: NDArray | None = None,
     visit: Callable[..., None] | None = None,
     *,
@@ -141,7 +141,9 @@ def expect(
 
 
 class _Refinement:
-    def __init__(self, g: Function, predictors: Sequence[Predictor], row_weights: Any, visit: Any):
+    def __init__(
+        self, g: Function, predictors: Sequence[CompiledNoise], row_weights: Any, visit: Any
+    ):
         self._g, self._predictors, self._row_weights, self._visit = (
             g,
             predictors,

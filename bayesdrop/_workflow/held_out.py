@@ -21,8 +21,8 @@ from scipy import special
 from bayesdrop._graph.average import N_MASKS, build_average
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import constant_value
+from bayesdrop._graph.model_edits import without_dropout
 from bayesdrop._graph.model_graph import mask_outputs, to_graph, to_model
-from bayesdrop._graph.transforms import without_dropout
 from bayesdrop._graph.weighted import row_weights
 from bayesdrop._inference.choice import methods_to_try
 from bayesdrop._inference.flat import refuse_minibatches, term_expectations
@@ -36,7 +36,7 @@ from bayesdrop._numerics.folds import Fold, pool_scores
 from bayesdrop._workflow.draws import parameter_draws, posterior_of, whole
 from bayesdrop._workflow.loo import pointwise, total_size_factor
 from bayesdrop._workflow.refits import Refits, can_share
-from bayesdrop._workflow.rows import observations, with_rows
+from bayesdrop._workflow.row_switches import observations, with_rows
 
 # A fold -> the log density of its test rows under each draw, (draws, rows, ...).
 type Fit = Callable[[Fold], NDArray]

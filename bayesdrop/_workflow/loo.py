@@ -15,8 +15,8 @@ from bayesdrop._graph.averaged_model import AveragedModel
 from bayesdrop._graph.choices import EXPECTATIONS
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import current_value, shape_of, shapes_of
+from bayesdrop._graph.model_edits import without_dropout
 from bayesdrop._graph.model_graph import resolve_model
-from bayesdrop._graph.transforms import without_dropout
 from bayesdrop._graph.weighted import row_weights
 from bayesdrop._inference.results import Seed, as_generator
 from bayesdrop._workflow.draws import generative_model, parameter_draws, posterior_of

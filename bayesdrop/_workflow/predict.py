@@ -10,7 +10,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RNGConsumerOp
 
 from bayesdrop._graph.mask import is_mask
-from bayesdrop._graph.transforms import without_dropout
+from bayesdrop._graph.model_edits import without_dropout
 from bayesdrop._inference.results import Seed, as_generator
 from bayesdrop._workflow.draws import generative_model, parameter_draws, posterior_of
 from bayesdrop._workflow.fit_check import check_predicting

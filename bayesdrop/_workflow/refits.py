@@ -20,15 +20,15 @@ from pytensor.graph.traversal import ancestors
 
 from bayesdrop._graph.averaged_model import AveragedModel
 from bayesdrop._graph.evaluation import substitute
+from bayesdrop._graph.model_edits import without_dropout
 from bayesdrop._graph.model_graph import to_graph, to_model
-from bayesdrop._graph.transforms import without_dropout
 from bayesdrop._inference.approximate import fit_normal, is_diagonal
 from bayesdrop._inference.checks import telling_draws, warn_if_capped
 from bayesdrop._inference.flat import FlatDensity
 from bayesdrop._inference.mcmc import warn_if_unconverged
 from bayesdrop._numerics.folds import Fold
 from bayesdrop._numerics.pareto import PARETO_DRAWS, report_pareto_k
-from bayesdrop._workflow.rows import log_density, with_rows
+from bayesdrop._workflow.row_switches import log_density, with_rows
 from bayesdrop._workflow.template import common_template
 
 _IN_NUTPIE = {name: name for name in ("draws", "tune", "chains", "cores", "target_accept")}

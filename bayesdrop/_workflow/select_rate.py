@@ -19,7 +19,7 @@ from bayesdrop._workflow.draws import generative_model, whole
 from bayesdrop._workflow.held_out import Score, cross_validate, prepare_fits
 from bayesdrop._workflow.loo import loo, scored_variable
 from bayesdrop._workflow.rate_selection import RateSelection, compare_rates
-from bayesdrop._workflow.rows import check_separable, observations
+from bayesdrop._workflow.row_switches import check_separable, observations
 from bayesdrop.exceptions import _warn
 
 RATES = (0.0, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import sparse, stats
 
 from bayesdrop._kernel import numba as kernel
-from bayesdrop._kernel.quadrature import Predictor, expect
+from bayesdrop._kernel.quadrature import CompiledNoise, expect
 from bayesdrop._kernel.reference import DenseNoise, expectation
 from tests.oracles import all_masks, normal_expectation, numerical_gradient
 
@@ -55,7 +55,9 @@ def test_a_rule_that_is_too_small_says_so():
 
 
 def test_a_wall_beyond_the_usual_range_is_found():
-    normal = Predictor(np.array([-170.0]), np.array([400.0]), np.empty(0), kernel.Layout.empty(1))
+    normal = CompiledNoise(
+        np.array([-170.0]), np.array([400.0]), np.empty(0), kernel.Layout.empty(1)
+    )
     found = expect(lambda rows, h: h - np.exp(h), [normal])
     assert found.inexact[0] or found.value[0] == pytest.approx(-170 - np.exp(30), rel=1e-6)
 
@@ -79,7 +81,7 @@ def test_the_compiled_forms_equal_it(rows, columns, n_rates, size, is_sparse, se
     def plain(g, w=w, mu=mu, variance=variance):
         return expectation(g, [noise_of(X, w, kinds, mu, variance)], 512)[0]
 
-    found = expect(lambda rows, h: student(h), [Predictor(mu, variance, w, layout)], weights)
+    found = expect(lambda rows, h: student(h), [CompiledNoise(mu, variance, w, layout)], weights)
     np.testing.assert_allclose(found.value, plain(student), atol=1e-6, rtol=1e-6)
     direction, [slopes] = rng.normal(size=columns), found.slopes
     along = numerical_gradient(

@@ -15,8 +15,8 @@ from pytensor.graph import Variable
 from pytensor.graph.traversal import toposort
 from scipy import sparse
 
-from bayesdrop._graph.affine.blocks import Block, Shape, broadcast, joined, times_vector
 from bayesdrop._graph.affine.linear_ops import Rule, rule_for
+from bayesdrop._graph.affine.noise_maps import NoiseMap, Shape, broadcast, joined, times_vector
 from bayesdrop._graph.evaluation import (
     NotApplicable,
     downstream,
@@ -74,21 +74,21 @@ class AffineAnalysis:
 
     def split(self, var: Variable, shape: Shape) -> list[WeightedTerms]:
         """The terms of `var`, broadcast to `shape` and flattened: one set for each mask law."""
-        blocks = broadcast(self.blocks(var), shape_of(var), shape)
-        by_law: dict[MaskLaw, list[Block]] = {}
-        for block in blocks:
-            if (block := block.pruned()).entries.size:
-                by_law.setdefault(self.mask_of(block.entries[0]).law, []).append(block)
-        found = [self._merged(joined(blocks), law) for law, blocks in by_law.items()]
+        maps = broadcast(self.maps(var), shape_of(var), shape)
+        by_law: dict[MaskLaw, list[NoiseMap]] = {}
+        for noise_map in maps:
+            if (noise_map := noise_map.pruned()).entries.size:
+                by_law.setdefault(self.mask_of(noise_map.entries[0]).law, []).append(noise_map)
+        found = [self._merged(joined(maps), law) for law, maps in by_law.items()]
         return [part for part in found if part.terms.matrix.shape[1]]
 
-    def blocks(self, var: Variable) -> list[Block]:
-        """`var` less its test-stage value. Each block draws on one mask."""
+    def maps(self, var: Variable) -> list[NoiseMap]:
+        """`var` less its test-stage value. Each noise map draws on one mask."""
         var = inlined(var, self.masks)
-        found = {v: [_own_block(mask)] for v, mask in self.masks.items()}
+        found = {v: [_own_map(mask)] for v, mask in self.masks.items()}
         for out, rule, masked in self._plan(var):
             inputs = out.owner.inputs
-            found[out] = [block for k in masked for block in rule(out, k, found[inputs[k]])]
+            found[out] = [noise_map for k in masked for noise_map in rule(out, k, found[inputs[k]])]
         return found.get(var, [])
 
     def _plan(self, var: Variable) -> list[tuple[Variable, Rule, list[int]]]:
@@ -105,9 +105,9 @@ class AffineAnalysis:
     def mask_of(self, entry: int) -> Mask:
         return max((m for m in self.masks.values() if m.offset <= entry), key=lambda m: m.offset)
 
-    def _merged(self, block: Block, law: MaskLaw) -> WeightedTerms:
-        terms = Terms.build(block.matrix, self.rates[block.entries], block.entries)
-        weights = self.at_test_stage(block.weights)
+    def _merged(self, noise_map: NoiseMap, law: MaskLaw) -> WeightedTerms:
+        terms = Terms.build(noise_map.matrix, self.rates[noise_map.entries], noise_map.entries)
+        weights = self.at_test_stage(noise_map.weights)
         weights = weights if terms.mix is None else times_vector(terms.mix, weights)
         return WeightedTerms(replace(terms, law=law), weights, law)
 
@@ -125,11 +125,11 @@ def kernel_parts(parts: list[WeightedTerms], n_rows: int) -> tuple[WeightedTerms
     return masked, total_variance(others, n_rows)
 
 
-def _own_block(mask: Mask) -> Block:
+def _own_map(mask: Mask) -> NoiseMap:
     """m − p = p · (m/p − 1)."""
     keep = 1 - mask.rates.ravel()
     entries = mask.offset + np.arange(len(keep))
-    return Block(sparse.eye_array(len(keep), format="csr"), pt.constant(keep), entries)
+    return NoiseMap(sparse.eye_array(len(keep), format="csr"), pt.constant(keep), entries)
 
 
 def inlined(var: Variable, masks: Iterable[Variable]) -> Variable:

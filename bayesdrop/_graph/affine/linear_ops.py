@@ -1,4 +1,4 @@
-"""How each linear PyTensor Op carries the blocks of its masked inputs to its output."""
+"""How each linear PyTensor Op carries the noise maps of its masked inputs to its output."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +26,7 @@ from pytensor.tensor.subtensor import (
 )
 from scipy import sparse
 
-from bayesdrop._graph.affine.blocks import Block, broadcast, positions, routing
+from bayesdrop._graph.affine.noise_maps import NoiseMap, broadcast, positions, routing
 from bayesdrop._graph.evaluation import (
     NotApplicable,
     as_float,
@@ -36,8 +36,8 @@ from bayesdrop._graph.evaluation import (
     shapes_of,
 )
 
-# (the output, which input is masked, that input's blocks) -> its share of the output's blocks
-type Rule = Callable[[Variable, int, list[Block]], list[Block]]
+# (the output, which input is masked, that input's noise maps) -> its share of the output's
+type Rule = Callable[[Variable, int, list[NoiseMap]], list[NoiseMap]]
 
 # Ops that only rearrange their first input; any others say how.
 REARRANGING = (
@@ -53,7 +53,7 @@ def rule_for(out: Variable, masked: list[int]) -> Rule:
     if isinstance(op, Elemwise) and _is_linear_elemwise(out, masked):
         return _elemwise
     if isinstance(op, UNCHANGING) and first_only:
-        return lambda out, position, blocks: blocks
+        return lambda out, position, maps: maps
     if (isinstance(op, REARRANGING) and first_only) or isinstance(op, Join | MakeVector):
         return _rearranged
     if isinstance(op, IncSubtensor | AdvancedIncSubtensor) and max(masked) < 2:
@@ -82,7 +82,7 @@ def _is_linear_elemwise(out: Variable, masked: list[int]) -> bool:
     )
 
 
-def _elemwise(out: Variable, position: int, blocks: list[Block]) -> list[Block]:
+def _elemwise(out: Variable, position: int, maps: list[NoiseMap]) -> list[NoiseMap]:
     op, inputs = out.owner.op.scalar_op, out.owner.inputs
     own_shape, shape = shapes_of([inputs[position], out])
     factors: list[Any] = []
@@ -94,10 +94,10 @@ def _elemwise(out: Variable, position: int, blocks: list[Block]) -> list[Block]:
         factors = [(pt.neq if position == 1 else pt.eq)(inputs[0], 0)]
     elif isinstance(op, ps.Neg) or (isinstance(op, ps.Sub) and position == 1):
         factors = [as_float(-1)]
-    blocks = broadcast(blocks, own_shape, shape)
+    maps = broadcast(maps, own_shape, shape)
     for factor in factors:
-        blocks = [block.scaled(factor, shape) for block in blocks]
-    return blocks
+        maps = [noise_map.scaled(factor, shape) for noise_map in maps]
+    return maps
 
 
 def _index_values(variables: list[Variable]) -> list[Any]:
@@ -131,54 +131,56 @@ def _follow(out: Variable, position: int, n_data: int) -> sparse.csr_array:
     return routing(landed, source[landed], len(source), size)
 
 
-def _rearranged(out: Variable, position: int, blocks: list[Block]) -> list[Block]:
+def _rearranged(out: Variable, position: int, maps: list[NoiseMap]) -> list[NoiseMap]:
     n_data = len(out.owner.inputs) if isinstance(out.owner.op, Join | MakeVector) else 1
     route = _follow(out, position, n_data)
     if route.shape[0] == route.shape[1] and route.diagonal().all():
-        return blocks
-    return [block.mapped(route) for block in blocks]
+        return maps
+    return [noise_map.mapped(route) for noise_map in maps]
 
 
-def _written(out: Variable, position: int, blocks: list[Block]) -> list[Block]:
+def _written(out: Variable, position: int, maps: list[NoiseMap]) -> list[NoiseMap]:
     """``x[index].set(y)`` and ``x[index].inc(y)``."""
     op, (x, y, *index) = out.owner.op, out.owner.inputs
     if op.set_instead_of_inc or getattr(op, "ignore_duplicates", False):
         route = _follow(out, position, n_data=2)
     elif position == 0:
-        return blocks
+        return maps
     else:
         reader = (Subtensor if isinstance(op, IncSubtensor) else AdvancedSubtensor)(op.idx_list)
         everywhere, sources = (positions(shape) for shape in shapes_of([x, y]))
         [targets] = perform(reader.make_node(x, *index), [everywhere, *_index_values(index)])
         route = routing(targets, sources, everywhere.size, sources.size)
-    return [block.mapped(route) for block in blocks]
+    return [noise_map.mapped(route) for noise_map in maps]
 
 
-def _sum_over(blocks: list[Block], shape: tuple[int, ...], axes: Any) -> list[Block]:
+def _sum_over(maps: list[NoiseMap], shape: tuple[int, ...], axes: Any) -> list[NoiseMap]:
     kept = positions(tuple(1 if axis in axes else n for axis, n in enumerate(shape)))
     route = routing(kept, positions(shape), kept.size, int(np.prod(shape)))
-    return [block.mapped(route) for block in blocks]
+    return [noise_map.mapped(route) for noise_map in maps]
 
 
-def _summed(out: Variable, position: int, blocks: list[Block]) -> list[Block]:
+def _summed(out: Variable, position: int, maps: list[NoiseMap]) -> list[NoiseMap]:
     shape, axes = shape_of(out.owner.inputs[0]), out.owner.op.axis
-    return _sum_over(blocks, shape, range(len(shape)) if axes is None else axes)
+    return _sum_over(maps, shape, range(len(shape)) if axes is None else axes)
 
 
-def _accumulated(out: Variable, position: int, blocks: list[Block]) -> list[Block]:
+def _accumulated(out: Variable, position: int, maps: list[NoiseMap]) -> list[NoiseMap]:
     cells = np.moveaxis(positions(shape_of(out)), out.owner.op.axis or 0, -1)
     later, earlier = np.tril_indices(cells.shape[-1])
     route = routing(cells[..., later], cells[..., earlier], cells.size, cells.size)
-    return [block.mapped(route) for block in blocks]
+    return [noise_map.mapped(route) for noise_map in maps]
 
 
-def _product(out: Variable, position: int, blocks: list[Block]) -> list[Block]:
+def _product(out: Variable, position: int, maps: list[NoiseMap]) -> list[NoiseMap]:
     other = out.owner.inputs[1 - position]
     left, right = shapes_of(out.owner.inputs)
     left, right = (1,) * (2 - len(left)) + left, right + (1,) * (2 - len(right))
     constant = constant_value(other)
     if constant is not None and len(left) == len(right) == 2:
-        return [block.mapped(_matmul_map(constant, left, right, position)) for block in blocks]
+        return [
+            noise_map.mapped(_matmul_map(constant, left, right, position)) for noise_map in maps
+        ]
     if not isinstance(other, pt.TensorVariable):
         raise NotApplicable("its sparse matrix is not a constant")
 
@@ -186,8 +188,8 @@ def _product(out: Variable, position: int, blocks: list[Block]) -> list[Block]:
     shapes = (*left, 1), (*right[:-2], 1, *right[-2:])
     full = np.broadcast_shapes(*shapes)
     factor = other.reshape(shapes[1 - position])
-    blocks = [block.scaled(factor, full) for block in broadcast(blocks, shapes[position], full)]
-    return _sum_over(blocks, full, [len(full) - 2])
+    maps = [noise_map.scaled(factor, full) for noise_map in broadcast(maps, shapes[position], full)]
+    return _sum_over(maps, full, [len(full) - 2])
 
 
 def _matmul_map(constant: Any, left: Any, right: Any, position: int) -> Any:

@@ -23,7 +23,7 @@ from bayesdrop._graph.weighted import WeightedRV
 from bayesdrop._kernel.numba import Layout
 
 
-class Likelihood(NamedTuple):
+class Recognised(NamedTuple):
     """A density term as a family, its affine predictor, and parameters that no mask moves."""
 
     family: Family
@@ -32,7 +32,7 @@ class Likelihood(NamedTuple):
     scaling: Any  # from `total_size`, or each row's weight
 
 
-def recognise(term: DensityTerm, affine: AffineAnalysis) -> Likelihood:
+def recognise(term: DensityTerm, affine: AffineAnalysis) -> Recognised:
     if term.value is None:
         raise NotApplicable("it is a Potential")
     rv, scaling = term.variable, 1
@@ -52,7 +52,7 @@ def recognise(term: DensityTerm, affine: AffineAnalysis) -> Likelihood:
             raise NotApplicable(f"a mask moves its parameter {name}")
     affine.check(predictor)
     params = {name: as_float(affine.at_test_stage(value)) for name, value in params.items()}
-    return Likelihood(family, predictor, params, scaling)
+    return Recognised(family, predictor, params, scaling)
 
 
 def exact_logp(term: DensityTerm, affine: AffineAnalysis, *, as_normal: bool = False) -> Variable:
@@ -100,7 +100,7 @@ def _mean(
     return curve_mean(name, centre, variance, np.empty(0), sizes, Layout.empty(n_rows))
 
 
-def _check_data(term: DensityTerm, likelihood: Likelihood, xp: Symbolic) -> None:
+def _check_data(term: DensityTerm, likelihood: Recognised, xp: Symbolic) -> None:
     """Refuse observations that no value of the free parameters could explain."""
     if term.data is None:
         return

@@ -163,15 +163,15 @@ class OwnMasks:
         """An affine variable, term by term. This serves sparse designs and indexing."""
         shape = shape_of(var)
         noise = pt.zeros(prod(shape))
-        for block in self._affine.blocks(var):
-            cells = sparse.coo_array(block.matrix)
+        for noise_map in self._affine.maps(var):
+            cells = sparse.coo_array(noise_map.matrix)
             if not cells.nnz:
                 continue
-            mask = self._affine.mask_of(block.entries[0])
-            entry = block.entries[cells.col] - mask.offset
+            mask = self._affine.mask_of(noise_map.entries[0])
+            entry = noise_map.entries[cells.col] - mask.offset
             row = np.unravel_index(cells.row, shape)[axis].astype(np.int64)
             kept = self._slot(mask, row * mask.rates.size + entry)
-            sizes = cells.data * block.weights[cells.col]
+            sizes = cells.data * noise_map.weights[cells.col]
             noise = noise[cells.row].inc(sizes * (kept / (1 - mask.rates.ravel()[entry]) - 1))
         return self._affine.at_test_stage(var) + noise.reshape(shape)
 

@@ -21,7 +21,7 @@ from bayesdrop._graph.evaluation import NotApplicable
 from bayesdrop._graph.expectations import jax_loader  # noqa: F401 (it registers itself)
 from bayesdrop._graph.expectations.batching import all_masks, largest_intermediate, sum_over
 from bayesdrop._graph.expectations.exact import exact_logp as special_logp
-from bayesdrop._graph.expectations.rowwise.density import rowwise
+from bayesdrop._graph.expectations.rowwise.row_density import rowwise
 from bayesdrop._kernel.laws import spread_uniforms
 
 # Masks times the size of the largest array, for one evaluation: what "auto" takes for cheap,

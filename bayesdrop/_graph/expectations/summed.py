@@ -13,7 +13,7 @@ from pytensor.graph.traversal import toposort
 from scipy import sparse
 
 from bayesdrop._graph.affine.analysis import AffineAnalysis, Mask
-from bayesdrop._graph.affine.blocks import joined
+from bayesdrop._graph.affine.noise_maps import joined
 from bayesdrop._graph.density import DensityTerm
 from bayesdrop._graph.evaluation import (
     NotApplicable,
@@ -66,24 +66,24 @@ def _compressed(residuals: Variable) -> Variable:
         residuals, {v: leaf.variable for v, leaf in zip(inputs, leaves, strict=True)}
     )
     origin = {leaf.variable: pt.constant(leaf.rates, dtype=leaf.variable.dtype) for leaf in leaves}
-    blocks = AffineAnalysis(leaves).blocks(linear)
+    maps = AffineAnalysis(leaves).maps(linear)
     intercepts = constant_value(substitute(linear, origin))
-    if not blocks or intercepts is None:
+    if not maps or intercepts is None:
         raise NotApplicable("it is not linear in short inputs")
-    block = joined(blocks)
-    columns = len(block.entries)
-    if columns > _MOST_COLUMNS or columns**2 > block.matrix.size:
+    noise_map = joined(maps)
+    columns = len(noise_map.entries)
+    if columns > _MOST_COLUMNS or columns**2 > noise_map.matrix.size:
         raise NotApplicable("its statistics would be no smaller than its data")
 
     # QR rather than XᵀX, which would lose half the digits of a close fit.
     root = np.empty((0, columns + 1))
     for start in range(0, n_rows, _BLOCK_ROWS):
-        rows = block.matrix[start : start + _BLOCK_ROWS]
+        rows = noise_map.matrix[start : start + _BLOCK_ROWS]
         rows = rows.toarray() if sparse.issparse(rows) else rows
         rows = np.c_[rows, intercepts.ravel()[start : start + _BLOCK_ROWS]]
         root = np.linalg.qr(np.r_[root, rows], mode="r")
-    values = pt.concatenate([var.ravel() for var in inputs])[block.entries]
-    return pt.dot(root[:, :-1], block.weights * values) + root[:, -1]
+    values = pt.concatenate([var.ravel() for var in inputs])[noise_map.entries]
+    return pt.dot(root[:, :-1], noise_map.weights * values) + root[:, -1]
 
 
 def _short_inputs(var: Variable, most: int) -> list[Variable]:

@@ -15,7 +15,7 @@ from bayesdrop._graph.evaluation import perform, substitute
 from bayesdrop._graph.expectations.kernel_op import RowMeans
 from bayesdrop._graph.expectations.rowwise.formula import BoundFormula, Formula
 from bayesdrop._kernel.numba import Layout
-from bayesdrop._kernel.quadrature import Predictor, expect
+from bayesdrop._kernel.quadrature import CompiledNoise, expect
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
 TOO_ROUGH = (
@@ -52,7 +52,7 @@ class Quadrature(RowMeans):
     def perform(self, node: Apply, inputs: list[Any], storage: list[Any]) -> None:
         formula, layouts, free = self.integral.formula, self.integral.layouts, self.integral.free
         weights, *inputs = (np.asarray(value) for value in inputs)
-        predictors = list(map(Predictor, inputs[::3], inputs[1::3], inputs[2::3], layouts))
+        predictors = list(map(CompiledNoise, inputs[::3], inputs[1::3], inputs[2::3], layouts))
         parameters, n_rows = inputs[3 * len(layouts) :], len(inputs[0])
         g = BoundFormula(formula, parameters, n_rows)
         d_parameters = np.zeros((len(free), n_rows))

@@ -32,7 +32,7 @@ from bayesdrop._graph.expectations.rowwise import smoothness
 from bayesdrop._graph.expectations.rowwise.formula import Formula, with_shared_branches
 from bayesdrop._graph.expectations.rowwise.guard import guarded
 from bayesdrop._graph.expectations.rowwise.quadrature_op import Integral, Quadrature
-from bayesdrop._graph.expectations.rowwise.tracing import Leaf, Trace
+from bayesdrop._graph.expectations.rowwise.row_trace import Leaf, Trace
 from bayesdrop._kernel.numba import Layout
 
 # Gauss–Hermite nodes for each of one predictor, and of two.

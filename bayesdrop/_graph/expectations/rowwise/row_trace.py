@@ -21,8 +21,8 @@ from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.math import All
 
 from bayesdrop._graph.affine.analysis import AffineAnalysis
-from bayesdrop._graph.affine.blocks import positions
 from bayesdrop._graph.affine.linear_ops import REARRANGING, UNCHANGING, sources_of
+from bayesdrop._graph.affine.noise_maps import positions
 from bayesdrop._graph.evaluation import (
     NotApplicable,
     constant_value,
@@ -215,7 +215,9 @@ class Trace:
             all(var in downstream([mask], [var]) for var in pair) for mask in self._affine.masks
         ):
             return True
-        used = ([block.pruned().entries for block in self._affine.blocks(var)] for var in pair)
+        used = (
+            [noise_map.pruned().entries for noise_map in self._affine.maps(var)] for var in pair
+        )
         first, second = (np.concatenate([[], *entries]) for entries in used)
         return not np.intersect1d(first, second).size
 

@@ -15,8 +15,8 @@ from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
 
 from bayesdrop._graph.evaluation import current_value, substitute
+from bayesdrop._graph.model_edits import without_dropout
 from bayesdrop._graph.model_graph import named_outputs, to_graph, to_model
-from bayesdrop._graph.transforms import without_dropout
 from bayesdrop._numerics.folds import Fold
 from bayesdrop.exceptions import UnsupportedModelError
 

@@ -14,7 +14,7 @@ type Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Block:
+class NoiseMap:
     """matrix @ (weights · noise[entries]), where a mask entry's noise is m/p − 1.
 
     `matrix` is constant, dense or sparse. `weights` is a symbolic vector that no mask moves.
@@ -24,14 +24,14 @@ class Block:
     weights: Variable
     entries: np.ndarray
 
-    def mapped(self, linear: Any) -> "Block":
-        """The block of ``linear @ tensor``, for a constant matrix."""
+    def mapped(self, linear: Any) -> "NoiseMap":
+        """The noise map of ``linear @ tensor``, for a constant matrix."""
         if _is_identity(self.matrix):
             return replace(self, matrix=linear)
-        block = self.pruned()
-        return replace(block, matrix=linear @ block.matrix)
+        noise_map = self.pruned()
+        return replace(noise_map, matrix=linear @ noise_map.matrix)
 
-    def pruned(self) -> "Block":
+    def pruned(self) -> "NoiseMap":
         """Without the columns that reach nothing."""
         if not sparse.issparse(self.matrix):
             return self
@@ -39,10 +39,10 @@ class Block:
         used = np.flatnonzero(np.bincount(matrix.indices, minlength=len(self.entries)))
         if len(used) == len(self.entries):
             return self
-        return Block(matrix[:, used], self.weights[used], self.entries[used])
+        return NoiseMap(matrix[:, used], self.weights[used], self.entries[used])
 
-    def scaled(self, factor: Variable, shape: Shape) -> "Block":
-        """The block of ``factor * tensor``, where the tensor and the product have `shape`."""
+    def scaled(self, factor: Variable, shape: Shape) -> "NoiseMap":
+        """The noise map of ``factor * tensor``, where the tensor and the product have `shape`."""
         own_shape, flat = shape_of(factor), as_float(factor).ravel()
         if np.prod(own_shape) == 1:
             return replace(self, weights=self.weights * flat[0])
@@ -62,17 +62,17 @@ class Block:
         )
         distinct, column = np.unique(pairs, return_inverse=True)
         old, met = np.unravel_index(distinct, (n_columns, size), order=order)
-        return Block(
+        return NoiseMap(
             sparse.csr_array((cells.data, (cells.row, column)), (len(element), len(distinct))),
             _take(self.weights, old, n_columns) * _take(flat, met, size),
             self.entries[old],
         )
 
 
-def joined(blocks: list[Block]) -> Block:
-    """The sum of `blocks` as one: dense if it is mostly filled, else CSR."""
-    blocks = [block.pruned() for block in blocks]
-    matrices = [block.matrix for block in blocks]
+def joined(maps: list[NoiseMap]) -> NoiseMap:
+    """The sum of `maps` as one: dense if it is mostly filled, else CSR."""
+    maps = [noise_map.pruned() for noise_map in maps]
+    matrices = [noise_map.matrix for noise_map in maps]
     # A sparse matrix's size counts its stored values.
     filled = sum(matrix.size for matrix in matrices)
     if filled > 0.6 * sum(np.prod(matrix.shape) for matrix in matrices):
@@ -80,8 +80,8 @@ def joined(blocks: list[Block]) -> Block:
         matrix = np.hstack(dense) if len(dense) > 1 else dense[0]
     else:
         matrix = sparse.hstack([sparse.csr_array(m) for m in matrices], format="csr")
-    weights = pt.concatenate([b.weights for b in blocks]) if blocks[1:] else blocks[0].weights
-    return Block(matrix, weights, np.concatenate([block.entries for block in blocks]))
+    weights = pt.concatenate([b.weights for b in maps]) if maps[1:] else maps[0].weights
+    return NoiseMap(matrix, weights, np.concatenate([noise_map.entries for noise_map in maps]))
 
 
 def positions(shape: Shape) -> np.ndarray:
@@ -94,11 +94,11 @@ def routing(targets: Any, sources: Any, n_targets: int, n_sources: int) -> spars
     return sparse.csr_array((np.ones(len(targets)), (targets, sources)), (n_targets, n_sources))
 
 
-def broadcast(blocks: list[Block], shape: Shape, new_shape: Shape) -> list[Block]:
+def broadcast(maps: list[NoiseMap], shape: Shape, new_shape: Shape) -> list[NoiseMap]:
     old, new = positions(shape), positions(new_shape)
     if old.size == new.size:
-        return blocks
-    return [block.mapped(routing(new, old, new.size, old.size)) for block in blocks]
+        return maps
+    return [noise_map.mapped(routing(new, old, new.size, old.size)) for noise_map in maps]
 
 
 def times_vector(matrix: Any, vector: Variable) -> Variable:
