@@ -10,6 +10,11 @@ import bayesdrop.bambi
 from tests.bambi_oracle import bambis_enumerated
 from tests.oracles import interpreted
 
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:For backward compatibility, 'str' dtypes::bambi",
+    "ignore:The intercept is omitted in ordinal families",
+)
+
 rng = np.random.default_rng(0)
 N, TERMS = 20, list("abcdefg")
 FRAME = pd.DataFrame(rng.normal(size=(N, len(TERMS))), columns=TERMS).assign(

@@ -17,7 +17,7 @@ def z(*shape):
 
 
 def chol():
-    return pm.LKJCholeskyCov("chol", n=2, eta=2, sd_dist=pm.Exponential.dist(1))[0]
+    return pm.expand_packed_triangular(2, pm.HalfNormal("chol", shape=3))
 
 
 # Of m, which has two entries, and the scale t: the effect, and its parent in NumPy.
@@ -82,3 +82,16 @@ def test_add_dropout_averages_an_effect_about_its_parent(centred):
     wanted = expectation(lambda m: stats.norm.logpdf(y, 20 + (U * m)[group] + x).sum(), [0.1] * 3)
     assert model.expectations == {"y": "exact"}
     assert interpreted(model, model.observedlogp)(point) == pytest.approx(wanted)
+
+
+@pytest.mark.interpreted
+@pytest.mark.filterwarnings("ignore::bayesdrop.exceptions.ApproximationWarning")
+def test_a_parent_far_from_zero_does_not_leak_into_a_slope():
+    rng = np.random.default_rng(0)
+    x, group = rng.normal(3, 1, 200), np.arange(200) % 10
+    y = rng.normal(rng.normal(20, 1, 10)[group] + x)
+    model = bd.add_dropout(hierarchy(False, x, group, y), {"a": 0.1})
+    fit = bd.sample(model=model, method="laplace", random_seed=0, progressbar=False).posterior
+    # Four standard errors of estimates from ten groups, and from 200 rows.
+    assert fit["mu"].mean() == pytest.approx(20, abs=4 * np.sqrt(1 / 10 + 10 / 200))
+    assert fit["w"].mean() == pytest.approx(1, abs=4 / np.sqrt(200))
