@@ -13,7 +13,7 @@ demo: $(READY)
 	$(BIN)/python -m models.demo
 
 quick: lint
-	$(PYTEST) --quick
+	$(PYTEST) --quick -rfE
 
 test: lint docs
 	$(PYTEST) --durations=15

@@ -11,17 +11,14 @@ FOLDER = Path(__file__).parent
 NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
 
 
-def execute(path):
-    """The notebook with fresh outputs. The file is not changed."""
-    notebook = nbformat.read(path, as_version=4)
-    NotebookClient(
+def client_for(notebook):
+    return NotebookClient(
         notebook,
         timeout=900,
         record_timing=False,
         coalesce_streams=True,
         resources={"metadata": {"path": FOLDER}},
-    ).execute()
-    return notebook
+    )
 
 
 def main(prefixes):
@@ -32,7 +29,7 @@ def main(prefixes):
         if path.name.startswith(tuple(prefixes) or ""):
             print(path.name, end=" ", flush=True)
             started = time.monotonic()
-            nbformat.write(execute(path), path)
+            nbformat.write(client_for(nbformat.read(path, as_version=4)).execute(), path)
             print(f"{time.monotonic() - started:.0f} s")
 
 

@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,10 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 # Compiling makes millions of objects. Collecting them, and recording where each graph node was
 # made, take about a tenth of a fit's profile under the defaults.
 gc.set_threshold(100_000)
-os.environ.setdefault("PYTENSOR_FLAGS", "traceback__limit=0")
+# Given a C++ compiler, PyTensor spends seconds on it for each Op inside an interpreted graph.
+os.environ["PYTENSOR_FLAGS"] = "traceback__limit=0,cxx=," + os.environ.get("PYTENSOR_FLAGS", "")
+
+_COMPILES = "compiles a graph"
 
 
 def pytest_addoption(parser):
@@ -24,9 +28,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("quick"):
-        slow = {
-            item for item in items if any(map(item.get_closest_marker, ("slow", "interpreted")))
-        }
+        slow = {item for item in items if item.get_closest_marker("slow")}
         config.hook.pytest_deselected(items=list(slow))
         items[:] = [item for item in items if item not in slow]
 
@@ -37,9 +39,25 @@ def _no_graphs_when_quick(request):
         if request.config.getoption("quick"):
             patch.setattr(
                 "pytensor.compile.maker.FunctionMaker.__init__",
-                lambda *_, **__: pytest.skip("compiles a graph"),
+                lambda *_, **__: pytest.skip(_COMPILES),
             )
         yield
+
+
+# test function -> whether each of its cases so far was skipped for compiling
+_COMPILED = defaultdict(list)
+
+
+def pytest_runtest_logreport(report):
+    if report.when == "call":
+        is_compiling = report.skipped and _COMPILES in report.longrepr[2]
+        _COMPILED[report.nodeid.partition("[")[0]].append(is_compiling)
+
+
+def pytest_runtest_setup(item):
+    """Building models only to skip them would take a third of the quick run."""
+    if _COMPILED[item.nodeid.partition("[")[0]][:2] == [True, True]:
+        pytest.skip(f"each of its first cases {_COMPILES}")
 
 
 @pytest.fixture(autouse=True)

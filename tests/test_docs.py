@@ -21,6 +21,8 @@ PUBLIC = [
     *(f"bayesdrop.bambi:{name}" for name in bd.bambi.__all__),
     *(f"bayesdrop.sklearn:BayesianDropout{kind}" for kind in ("Regressor", "Classifier")),
 ]
+# These run chains. For the other pages, compiling would take longer than interpreting does.
+COMPILED = {"README.md", "inference.md", "groups.md", "networks.md"}
 
 
 def blocks(page):
@@ -42,11 +44,20 @@ def scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.name)
-def test_a_page_runs_without_error_or_dropout_warning(page):
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(
+            page, id=page.name, marks=[] if page.name in COMPILED else pytest.mark.interpreted
+        )
+        for page in filter(blocks, PAGES)
+    ],
+)
+def test_a_page_runs_without_error_or_warning(page):
     assert len(run(page)) > 2
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("name", PUBLIC)
 def test_a_public_name_has_an_example_that_holds_and_is_in_the_reference(name):
     module, attribute = name.split(":")

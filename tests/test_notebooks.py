@@ -1,9 +1,10 @@
+import os
 import re
 
 import nbformat
 import pytest
 
-from notebooks.execute import FOLDER, NOTEBOOKS, execute, main
+from notebooks.execute import FOLDER, NOTEBOOKS, client_for, main
 
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 DEBRIS = re.compile(
@@ -56,12 +57,25 @@ def test_committed_outputs_are_complete_and_clean(path):
     assert path.stat().st_size < 500_000
 
 
+@pytest.fixture(scope="module")
+def client():
+    """One kernel for all, since a new one spends a quarter of a minute on imports and numba."""
+    env = os.environ | {"BAYESDROP_QUICK": "1"}
+    del env["MPLBACKEND"]  # The kernel's own backend shows the figures.
+    client = client_for(nbformat.v4.new_notebook())
+    with client.setup_kernel(env=env):
+        yield client
+
+
 @pytest.mark.slow
 @each_notebook
-def test_runs_at_a_small_size(path, monkeypatch):
-    monkeypatch.setenv("BAYESDROP_QUICK", "1")
-    monkeypatch.delenv("MPLBACKEND", raising=False)  # The kernel's own backend shows the figures.
-    assert figures(execute(path)) == figures(nbformat.read(path, as_version=4))
+def test_runs_at_a_small_size(path, client):
+    client.nb = notebook = nbformat.read(path, as_version=4)
+    committed = figures(notebook)
+    notebook.cells.insert(0, nbformat.v4.new_code_cell("%reset -f"))
+    for index, cell in enumerate(notebook.cells):
+        client.execute_cell(cell, index)
+    assert figures(notebook) == committed
 
 
 def test_an_unknown_name_is_refused():

@@ -57,6 +57,7 @@ def test_an_array_gives_the_in_memory_fit(family, in_process):
     np.testing.assert_allclose(draws_of(found), draws_of(expected), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_frame_gives_the_in_memory_rate_fit_and_predictions(in_process):
     X, y, _ = frame(rows=90)
     order = np.argsort(X.colour.to_numpy())  # No partition holds every level.
@@ -73,6 +74,7 @@ def test_a_frame_gives_the_in_memory_rate_fit_and_predictions(in_process):
         lazy_glm.save("unused.nc", lazy_idata)
 
 
+@pytest.mark.slow
 def test_folds_choose_the_same_rate_over_partitions(in_process, monkeypatch):
     monkeypatch.setattr("bayesdrop._regression.splits._ENOUGH_HELD_OUT", 10)
     X, y, _ = table("poisson", rows=90)
@@ -90,6 +92,7 @@ def test_the_median_of_many_rows_is_a_samples(in_process, monkeypatch):
     np.testing.assert_allclose(draws_of(found), draws_of(fitted(X, y, center=centre)[1]))
 
 
+@pytest.mark.slow
 def test_laplace_and_folds_run_on_a_cluster(client):
     X, y, _ = table("poisson")
     found, expected = (fitted(x, y, "poisson")[1] for x in (da.from_array(X, (15, 3)), X))
@@ -112,6 +115,8 @@ def test_rows_stay_paired_after_a_shuffle_between_workers(client, merged):
         bd.GLM(lazy[["0", "1", "2"]], y)
 
 
+@pytest.mark.filterwarnings("ignore:Sending large graph")  # y is in memory.
+@pytest.mark.slow
 def test_a_fit_larger_than_the_workers_survives_losing_one(client, monkeypatch):
     monkeypatch.setattr(partitions, "_MOST_SAMPLED_ROWS", 10_000)
     X = da.random.default_rng(0).random((1_800_000, 100), chunks=(20_000, 100))

@@ -51,6 +51,7 @@ def test_a_reordered_frame_gives_the_in_memory_fit(data, how):
     np.testing.assert_allclose(draws_of(found), draws_of(expected), atol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*Pareto")
 @pytest.mark.parametrize("how", ["shuffle", "every time"])
 def test_predictions_carry_the_index_and_scores_stay_with_their_rows(data, how):

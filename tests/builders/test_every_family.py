@@ -56,6 +56,7 @@ def data(family, rows=150, columns=2):
     return table("gamma" if family == INVERSE_GAMMA.name else family, rows, columns)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:method='.*' approximates", "ignore:.*Gaussian approximation")
 @pytest.mark.filterwarnings("ignore:Estimated shape parameter")
 @pytest.mark.usefixtures("_brief_pareto_check")

@@ -80,6 +80,7 @@ def by_hand(X, y, factors, trials):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:method='laplace' approximates")
 @pytest.mark.parametrize("name", ["Penicillin", "Pastes", "cbpp"])
 def test_at_rate_zero_the_fit_is_plain_pymcs(name):
@@ -136,6 +137,7 @@ def test_the_log_density_equals_enumeration(name):
     np.testing.assert_allclose(fast, wanted, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_each_factor_has_its_variables_and_its_rate(fitted):
     glm, idata = fitted
     own = {"school_effect", "school_sd", "class_effect", "class_sd"}
@@ -218,6 +220,7 @@ def panel(family, groups=60):
     return level + within, y, {"groups": labels, "family": family}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["normal", "poisson"])
 def test_the_group_rate_follows_what_is_held_out(family):
     x, y, arguments = panel(family)
@@ -232,6 +235,7 @@ def test_the_group_rate_follows_what_is_held_out(family):
     assert "group rate" in new.group_rate_selection.plot().get_xlabel()
 
 
+@pytest.mark.slow
 def test_a_folds_score_is_that_of_a_fit_to_its_training_rows():
     x, y, arguments = panel("normal")
     test = arguments["groups"] >= 40
@@ -314,6 +318,7 @@ def test_the_collapsed_method_says_where_it_applies():
         bd.GLM(X, Y, rate=0).fit(method="collapsed")
 
 
+@pytest.mark.slow
 def test_loo_pit_equals_the_students_t_of_least_squares():
     X, y, _ = table(rows=100)
     glm = bd.GLM(X, y, rate=0, prior_scale=1e3)
@@ -327,6 +332,7 @@ def test_loo_pit_equals_the_students_t_of_least_squares():
     np.testing.assert_allclose(found, wanted, atol=4.5 * 0.5 / np.sqrt(7000))
 
 
+@pytest.mark.slow
 def test_loo_pit_sees_that_rescaled_noise_is_the_calibrated_one():
     X, y, _ = table(rows=600)
     glm = bd.GLM(X, y, rate=0.3)

@@ -24,6 +24,7 @@ def sleep():
     return data, glm, glm.fit(1500, chains=2, random_seed=0, progressbar=False)
 
 
+@pytest.mark.slow
 def test_sleepstudy_samples_cleanly(sleep):
     idata = sleep[2]
     assert set(idata.posterior) == {"intercept", "w", "sigma", "group_sd", "group_effect"}
@@ -56,6 +57,7 @@ def test_loo_noise_matches_the_leave_one_out_residuals(sleep):
     assert drawn.std(axis=0).mean() == pytest.approx(31.0 * np.sqrt(1 + 18 / 180), rel=0.04)
 
 
+@pytest.mark.slow
 def test_loo_agrees_with_that_of_the_model_and_a_file_keeps_the_groups(sleep, tmp_path):
     _, glm, idata = sleep
     ours = glm.loo(idata)

@@ -120,6 +120,7 @@ def test_conjugate_draws_match_nuts_on_the_model():
         np.testing.assert_allclose(b.std(axis=0), a.std(axis=0), rtol=0.1)
 
 
+@pytest.mark.slow
 def test_laplace_matches_nuts_on_the_model():
     X, y, _ = frame("poisson", rows=200)
     glm = bd.GLM(X, y, family="poisson", rate=0.3)

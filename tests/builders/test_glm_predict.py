@@ -145,6 +145,7 @@ def test_loo_noise_removes_the_variance_that_dropout_adds():
     assert 0.86 < covered["loo"] < 0.94 < covered["posterior"]
 
 
+@pytest.mark.slow
 def test_default_intervals_cover_held_out_diabetes_rows():
     X, y = load_diabetes(return_X_y=True)
     inside = []
@@ -264,6 +265,7 @@ def test_loo_is_within_a_nat_of_refits_on_pima():
     assert len(az.compare({"a": loo, "b": glm.loo(fit(glm))})) == 2
 
 
+@pytest.mark.slow
 def test_what_a_method_cannot_do_is_said():
     X, y, _ = table("categorical")
     glm = bd.GLM(X, y, family="categorical", rate=0.3)

@@ -190,6 +190,7 @@ def test_any_coding_of_a_binary_response_gives_one_fit(y):
     np.testing.assert_array_equal(fitted(X, y, "bernoulli"), fitted(X, BINARY, "bernoulli"))
 
 
+@pytest.mark.slow
 def test_an_ordinal_response_keeps_its_declared_order():
     data, codes, _ = table("ordinal")
     labels = ["poor", "fair", "good", "best"]
@@ -233,6 +234,7 @@ def test_missing_values_in_y_are_counted(family, gap):
         bd.GLM(X, with_gaps(BINARY.astype(object), gap), family=family)
 
 
+@pytest.mark.usefixtures("_brief_pareto_check")
 @pytest.mark.parametrize("family", ["normal", "bernoulli", "poisson"])
 @pytest.mark.parametrize("rate", [0, 0.3, "cv"])
 @pytest.mark.parametrize("case", ["constant", "duplicated", "one row", "wide", "constant y"])

@@ -67,6 +67,7 @@ def classifier_probabilities(X, y, columns):
     return BayesianDropoutClassifier(0.2).fit(X, y > np.median(y)).predict_proba(X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "predict", [glm_mean, mlp_mean, regressor_mean_and_sd, classifier_probabilities]
 )

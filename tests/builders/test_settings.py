@@ -108,6 +108,7 @@ def test_auto_is_the_normal_prior_at_a_given_rate():
     bd.GLM(DATA, Y, rate=0.3, prior="normal").predict(glm.fit(2))
 
 
+@pytest.mark.slow
 def test_leave_one_out_warns_that_it_flatters_the_sparse_prior():
     glm = with_features(bd.GLM(DATA, Y, rate=0.1), prior="sparse")
     idata = glm.fit(random_seed=0)

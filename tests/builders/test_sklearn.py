@@ -21,13 +21,15 @@ from tests.builders.data import draws_of, frame, table
 
 
 @parametrize_with_checks(
-    [
-        BayesianDropoutRegressor(),
-        BayesianDropoutClassifier(),
-        BayesianDropoutRegressor(0.2, missing="center"),
-    ]
+    [BayesianDropoutRegressor(), BayesianDropoutRegressor(0.2, missing="center")]
 )
 def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.slow
+@parametrize_with_checks([BayesianDropoutClassifier()])
+def test_scikit_learns_own_checks_of_the_classifier(estimator, check):
     check(estimator)
 
 
@@ -162,6 +164,7 @@ def test_a_frame_of_sparse_columns_stays_sparse():
     np.testing.assert_allclose(estimator.predict(data[["c", "a", "b"]]), expected)
 
 
+@pytest.mark.slow
 def test_the_estimators_work_without_pymc():
     code = (
         "import sys; from bayesdrop.sklearn import *\n"

@@ -36,6 +36,7 @@ def saved(tmp_path):
     return glm, idata, tmp_path / "model.nc"
 
 
+@pytest.mark.slow
 def test_a_new_process_predicts_the_same(saved):
     glm, idata, path = saved
     X = odd_names()[0][:5]
@@ -63,6 +64,7 @@ def test_names_draws_and_the_choice_of_rate_survive(saved):
     assert bd.load(path)[0].rate == glm.rate
 
 
+@pytest.mark.usefixtures("_brief_pareto_check")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_loaded_model_fits_and_predicts_as_the_original(family, tmp_path):
     X, y, arguments = table(family)

@@ -62,6 +62,7 @@ def test_every_family_has_the_same_log_density(family):
     assert weighted(point).value == pytest.approx(repeated(point).value, abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grouped", [False, True])
 def test_laplace_gives_the_same_draws(grouped):
     models = pair("poisson", grouped)
@@ -91,6 +92,8 @@ def test_samplers_follow_the_weights(method):
     np.testing.assert_allclose(found.std(axis=0), exact.std(axis=0), rtol=0.23)
 
 
+@pytest.mark.interpreted
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["normal", "bernoulli"])
 def test_leave_one_out_leaves_out_one_copy(family):
     weighted, repeated = pair(family)
@@ -122,6 +125,7 @@ def test_the_pits_of_a_table_of_counts_are_uniform():
     assert stats.kstest(pit, "uniform").pvalue > 0.001
 
 
+@pytest.mark.interpreted
 def test_folds_of_a_pymc_model_count_each_row_by_its_weight():
     X, y, _ = table(rows=60)
     weights, first = WEIGHTS + 1, np.arange(60) < 40

@@ -36,6 +36,7 @@ def test_prior_draws_hold_the_mask_and_the_thinned_weights(model):
     assert abs(prior["w_tilde_mask"].mean() - 0.7) < 4 * np.sqrt(0.21 / 6000)
 
 
+@pytest.mark.filterwarnings("ignore:`find_MAP` will")
 @pytest.mark.parametrize("call", [pm.sample, pm.fit, pm.find_MAP])
 def test_plain_inference_names_the_right_call(model, call):
     with pytest.raises(UnaveragedMaskError, match=r"w_tilde_mask.*bd\.sample.*bd\.average_masks"):

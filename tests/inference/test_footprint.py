@@ -55,6 +55,7 @@ def test_a_size_that_only_the_parameters_tell_is_no_obstacle():
     assert idata.posterior["finite"].shape == (1, 5, 2)
 
 
+@pytest.mark.slow
 def test_a_fit_frees_its_densities():
     def living():
         gc.collect()

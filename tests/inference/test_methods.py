@@ -33,6 +33,17 @@ from tests.oracles import numerical_gradient
 
 # On these cases, how far a full normal may lie from the posterior itself.
 FROM_THE_POSTERIOR = {"best_normal": (0.2, 0.2), "laplace": (0.4, 0.2)}
+# The slowest methods meet the cases that tell most about them. `make bench` has every pair, and
+# test_step.py has sampled masks on a linear model and on a network.
+ONLY_ON = {
+    "step, sampled masks": ["logistic"],
+    "regression VB, sampled masks": ["logistic", "Pima"],
+    "ADVI": ["logistic", "non-affine"],
+    "ADVI, diagonal": ["linear"],
+}
+PAIRS = [
+    (case, method) for case in CASES for method in METHODS if case in ONLY_ON.get(method, CASES)
+]
 
 
 @cache
@@ -51,8 +62,7 @@ def assert_within(found, reference, bounds):
     assert abs(ratio - 1) < bounds[1]
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("case", "method"), PAIRS)
 def test_every_method_keeps_its_limits(case, method):
     (options, target, bounds), idata = METHODS[method], fitted(case, method)
     assert_within(Moments.of(idata), getattr(CASES[case](), target), bounds)
@@ -114,6 +124,7 @@ def test_the_step_agrees_with_a_converged_pm_fit():
     assert abs(ratio - 1) < 0.2
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("case", CASES)
 def test_laplaces_normal_is_that_of_an_independent_optimiser(case):
     case, how = CASES[case](), "enumerate" if case == "non-affine" else "exact"

@@ -114,6 +114,7 @@ def test_perfectly_separated_data_give_finite_estimates(rate, method):
     assert 1 < w.sel(feature="x0").mean() < 10
 
 
+@pytest.mark.interpreted
 def test_draws_that_reach_the_kernels_cap_warn():
     with pm.Model(coords={"feature": ["x0", "x1", "x2"]}) as huge:
         w = bd.Dropout("w_tilde", pm.Normal("w", 1e4, 1e-3, dims="feature"), np.full(3, 0.3))
@@ -159,6 +160,7 @@ def test_fixed_masks_report_their_error(kinked, method):
 
 
 @pytest.mark.filterwarnings("ignore:.*Pareto k")
+@pytest.mark.interpreted
 def test_too_few_fixed_masks_warn():
     with pm.Model() as sharp:
         pm.Normal("y", X @ bd.Dropout("w_tilde", pm.Normal("w", shape=3), 0.3), 0.05, observed=Y)
@@ -237,6 +239,7 @@ def test_minibatches_are_sent_to_pm_fit():
         bd.sample(model=batched)
 
 
+@pytest.mark.slow
 def test_a_glm_takes_every_method(monkeypatch):
     monkeypatch.setattr(inference, "sample", lambda *_, method, **options: method)
     glm = bd.GLM(X, Y, rate=0.3, groups=np.arange(40) % 4)

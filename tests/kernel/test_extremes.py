@@ -132,6 +132,7 @@ def test_every_family_is_covered():
     assert set(CASES) == set(LIKELIHOODS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", CASES)
 @settings(max_examples=60)
 @given(seed=st.integers(0, 2**32), rate=st.sampled_from([1e-4, 0.05, 0.3, 0.5, 0.8]))

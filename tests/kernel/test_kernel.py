@@ -38,6 +38,7 @@ def test_check_values(a, b, rate, value):
     assert softplus_row(a, b, rate)[0].value[0] == pytest.approx(value, abs=2e-8)
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(
     curve=st.sampled_from(["softplus", "softplus_gap", "exp_gap"]),

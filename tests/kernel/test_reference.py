@@ -62,6 +62,7 @@ def test_a_wall_beyond_the_usual_range_is_found():
     assert found.inexact[0] or found.value[0] == pytest.approx(-170 - np.exp(30), rel=1e-6)
 
 
+@pytest.mark.slow
 @settings(max_examples=20, deadline=None, derandomize=True)
 @given(
     rows=st.integers(1, 20),

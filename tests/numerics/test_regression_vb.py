@@ -53,6 +53,7 @@ def test_a_skewed_posterior_gets_its_closed_form_optimum(size, diagonal):
     np.testing.assert_allclose(fit.difference(best), 0, atol=0.08)
 
 
+@pytest.mark.slow
 def test_a_large_diagonal_fit_needs_no_matrix(monkeypatch):
     monkeypatch.setattr(module, "MAX_SIZE_FOR_MATRICES", 20)
     monkeypatch.setattr(module, "linalg", None)

@@ -31,6 +31,7 @@ def test_one_step_is_exact_for_a_normal_that_is_only_off_centre():
     assert sampler.move(sampler.first_state(rng), rng)[1] == pytest.approx(0, abs=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [0, 2, 4])
 def test_draws_follow_the_judge_and_not_the_guide(steps):
     mean, sd = special.digamma(SHAPES), special.polygamma(1, SHAPES) ** 0.5

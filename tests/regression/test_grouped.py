@@ -81,6 +81,7 @@ def test_estimated_sds_are_the_mode_of_their_marginal_density():
     np.testing.assert_allclose(found.scales, np.exp(best.x[:2]), rtol=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sizes", "cheap"), [((5,), 400), ((4, 7), 400), ((4, 7), 0)])
 def test_collapsed_draws_equal_quadrature(sizes, cheap, monkeypatch):
     monkeypatch.setattr(scale_table, "_CHEAP", cheap)

@@ -46,6 +46,7 @@ def test_gradient_and_mode(family, monkeypatch):
     np.testing.assert_allclose(mode.fit_mode(density).point, other.x, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", NOT_NORMAL)
 @pytest.mark.parametrize("rate", [0, 0.3])
 def test_laplace_has_the_inverse_hessian_as_covariance(family, rate):
@@ -59,6 +60,7 @@ def test_laplace_has_the_inverse_hessian_as_covariance(family, rate):
     assert np.abs(standard.T @ standard / count - np.eye(len(peak))).max() < 5 * np.sqrt(2 / count)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["bernoulli", "negative_binomial"])
 def test_row_curvature_is_near_the_exact_hessian(family, monkeypatch):
     rng = np.random.default_rng(0)

@@ -144,7 +144,9 @@ def _load_run(series: Any, kinds: Any, slot: int, n_terms: int, table: Any, load
     """Put each lane's cₖ for `slot` into `table`, and return the first slot that needs others."""
     for lane in range(WIDTH):
         if loaded[lane] != kinds[slot, lane]:
-            loaded[lane], table[:, lane] = kinds[slot, lane], series[:, kinds[slot, lane]]
+            loaded[lane] = kinds[slot, lane]
+            for k in range(len(table)):  # numba takes seconds to compile a copy between slices.
+                table[k, lane] = series[k, kinds[slot, lane]]
     for later in range(slot + 1, n_terms if series.shape[1] > 1 else 0):
         for lane in range(WIDTH):
             if kinds[later, lane] != loaded[lane]:
