@@ -17,7 +17,7 @@ def z(*shape):
 
 
 def chol():
-    return pm.expand_packed_triangular(2, pm.HalfNormal("chol", shape=3))
+    return pm.math.expand_packed_triangular(2, pm.HalfNormal("chol", shape=3))
 
 
 # Of m, which has two entries, and the scale t: the effect, and its parent in NumPy.

@@ -109,6 +109,7 @@ def test_set_data_never_leaves_an_averaged_model_stale():
         bd.average_masks(model)
 
 
+@pytest.mark.filterwarnings("ignore:`find_MAP` will")
 def test_pymc_optimises_and_predicts_at_the_test_stage():
     x = np.linspace(-1, 1, 40)
     with pm.Model():

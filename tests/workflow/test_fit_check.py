@@ -221,6 +221,7 @@ def test_the_averaged_models_log_prior_is_the_plain_one(idata):
     np.testing.assert_allclose(found.log_prior["w"], stats.norm.logpdf(idata.posterior["w"]))
 
 
+@pytest.mark.filterwarnings("ignore:Detected variables likely created by GP objects")
 def test_a_gp_predicts_from_the_model_that_it_was_made_in():
     x = np.linspace(0, 1, 9)[:, None]
     with pm.Model() as plain:
@@ -249,6 +250,7 @@ def test_a_variable_added_since_the_fit_is_drawn_given_the_fit(idata):
             bd.predict(idata, var_names=["twice"])
 
 
+@pytest.mark.filterwarnings("ignore:Estimated shape parameter of Pareto")
 def test_total_size_weights_a_row_but_does_not_scale_its_score(idata):
     with pm.Model():
         w_tilde = bd.Dropout("w_tilde", pm.Normal("w", shape=2), 0.2)
