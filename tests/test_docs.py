@@ -21,8 +21,8 @@ PUBLIC = [
     *(f"bayesdrop.bambi:{name}" for name in bd.bambi.__all__),
     *(f"bayesdrop.sklearn:BayesianDropout{kind}" for kind in ("Regressor", "Classifier")),
 ]
-# These run chains. For the other pages, compiling would take longer than interpreting does.
-COMPILED = {"README.md", "inference.md", "groups.md", "networks.md"}
+# These run chains or refits. For the others, compiling would take longer than interpreting.
+COMPILED = {"README.md", "bambi.md", "inference.md", "workflow.md"}
 
 
 def blocks(page):
