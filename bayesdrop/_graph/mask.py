@@ -20,6 +20,7 @@ class MaskRV(NamedRV):
     name, label = "dropout_mask", "DropoutMask"
     extended_signature = "[rng],[size],()->[rng],()"
     noise: str
+    found_parent = False  # whether its node drops to a parent that it was not given
 
     @classmethod
     def rv_op(cls, rate: Any, *, noise: str, size: Any, rng: Any = None) -> Variable:

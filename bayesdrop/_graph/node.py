@@ -113,6 +113,7 @@ def Dropout(
             f"{_lengths(size)}. Give one rate, or one for each mask entry."
         )
     mask = MaskRV.rv_op(rate, noise=noise, size=size)
+    mask.owner.op.found_parent = center is None and origin is not None
     factor = _aligned(mask / (1.0 - rate) if rescale else mask, x, x_dims, dims, entries)
     _check_broadcast(x, factor, "mask_dims" if dims else "mask_shape")
     if origin is None:

@@ -20,7 +20,7 @@ from bayesdrop._graph.mark import (
     nodes_of,
     outline,
 )
-from bayesdrop._graph.mask import is_mask
+from bayesdrop._graph.mask import SUFFIX, is_mask
 from bayesdrop.exceptions import _warn
 
 _NOT_THE_FITS = "The model is not the fit's"
@@ -41,6 +41,8 @@ def check_scoring(idata: xr.DataTree, model: pm.Model, name: str) -> None:
     cure = "Pass the model that was sampled, with its dropout nodes and data as they were."
     if fitted and (difference := _node_difference(fitted["nodes"], nodes_of(model))):
         raise ValueError(f"{_NOT_THE_FITS}: {difference}. {cure}")
+    if fitted and "values" not in fitted:
+        _check_no_found_parent(model, fitted["nodes"])
     moved = _likelihood_change(fitted, model, name)
     if moved is not None and moved <= _ROUNDING:
         return
@@ -100,6 +102,17 @@ def _node_difference(
         for name in sorted({*fitted, *own} if among is None else among)
         if fitted.get(name, NO_DROPOUT) != own.get(name, NO_DROPOUT)
     )
+
+
+def _check_no_found_parent(model: pm.Model, nodes: Mapping[str, str]) -> None:
+    """Where a mark holds no values, a node with no `center` dropped to 0."""
+    for mask in filter(is_mask, model.free_RVs):
+        name = mask.name.removesuffix(SUFFIX)
+        if mask.owner.op.found_parent and nodes.get(name, NO_DROPOUT) != NO_DROPOUT:
+            raise ValueError(
+                f"{_NOT_THE_FITS}: {name!r} drops to its parent here, but these draws come from a "
+                "release that dropped to 0 by default. Give it the fit's `center`, or `center=0`."
+            )
 
 
 def _likelihood_change(fitted: Mapping[str, Any], model: pm.Model, name: str) -> float | None:

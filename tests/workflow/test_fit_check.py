@@ -127,6 +127,17 @@ def test_a_mark_that_holds_no_values_is_known_by_its_nodes_and_data(idata):
             bd.loo(draws, model=other)
 
 
+def test_such_a_mark_dropped_to_zero_where_it_had_no_center(idata):
+    draws = with_attrs(idata, model_mark=json.dumps({"nodes": {"w_tilde": "rate 0.2"}}))
+    draws["posterior"]["mu"] = draws.posterior["w"].mean("w_dim_0")
+    with pm.Model() as plain:
+        pm.Normal("y", X @ pm.Normal("w", pm.Normal("mu"), shape=2), observed=Y)
+    with pytest.raises(ValueError, match=r"'w_tilde' drops to its parent here.*center=0"):
+        bd.loo(draws, model=bd.add_dropout(plain, {"w": 0.2}))
+    score = bd.loo(draws, model=bd.add_dropout(plain, {"w": {"rate": 0.2, "center": 0}}))
+    assert score.elpd == pytest.approx(bd.loo(idata, model=build()).elpd)
+
+
 def test_a_vector_that_is_partly_missing_does_not_cost_a_fit_its_mark():
     with build() as model, pytest.warns(pm.exceptions.ImputationWarning):
         pm.MvNormal("x", np.zeros(2), np.eye(2), observed=np.array([[0, 1], [1, np.nan]]))
