@@ -11,15 +11,16 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
+from pytensor.graph import FunctionGraph, Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.math import Dot
 
 from bayesdrop._builders.cross_validation import read_rate
 from bayesdrop._compat.bambi import in_bambis_form
-from bayesdrop._graph.evaluation import constant_value, downstream, substitute
+from bayesdrop._graph.evaluation import constant_value, substitute
 from bayesdrop._graph.mask import is_mask, mask_mean
 from bayesdrop._graph.model_edits import add_dropout, without_dropout
-from bayesdrop._graph.model_graph import mask_outputs, to_graph, to_model
+from bayesdrop._graph.model_graph import mask_outputs, named_outputs, to_graph, to_model
 from bayesdrop._inference.results import Seed
 from bayesdrop._inference.sample import sample
 from bayesdrop._numerics.extras import needs_extra
@@ -49,7 +50,8 @@ def fit(
     """Draw from the dropout posterior of a Bambi model, which is not changed.
 
     A common term (a fixed effect) is dropped whole, with all its levels or spline columns, and
-    each of its columns then takes its mean. The intercept is never dropped. The model's
+    each of its columns then takes its mean. The intercept is never dropped. An ordinal family's
+    default prior on its thresholds applies to centred columns, as an intercept's does. The model's
     `potentials` count as part of the prior, so they act on the coefficients before any mask does.
 
     Parameters
@@ -382,14 +384,28 @@ def _about_means(model: pm.Model, spec: bmb.Model) -> pm.Model:
         return model
     graph = to_graph(model)
     means = {mask: mask_mean(mask.owner.inputs[0]) for mask in mask_outputs(graph).values()}
-    for node in graph.toposort():
-        if isinstance(node.op, Dot) and node.inputs[1] in downstream(means, node.inputs):
-            X, thinned = constant_value(node.inputs[0]), node.inputs[1]
-            if any(np.array_equal(X, design) for design in designs):
-                mean = X.mean(axis=0, keepdims=True)
-                centred = pt.dot(X - mean, thinned) + pt.dot(mean, substitute(thinned, means))
-                graph.replace(node.outputs[0], centred)
+    for node in [node for node in graph.toposort() if isinstance(node.op, Dot)]:
+        X, thinned = constant_value(node.inputs[0]), node.inputs[1]
+        if any(np.array_equal(X, design) for design in designs):
+            mean = X.mean(axis=0, keepdims=True)
+            level = pt.dot(mean, substitute(thinned, means))
+            graph.replace(node.outputs[0], pt.dot(X - mean, thinned) + level)
+            _shift_thresholds(graph, spec, level)
     return to_model(graph, model)
+
+
+def _shift_thresholds(graph: FunctionGraph, spec: bmb.Model, level: Variable) -> None:
+    """An ordinal family's default prior suits centred columns, as that of an intercept does.
+
+    Left near 0, the thresholds would shrink the slope of any column that is far from 0.
+    """
+    part = spec.marginal_parameters.get("threshold")
+    if part and spec.center_predictors and getattr(part.prior, "auto_scale", False):
+        prior = named_outputs(graph)[part.alias or part.name].owner.inputs[0].owner
+        location = prior.op.dist_params(prior)[0]
+        graph.change_node_input(
+            prior, prior.inputs.index(location), location + level.ravel()[0], import_missing=True
+        )
 
 
 def _at_test_stage(model: pm.Model, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """Models as graphs and back, keeping what PyMC's own round trip refuses."""
 
+import warnings
 from typing import Any
 
 import pymc as pm
@@ -33,7 +34,10 @@ def to_graph(model: pm.Model, *, frozen: bool = False, inlined: bool = False) ->
     A Deterministic's marker is a side branch, unless `inlined` puts it before its users.
     """
     bare = without_initvals(model)
-    return fgraph_from_model(freeze_dims_and_data(bare) if frozen else bare, inlined)[0]
+    with warnings.catch_warnings():
+        # The GP's own model is left alone, and `predict` refuses a GP that strays into a copy.
+        warnings.filterwarnings("ignore", "Detected variables likely created by GP objects")
+        return fgraph_from_model(freeze_dims_and_data(bare) if frozen else bare, inlined)[0]
 
 
 def to_model(graph: FunctionGraph, original: pm.Model) -> pm.Model:

@@ -232,7 +232,6 @@ def test_the_averaged_models_log_prior_is_the_plain_one(idata):
     np.testing.assert_allclose(found.log_prior["w"], stats.norm.logpdf(idata.posterior["w"]))
 
 
-@pytest.mark.filterwarnings("ignore:Detected variables likely created by GP objects")
 def test_a_gp_predicts_from_the_model_that_it_was_made_in():
     x = np.linspace(0, 1, 9)[:, None]
     with pm.Model() as plain:
