@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from bayesdrop._graph.node import Dropout as Dropout
     from bayesdrop._inference.sample import sample as sample
     from bayesdrop._inference.step import DropoutStep as DropoutStep
+    from bayesdrop._regression.model.setting import Setting as Setting
     from bayesdrop._workflow.loo import loo as loo
     from bayesdrop._workflow.loo import loo_pit as loo_pit
     from bayesdrop._workflow.plots import plot_posteriors as plot_posteriors
@@ -48,6 +49,7 @@ _HOMES = {
     "add_dropout": "_graph.model_edits",
     "average_masks": "_graph.average",
     "learn_masks": "_graph.model_edits",
+    "Setting": "_regression.model.setting",
     "MLP": "_builders.mlp",
     "loo": "_workflow.loo",
     "loo_pit": "_workflow.loo",

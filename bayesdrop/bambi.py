@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -15,7 +14,6 @@ from pytensor.graph import FunctionGraph, Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.math import Dot
 
-from bayesdrop._builders.cross_validation import read_rate
 from bayesdrop._compat.bambi import in_bambis_form
 from bayesdrop._graph.evaluation import constant_value, substitute
 from bayesdrop._graph.mask import is_mask, mask_mean
@@ -23,11 +21,13 @@ from bayesdrop._graph.model_edits import add_dropout, without_dropout
 from bayesdrop._graph.model_graph import mask_outputs, named_outputs, to_graph, to_model
 from bayesdrop._inference.results import Seed
 from bayesdrop._inference.sample import sample
+from bayesdrop._kernel.laws import read_rate, read_rates
 from bayesdrop._numerics.extras import needs_extra
+from bayesdrop._regression.model.setting import Setting
+from bayesdrop._tuning.rate_selection import RateSelection
 from bayesdrop._workflow import loo as scoring
 from bayesdrop._workflow.draws import posterior_of
-from bayesdrop._workflow.rate_selection import RateSelection
-from bayesdrop._workflow.select_rate import RATES, read_grid, score_each, tabulate
+from bayesdrop._workflow.select_rate import RATES, Scoring, select
 
 with needs_extra("bambi"):
     import bambi as bmb
@@ -248,30 +248,16 @@ def select_rate(
         rates = RATES if main.common_terms else [0]
     if group_rates is None:
         group_rates = _GROUP_RATES if is_by_group and main.group_specific_terms else [0]
-    rates, group_rates = read_grid(rates, "rates"), read_grid(group_rates, "group_rates")
-    if any(group_rates) and not main.group_specific_terms:
+    grids = {None: read_rates(rates), "groups": read_rates(group_rates, "group_rates")}
+    if any(grids["groups"]) and not main.group_specific_terms:
         raise ValueError("`group_rates` needs a group term in the formula, such as (1 | school).")
 
-    def build(rate: float, group_rate: float) -> pm.Model:
-        return _build(model, _nodes(model, rate, group_rate)).model
+    def build(setting: Setting) -> pm.Model:
+        return _build(model, _nodes(model, setting.rate, setting.rate_of("groups"))).model
 
-    pairs = [(f, g) for f in rates for g in group_rates]
-    builds = {f"rate {f:.15g} and group rate {g:.15g}": partial(build, f, g) for f, g in pairs}
-    scores = dict(
-        zip(pairs, score_each(builds, None, cv, groups, n_jobs, sample_kwargs), strict=True)
-    )
-    by_rate = {f: tabulate(group_rates, [scores[f, g] for g in group_rates]).rate for f in rates}
-    by_group = {g: tabulate(rates, [scores[f, g] for f in rates]).rate for g in group_rates}
-    choice = tabulate(
-        rates, [scores[pair] for pair in by_rate.items()], group_rate=[*by_rate.values()]
-    )
-    choice.group_rate = by_rate[choice.rate]
-    choice.group_rate_selection = tabulate(
-        group_rates,
-        [scores[f, g] for g, f in by_group.items()],
-        name="group_rate",
-        rate=[*by_group.values()],
-    )
+    found = select(build, grids, Scoring(None, cv, groups, n_jobs, sample_kwargs, False))
+    choice = found[None]
+    choice.group_rate_selection, choice.group_rate = found["groups"], found["groups"].rate
     return choice
 
 

@@ -1,6 +1,7 @@
 """scikit-learn estimators over the same numerics as `bayesdrop.GLM`. They do not import PyMC."""
 
 import sys
+from dataclasses import replace
 from typing import Any, Self
 
 import narwhals as nw
@@ -9,29 +10,34 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
-from bayesdrop._builders.cross_validation import Choice, choose_rates
 from bayesdrop._builders.data.containers import as_array, is_categorical
 from bayesdrop._builders.data.reading import gather, read_training
-from bayesdrop._builders.data.settings import read_grid
 from bayesdrop._builders.data.survey import Survey
 from bayesdrop._builders.data.table import Table
 from bayesdrop._builders.data.values import as_vector, factorise, refuse_missing, warn_of_case
 from bayesdrop._builders.data.weights import kept_folds, read_weights
+from bayesdrop._builders.limits import check_classes
+from bayesdrop._builders.request import read_request
 from bayesdrop._families.family import FAMILIES
+from bayesdrop._families.response import LOGIT
+from bayesdrop._numerics.arguments import check_choice
 from bayesdrop._numerics.extras import needs_extra
-from bayesdrop._numerics.folds import read_folds
-from bayesdrop._regression.averaging import averaged_log_odds, precision_at
-from bayesdrop._regression.conjugate import Conjugate
-from bayesdrop._regression.gaps import fill_gaps
-from bayesdrop._regression.mode import fit_mode
-from bayesdrop._regression.objective import LogPosterior
-from bayesdrop._regression.problem import Problem
-from bayesdrop._regression.rows import LARGEST_FACTOR
+from bayesdrop._regression.design.gaps import fill_gaps
+from bayesdrop._regression.fitting.averaging import averaged_log_odds, precision_at
+from bayesdrop._regression.fitting.conjugate import Conjugate
+from bayesdrop._regression.fitting.mode import fit_mode
+from bayesdrop._regression.fitting.objective import LogPosterior
+from bayesdrop._regression.fitting.shrinkage import pose, shrinkage_of
+from bayesdrop._regression.model.problem import Problem, Shrinkage
+from bayesdrop._regression.model.setting import Setting
+from bayesdrop._tuning.choose import choose
+from bayesdrop._tuning.folds import is_count, read_folds
 
 with needs_extra("sklearn"):
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
     from sklearn.metrics import accuracy_score
     from sklearn.utils import Tags
+    from sklearn.utils.class_weight import compute_class_weight
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import (
         check_array,
@@ -58,7 +64,8 @@ class _Estimator(BaseEstimator):
         never_drop: Any = None,
         prior: str = "auto",
         missing: str = "raise",
-        calibrate: bool = False,
+        calibrate: bool | str = "auto",
+        setting: Setting | None = None,
     ) -> None:
         self.rate = rate
         self.prior_scale = prior_scale
@@ -70,6 +77,7 @@ class _Estimator(BaseEstimator):
         self.prior = prior
         self.missing = missing
         self.calibrate = calibrate
+        self.setting = setting
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -125,30 +133,38 @@ class _Estimator(BaseEstimator):
         return table, y, read_weights(sample_weight, len(y), "sample_weight"), groups
 
     def _pose(
-        self, table: Table, y: NDArray, weights: NDArray, groups: Any, family: str
-    ) -> tuple[Problem, Choice]:
-        """The regression, and its predictor at the rate in force."""
-        if not isinstance(self.calibrate, bool | np.bool_):
-            raise ValueError(f"calibrate must be True or False, not {self.calibrate!r}.")
-        grid = read_grid(self.rates, self.rate)
-        given = {"prior": self.prior, "never_drop": self.never_drop, "missing": self.missing}
-        data = read_training(
-            table, y, FAMILIES[family], self.center, self.prior_scale, weights=weights, **given
-        )
-        folds = None
-        if self.cv is not None:
-            folds = kept_folds(read_folds(self.cv, len(y), y=y, groups=groups), data.kept)
-        problem = Problem(FAMILIES[family], data.response, data.predictor.design())
-        choice = choose_rates(
-            problem, data.predictor, [self.rate], folds, self.n_jobs, False, grid, self.calibrate
-        )
-        features = choice.predictor.features
-        self.rate_, self.prior_, self.gain_ = features.rate, features.prior, choice.gain
-        self.rate_selection_ = choice.selections.get(features.name)
+        self, table: Table, y: NDArray, weights: NDArray, groups: Any, family: str, stress: Any = 1
+    ) -> tuple[Problem, Shrinkage]:
+        """The regression, with its setting chosen. `stress` is as in `pose`."""
+        request = read_request(self.setting, self.rate, self.rates, self.prior, self.prior_scale)
+        calibrate = self.calibrate
+        if not isinstance(calibrate, bool | np.bool_):
+            calibrate = check_choice("calibrate, unless True or False,", calibrate, ["auto"])
+        if self.setting is None:
+            calibrate = calibrate if request.grids or calibrate != "auto" else False
+            request = request._replace(
+                calibrate=calibrate, may_average=FAMILIES[family].link is LOGIT
+            )
+        elif calibrate not in ("auto", self.setting.gain != 1):
+            raise ValueError(f"calibrate={calibrate} contradicts setting=, which holds the gain.")
+        given = {
+            "never_drop": self.never_drop,
+            "missing": self.missing,
+            "weights": weights * stress,
+        }
+        data = read_training(table, y, FAMILIES[family], self.center, **given)
+        folds = self.cv
+        if not (folds is None or (groups is None and is_count(folds, len(y)))):
+            folds = kept_folds(read_folds(folds, len(y), y=y, groups=groups), data.kept)
+        stress = np.broadcast_to(stress, len(y))[data.positions]
+        problem = pose(FAMILIES[family], data.response, data.predictor, stress)
+        check_classes(problem)
+        self.setting_, selections = choose(problem, request, folds, self.n_jobs)
+        self.rate_, self.prior_ = self.setting_.rate, self.setting_.prior
+        self.gain_, self.rate_selection_ = self.setting_.gain, selections.get(None)
         self.coef_names_ = np.array(data.encoding.names, dtype=object)
         self._encoding, self._center = data.encoding, problem.design.center
-        self._entries = problem.design.entries
-        return problem, choice
+        return problem, shrinkage_of(problem, self.setting_)
 
     def _new_rows(self, X: Any) -> Any:
         """As a matrix of the features, with no gaps."""
@@ -164,7 +180,7 @@ class _Estimator(BaseEstimator):
             table.named = all(isinstance(name, str) for name in _names(X))
         Survey(table, encoding).conclude()
         X = encoding.encode(table)
-        return fill_gaps(X, self._center, self._entries) if encoding.missing == "center" else X
+        return fill_gaps(X, self._center, encoding.entries) if encoding.missing == "center" else X
 
 
 class BayesianDropoutRegressor(RegressorMixin, _Estimator):
@@ -234,11 +250,13 @@ class BayesianDropoutRegressor(RegressorMixin, _Estimator):
     ) -> Self:
         """Fit the model. A row of weight k counts as k rows; `groups` go to the splitter `cv`."""
         table, y, weights, groups = self._training_rows(X, y, sample_weight, groups)
-        problem, choice = self._pose(table, y.astype(float), weights, groups, "normal")
-        fit = Conjugate(problem, choice.predictor)
+        problem, shrinkage = self._pose(table, y.astype(float), weights, groups, "normal")
+        fit, level = Conjugate(problem, shrinkage), problem.intercept_mean
         self.coef_ = self.gain_ * fit.mean[1:]
-        self.intercept_ = float(fit.mean[0] - problem.design.mean @ self.coef_)
-        self._noise_variance = fit.calibrated_variance()
+        self.intercept_ = float(
+            level + self.gain_ * (fit.mean[0] - level) - problem.design.mean @ self.coef_
+        )
+        self._noise_variance = self.setting_.noise * fit.calibrated_variance()
         self._variance = fit.precision.predictor_variance()
         return self
 
@@ -326,12 +344,39 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
     (3, 2)
     """
 
+    def __init__(
+        self,
+        rate: float | str = "cv",
+        *,
+        prior_scale: float | None = None,
+        center: Any = "median",
+        n_jobs: int | None = None,
+        cv: Any = None,
+        rates: Any = None,
+        never_drop: Any = None,
+        prior: str = "auto",
+        missing: str = "raise",
+        calibrate: bool | str = "auto",
+        setting: Setting | None = None,
+        class_weight: Any = None,
+    ) -> None:
+        shared = {"prior_scale": prior_scale, "center": center, "n_jobs": n_jobs, "cv": cv}
+        shared |= {"rates": rates, "never_drop": never_drop, "prior": prior, "missing": missing}
+        super().__init__(rate, **shared, calibrate=calibrate, setting=setting)
+        self.class_weight = class_weight
+
     def fit(
         self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None, groups: Any = None
     ) -> Self:
         """Fit the model. A row of weight k counts as k rows; `groups` go to the splitter `cv`."""
         table, codes, weights, groups = self._training_rows(X, y, sample_weight, groups)
-        weighted = np.unique(codes[weights > 0])
+        by_class = compute_class_weight(
+            self.class_weight, classes=self.classes_, y=self.classes_[codes], sample_weight=weights
+        )
+        stress = read_weights(
+            np.where(weights > 0, by_class[codes], 0.0), len(codes), "class_weight"
+        )
+        weighted = np.unique(codes[stress > 0])
         count = len(weighted)
         if count < 2:
             raise ValueError(
@@ -339,11 +384,15 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
                 f"{self.classes_[weighted[0]]}."
             )
         family = "bernoulli" if count == 2 else "categorical"
-        problem, choice = self._pose(table, codes, weights, groups, family)
-        predictor, width = choice.predictor, problem.design.shape[1]
-        density = LogPosterior(problem, predictor)
+        problem, shrinkage = self._pose(table, codes, weights, groups, family, stress)
+        order, width = np.zeros(1, int), problem.design.shape[1]
+        if count > 2:  # The rule for their expectation sees the order of the classes.
+            order, response = _class_ranks(problem), problem.response
+            y = order[response.y.astype(int)].astype(float)
+            problem = replace(problem, response=replace(response, y=y))
+        density = LogPosterior(problem, shrinkage)
         mode = fit_mode(density)
-        theta, _ = density.likelihood.split(self.gain_ * mode.point)
+        theta = density.likelihood.split(self.gain_ * mode.point)[0][:, order]
         self.coef_ = theta[1:].T.copy()
         self.intercept_ = theta[0] - self.coef_ @ problem.design.mean
         if count < len(self.classes_):
@@ -354,10 +403,9 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
             self.intercept_[weighted] = 0.0
             fitted = weighted[-len(coef) :]
             self.coef_[fitted], self.intercept_[fitted] = coef, intercept
-        self.expectation_ = "gaussian" if count > 2 and predictor.rates.any() else "exact"
+        self.expectation_ = "gaussian" if count > 2 and shrinkage.rates.any() else "exact"
         self._variance = None
-        is_narrow = count == 2 and width <= min(weights.sum(), LARGEST_FACTOR - 1)
-        if is_narrow and not self.calibrate and not choice.prefers_mode():
+        if count == 2 and self.setting_.averaged:
             self._variance = precision_at(density, mode.at).predictor_variance()
         return self
 
@@ -409,10 +457,15 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
 
     def predict(self, X: Any) -> NDArray:
         """The most probable class."""
-        scores = self.decision_function(X)
-        return self.classes_[
-            (scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(axis=1)
-        ]
+        h = self._new_rows(X) @ self.coef_.T + self.intercept_  # Averaging changes no sign.
+        return self.classes_[h.argmax(axis=1) if h.shape[1] > 1 else (h[:, 0] > 0).astype(int)]
+
+
+def _class_ranks(problem: Problem) -> NDArray:
+    """An order for the classes by their rows alone, and not by their labels."""
+    design, response = problem.design, problem.response
+    sums = design.tdot(np.eye(problem.outputs)[response.y.astype(int)] * response.weights[:, None])
+    return np.sum((sums / np.r_[1.0, design.scale][:, None]) ** 2, axis=0).argsort().argsort()
 
 
 def _is_frame(X: Any) -> bool:

@@ -69,7 +69,7 @@ def _interpreted_when_marked(request, monkeypatch):
 @pytest.fixture
 def _brief_pareto_check(monkeypatch):
     """Most of a small GLM's Laplace fit is its Pareto k, which most tests do not read."""
-    monkeypatch.setattr("bayesdrop._regression.laplace.pareto_draws", lambda *_: 30)
+    monkeypatch.setattr("bayesdrop._regression.drawing.laplace_draws.pareto_draws", lambda *_: 30)
 
 
 @pytest.fixture

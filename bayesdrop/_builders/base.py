@@ -1,5 +1,7 @@
 """What every builder shares: one path to predictions, one to leave-one-out, and saving."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self
@@ -12,15 +14,14 @@ from bayesdrop._builders import storage
 from bayesdrop._builders.data.reading import Data, read_inputs
 from bayesdrop._builders.data.values import Label
 from bayesdrop._builders.limits import check_rows
-from bayesdrop._builders.mark import check_mark
+from bayesdrop._builders.mark import check_mark, make_mark
 from bayesdrop._builders.packing import pack, unpack
-from bayesdrop._families.family import FAMILIES, Family, as_coordinate
+from bayesdrop._families.family import FAMILIES, Family, Shapes, as_coordinate
 from bayesdrop._graph.turns import own_turn
 from bayesdrop._inference.results import Seed, as_generator
 from bayesdrop._numerics.arguments import check_choice
-from bayesdrop._regression.blocks import Predictor, Variables
+from bayesdrop._regression.model.blocks import Predictor, Variables
 from bayesdrop._workflow.elpd import leave_one_out, leave_one_out_pit
-from bayesdrop.exceptions import ApproximationWarning, _warn
 
 if TYPE_CHECKING:
     import pymc as pm
@@ -29,31 +30,54 @@ if TYPE_CHECKING:
 _KINDS = {"GLM": "bayesdrop._builders.glm", "MLP": "bayesdrop._builders.mlp"}
 
 
-class Builder:
+class Builder(ABC):
     """A model built from a table and a response. A subclass supplies what is declared here."""
 
     _kind: str
     _family: Family
     _data: Data
-    _shapes: Any  # the `Shapes` of its posterior
-    _mark: Any  # by which it knows its own draws
-
-    # () -> its PyMC model
-    _build_model: Any
-    # (predictor, draws, dropout, rng) -> h as (draws, rows): fitted, and added by new groups
-    _predict_h: Any
-    # (draws, gaussian) -> each row's expected and test-stage log-likelihoods, as (draws, rows)
-    _pointwise: Any
-    # (draws) -> the size of the leave-one-out residuals, over the size that σ implies
-    _noise_factor: Any
-    # () -> what it holds besides its data, for JSON; and (those settings) -> None
-    _settings: Any
-    _restore: Any
 
     @property
+    @abstractmethod
     def rate(self) -> float:
         """The dropout rate in force."""
-        return self._data.predictor.features.rate
+
+    @cached_property
+    def _mark(self) -> str:
+        """By which it knows its own draws."""
+        return make_mark(self._data, self._kind, self._family.name, *self._defining())
+
+    @property
+    @abstractmethod
+    def _shapes(self) -> Shapes: ...
+
+    @abstractmethod
+    def _defining(self) -> tuple[Any, ...]:
+        """What its posterior depends on, besides its data and family."""
+
+    @abstractmethod
+    def _build_model(self) -> "pm.Model": ...
+
+    @abstractmethod
+    def _predict_h(
+        self, predictor: Predictor, draws: Variables, dropout: bool, rng: np.random.Generator
+    ) -> tuple[NDArray, NDArray | float]:
+        """h as (draws, rows): what was fitted, and what new groups add."""
+
+    @abstractmethod
+    def _pointwise(self, draws: Variables, gaussian: bool) -> Sequence[NDArray]:
+        """Each row's expected and test-stage log-likelihoods, as (draws, rows)."""
+
+    @abstractmethod
+    def _noise_factor(self, draws: Variables) -> float:
+        """The size of the leave-one-out residuals, over the size that σ implies."""
+
+    @abstractmethod
+    def _contents(self) -> tuple[dict[str, Any], dict[str, NDArray]]:
+        """What it holds besides its data: values for JSON, and arrays."""
+
+    @abstractmethod
+    def _restore(self, settings: dict[str, Any], arrays: dict[str, NDArray]) -> None: ...
 
     @property
     def classes(self) -> list[Label] | None:
@@ -148,15 +172,15 @@ class Builder:
             If `idata` belongs to another model, or X is a Dask collection.
         """
         self._check_own(idata)
-        settings, arrays = pack(self._data)
-        settings |= {"family": self._family.name, "mark": self._mark} | self._settings()
-        storage.write(path, self._kind, settings, arrays, idata)
+        (settings, arrays), (own, own_arrays) = pack(self._data), self._contents()
+        settings |= {"family": self._family.name, "mark": self._mark} | own
+        storage.write(path, self._kind, settings, arrays | own_arrays, idata)
 
     @classmethod
     def _from_file(cls, settings: dict[str, Any], arrays: dict[str, NDArray]) -> Self:
         self = cls.__new__(cls)
         self._family, self._data = FAMILIES[settings["family"]], unpack(settings, arrays)
-        self._restore(settings)
+        self._restore(settings, arrays)
         if "mark" in settings:  # Kept, so that another release is free to digest in another way.
             self._mark = settings["mark"]
         return self
@@ -216,12 +240,6 @@ class Builder:
 
     def _likelihoods(self, idata: xr.DataTree) -> xr.Dataset:
         draws = self._draws(idata)
-        if self._data.predictor.features.prior == "sparse":
-            _warn(
-                "The sparse prior's scales were fitted to all the rows, including each one that is "
-                "left out, so leave-one-out flatters this model. Judge it on held-out rows.",
-                ApproximationWarning,
-            )
         # A row is removed by the same factor that put it in.
         gaussian = idata["posterior"].attrs.get("expectation") == "gaussian"
         expected, test_stage = self._pointwise(draws, gaussian)

@@ -1,5 +1,6 @@
 """`GLM`: a generalised linear model with dropout on its features."""
 
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
@@ -9,12 +10,10 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from bayesdrop._builders.base import Builder, by_chain
-from bayesdrop._builders.cross_validation import choose_rates, read_cv, read_group_rates
 from bayesdrop._builders.data.reading import read_training
-from bayesdrop._builders.data.settings import read_grid
-from bayesdrop._builders.data.weights import kept_folds
-from bayesdrop._builders.limits import check_draws, check_rows
-from bayesdrop._builders.mark import ATTRIBUTE, make_mark
+from bayesdrop._builders.limits import check_classes, check_draws, check_rows
+from bayesdrop._builders.mark import ATTRIBUTE
+from bayesdrop._builders.request import read_cv, read_request
 from bayesdrop._builders.summary import as_html, as_text, describe
 from bayesdrop._families.family import FAMILIES, coords_of
 from bayesdrop._graph.choices import EXPECTATIONS
@@ -22,15 +21,19 @@ from bayesdrop._inference import results
 from bayesdrop._inference.methods import METHODS
 from bayesdrop._inference.results import Seed
 from bayesdrop._numerics.arguments import check_choice
-from bayesdrop._numerics.folds import read_folds
-from bayesdrop._regression.blocks import Predictor, Variables
-from bayesdrop._regression.collapsed import draw_collapsed
-from bayesdrop._regression.conjugate import Conjugate
-from bayesdrop._regression.grouped import Grouped
-from bayesdrop._regression.laplace import laplace_draws
-from bayesdrop._regression.objective import Likelihood
-from bayesdrop._regression.problem import Problem
-from bayesdrop._workflow.rate_selection import RateSelection
+from bayesdrop._numerics.waiting import announcing
+from bayesdrop._regression.design.row_blocks import LARGEST_FACTOR
+from bayesdrop._regression.drawing.collapsed import draw_collapsed
+from bayesdrop._regression.drawing.laplace_draws import laplace_draws
+from bayesdrop._regression.fitting.conjugate import Conjugate
+from bayesdrop._regression.fitting.objective import Likelihood
+from bayesdrop._regression.fitting.shrinkage import pose, shrinkage_of
+from bayesdrop._regression.model.blocks import Predictor, Variables
+from bayesdrop._regression.model.problem import Problem
+from bayesdrop._regression.model.setting import Setting
+from bayesdrop._regression.precision.grouped import Grouped
+from bayesdrop._tuning.choose import choose
+from bayesdrop._tuning.rate_selection import RateSelection
 from bayesdrop.exceptions import (
     ApproximationWarning,
     ConvergenceWarning,
@@ -64,8 +67,8 @@ class GLM(Builder):
     rates : sequence of float, optional
         The rates that ``"cv"`` tries; by default ten, from 0 to 0.9.
     never_drop : sequence of str or int, optional
-        The columns of X that keep rate 0, such as a treatment, by name or by position. A
-        categorical column's name covers all its levels.
+        The columns of X that keep rate 0 and the default prior, such as a treatment, by name or by
+        position. A categorical column's name covers all its levels.
     prior : {"auto", "normal", "sparse"}
         ``"sparse"`` suits few true features among many: each ``w`` gets a prior sd of its own,
         fitted under a heavy-tailed law. ``"auto"`` is ``"normal"``, unless a search with no
@@ -98,7 +101,10 @@ class GLM(Builder):
     n_jobs : int, optional
         How many cross-validation folds joblib fits at once.
     progressbar : bool
-        Whether a long cross-validation shows its progress.
+        Whether a long cross-validation says that it is running.
+    setting : Setting, optional
+        Another model's `setting`, to fit its rates and prior with no search. It takes the place
+        of `rate`, `rates`, `group_rate`, `prior` and `prior_scale`.
 
     Raises
     ------
@@ -145,6 +151,7 @@ class GLM(Builder):
         cv: Any = None,
         n_jobs: int | None = None,
         progressbar: bool = True,
+        setting: Setting | None = None,
     ) -> None:
         self._family = FAMILIES[check_choice("family", family, tuple(FAMILIES))]
         if self._family.per_class and not (offset is None and groups is None):
@@ -152,34 +159,47 @@ class GLM(Builder):
                 f"family={family!r} takes no offset or groups: what is added to every class's "
                 "predictor cancels. Put the groups in X as a categorical column."
             )
-        grid = read_grid(rates, rate)
         given = {"weights": weights, "trials": trials, "offset": offset, "groups": groups}
-        given |= {"prior": prior, "never_drop": never_drop, "missing": missing}
-        data = read_training(X, y, self._family, center, prior_scale, **given)
-        self._problem = problem = Problem(self._family, data.response, data.predictor.design())
-        by_block = [rate, *read_group_rates(group_rate, data.predictor.factors)]
-        if data.kept is not None and _lists_rows(cv):
-            cv = kept_folds(read_folds(cv, len(data.kept)), data.kept)
-        folds = read_cv(cv, self._family.observed(data.response), data.predictor.factors)
-        predictor, self._selections, *_ = choose_rates(
-            problem, data.predictor, by_block, folds, n_jobs, progressbar, grid=grid
-        )
-        self._data = data._replace(predictor=predictor)
+        given |= {"never_drop": never_drop, "missing": missing}
+        self._data = data = read_training(X, y, self._family, center, **given)
+        factors = [factor.name for factor in data.predictor.factors]
+        request = read_request(setting, rate, rates, prior, prior_scale, group_rate, factors)
+        if request.start.gain != 1:
+            raise ValueError(
+                "This setting has a gain, which a posterior cannot hold. Choose one with "
+                "calibrate=False, or with a GLM."
+            )
+        folds = read_cv(cv, data, self._family.observed(data.response))
+        self._problem = pose(self._family, data.response, data.predictor)
+        check_classes(self._problem)
+        with announcing(progressbar):
+            self._setting, self._selections = choose(self._problem, request, folds, n_jobs)
+        self._shrinkage = shrinkage_of(self._problem, self._setting)
+
+    @property
+    def setting(self) -> Setting:
+        """The rates and the prior in force. Pass it as `setting` to repeat them with no search."""
+        return self._setting
+
+    @property
+    def rate(self) -> float:
+        """The dropout rate in force."""
+        return self._setting.rate
 
     @property
     def prior(self) -> str:
         """The prior in force: ``"normal"`` or ``"sparse"``."""
-        return self._data.predictor.features.prior
+        return self._setting.prior
 
     @property
     def rate_selection(self) -> RateSelection | None:
         """The scores that chose the rate, with ``.table`` and ``.plot()``; None if it was given."""
-        return self._selections.get(self._data.predictor.features.name)
+        return self._selections.get(None)
 
     @property
     def group_rate(self) -> float | dict[str, float]:
         """The group rate in force; with several factors, a dict of them."""
-        rates = {factor.name: factor.rate for factor in self._data.predictor.factors}
+        rates = {f.name: self._setting.rate_of(f.name) for f in self._data.predictor.factors}
         return rates if len(rates) > 1 else sum(rates.values(), 0.0)
 
     @property
@@ -228,29 +248,10 @@ class GLM(Builder):
         check_choice("expectation", expectation, EXPECTATIONS)
         count = results.check_count("draws", draws) * results.chain_count(chains)
         check_draws(count, self._shapes)
-        closed, grouped = expectation in ("auto", "exact", "gaussian"), self._data.predictor.factors
-        conjugate = closed and self._family.conjugate and not grouped
-        collapsed = closed and self._family.conjugate and self._problem.form is Grouped
-        if method == "conjugate" and not conjugate:
-            raise UnsupportedModelError(
-                "method='conjugate' needs family='normal', no groups and an exact expectation. "
-                "Use method='auto' or 'laplace'."
-            )
-        if method == "collapsed" and not collapsed:
-            raise UnsupportedModelError(
-                "method='collapsed' needs family='normal', groups and an exact expectation; and, "
-                "besides the largest factor, fewer coefficients than rows and than 4,000. Use "
-                "method='auto'."
-            )
-        # With groups, an option of one of the general methods asks for that method.
-        plain = closed and self._problem.form is Grouped and set(kwargs) <= {"quiet", "cores"}
-        if method == "auto" and (conjugate or (collapsed and plain)):
-            method, kwargs = ("conjugate", kwargs) if conjugate else ("collapsed", {})
-        by_arrays = plain and not self._family.conjugate if grouped else closed
-        if method in ("conjugate", "collapsed") or (method == "laplace" and by_arrays):
-            _refuse_options(method, kwargs)
-            return self._fit_directly(method, expectation, count, count // draws, random_seed)
-
+        closed = expectation in ("auto", "exact", "gaussian")
+        if direct := _direct_method(self._problem, method, closed, kwargs):
+            idata = self._fit_directly(direct, expectation, count, count // draws, random_seed)
+            return _with_variables(idata, kwargs.get("var_names"))
         kwargs |= {"chains": chains, "random_seed": random_seed, "progressbar": progressbar}
         return self._sample(draws, method=method, expectation=expectation, **kwargs)
 
@@ -306,10 +307,10 @@ class GLM(Builder):
         return f"GLM({', '.join(f'{name}={value!r}' for name, value in self._summary().items())})"
 
     def __str__(self) -> str:
-        return as_text(describe(self._family, self._data, self._selections))
+        return as_text(describe(self._problem, self._data, self._setting, self._selections))
 
     def _repr_html_(self) -> str:
-        return as_html(describe(self._family, self._data, self._selections))
+        return as_html(describe(self._problem, self._data, self._setting, self._selections))
 
     def _summary(self) -> dict[str, Any]:
         rows, features = self._data.predictor.features.design.shape
@@ -320,24 +321,26 @@ class GLM(Builder):
             summary["group_rate"] = self.group_rate
         return summary
 
-    _shapes = cached_property(lambda self: self._problem.shapes(self._data.predictor))
-    _mark = cached_property(lambda self: make_mark(self._data, self._kind, self._family.name))
+    _shapes = cached_property(lambda self: self._problem.shapes())
+
+    def _defining(self) -> tuple[Any, ...]:
+        return 1e3 * self._shrinkage.rates, np.log(self._shrinkage.prior_sd)
 
     @cached_property
     def _conjugate(self) -> Conjugate:
-        return Conjugate(self._problem, self._data.predictor)
+        return Conjugate(self._problem, self._shrinkage)
 
     def _build_model(self) -> Any:
         from bayesdrop._builders.glm_model import build_model
 
-        return build_model(self._problem, self._data.predictor, self._data.positions)
+        return build_model(self._problem, self._shrinkage, self._data.positions)
 
     def _fit_directly(
         self, method: str, expectation: str, count: int, chains: int, seed: Seed
     ) -> xr.DataTree:
         problem, family, rng = self._problem, self._family, results.as_generator(seed)
         gaussian = expectation == "gaussian" and not family.conjugate
-        if family.per_class and self._data.predictor.rates.any() and not gaussian:
+        if family.per_class and self._shrinkage.rates.any() and not gaussian:
             gaussian = True
             reason = f"The {family.name} likelihood of 'y' has no exact expectation"
             if expectation == "exact":
@@ -347,13 +350,13 @@ class GLM(Builder):
                 "corrects it; expectation='gaussian' accepts it.",
                 ApproximationWarning,
             )
+        attrs: dict[str, Any] = {}
         if method == "laplace":
-            draws, attrs = laplace_draws(problem, self._data.predictor, gaussian, count, rng)
+            draws, attrs = laplace_draws(problem, self._shrinkage, gaussian, count, rng)
         elif method == "conjugate":
-            draws, attrs = self._conjugate.draw(count, rng), {}
+            draws = self._conjugate.draw(count, rng)
         else:
-            predictor, attrs = self._data.predictor, {}
-            draws, accepted = draw_collapsed(problem, predictor, chains, count // chains, rng)
+            draws, accepted = draw_collapsed(problem, self._shrinkage, chains, count // chains, rng)
         idata = results.make_result(
             draws,
             chains=chains,
@@ -368,43 +371,114 @@ class GLM(Builder):
             # It cannot diverge, but programs that check a sampler's result look for that.
             stats = {"accepted": accepted, "diverging": np.zeros_like(accepted)}
             idata["sample_stats"] = by_chain(idata, {k: v.ravel() for k, v in stats.items()})
-            _check_mixing(idata, [factor.sd for factor in predictor.factors])
+            _check_mixing(idata, [factor.sd for factor in problem.predictor.factors])
         return idata
 
-    def _predict_h(self, predictor: Predictor, *how: Any) -> tuple[NDArray, Any]:
-        h, unseen = predictor.features.term(*how)
-        for fitted, new in (block.term(*how) for block in predictor[1:]):
+    def _predict_h(
+        self, predictor: Predictor, draws: Variables, dropout: bool, rng: np.random.Generator
+    ) -> tuple[NDArray, Any]:
+        rates = np.r_[0.0, self._shrinkage.rates] * dropout
+        terms = (
+            b.term(draws, rates[at], rng) for b, at in zip(predictor, predictor.places, strict=True)
+        )
+        h, unseen = next(terms)
+        for fitted, new in terms:
             h += fitted
             unseen += new
         return h, unseen
 
     def _pointwise(self, draws: Variables, gaussian: bool) -> list[NDArray]:
-        problem, predictor = self._problem, self._data.predictor
+        problem, rates = self._problem, self._shrinkage.rates
         check_rows(len(draws["w"]), problem.design.shape[0], 6)
-        points = problem.as_points(predictor, draws)
-        return [Likelihood(problem, r, gaussian).pointwise(points) for r in (predictor.rates, None)]
+        if self.prior == "sparse":
+            _warn(
+                "The sparse prior's scales were fitted to all the rows, including each one that is "
+                "left out, so leave-one-out flatters this model. Judge it on held-out rows.",
+                ApproximationWarning,
+            )
+        points = problem.as_points(draws)
+        return [Likelihood(problem, each, gaussian).pointwise(points) for each in (rates, None)]
 
     def _noise_factor(self, draws: Variables) -> float:
-        predictor, sigma = self._data.predictor, draws["sigma"]
-        predictor = predictor.with_scales([np.mean(draws[f.sd] / sigma) for f in predictor.factors])
-        fit = Conjugate(self._problem, predictor) if predictor.factors else self._conjugate
-        return float(np.sqrt(fit.calibrated_variance() / np.mean(sigma**2)))
+        problem, sigma = self._problem, draws["sigma"]
+        if scales := [np.mean(draws[f.sd] / sigma) for f in problem.predictor.factors]:
+            fit = Conjugate(problem, problem.with_scales(self._shrinkage, scales))
+        else:
+            fit = self._conjugate
+        return float(np.sqrt(self._setting.noise * fit.calibrated_variance() / np.mean(sigma**2)))
 
-    def _settings(self) -> dict[str, Any]:
-        tables = {name: each.table.reset_index() for name, each in self._selections.items()}
-        return {"selections": {name: table.to_dict("list") for name, table in tables.items()}}
+    def _contents(self) -> tuple[dict[str, Any], dict[str, NDArray]]:
+        problem, end = self._problem, self._problem.predictor.places[0].stop
+        tables = {name or "feature": s.table.reset_index() for name, s in self._selections.items()}
+        settings = {"selections": {name: table.to_dict("list") for name, table in tables.items()}}
+        # The file holds what the setting came to, so that no later release need work that out.
+        widths = self._shrinkage.prior_sd / problem.default_sd(self._setting.prior_scale)
+        arrays = {"widths": widths[:end], "rates": self._shrinkage.rates[: end - 1]}
+        own = {"setting": asdict(self._setting), "default_scale": problem.scale}
+        return settings | own, arrays | {"one_row": problem.one_row}
 
-    def _restore(self, settings: dict[str, Any]) -> None:
-        self._problem = Problem(self._family, self._data.response, self._data.predictor.design())
+    def _restore(self, settings: dict[str, Any], arrays: dict[str, NDArray]) -> None:
+        self._setting, data = Setting(**settings["setting"]), self._data
+        own = data.predictor.design(), settings["default_scale"], arrays["one_row"]
+        self._problem = Problem(self._family, data.response, data.predictor, *own)
+        plain = Setting(
+            group_rates=self._setting.group_rates, prior_scale=self._setting.prior_scale
+        )
+        self._shrinkage = rates, prior_sd = shrinkage_of(self._problem, plain)
+        rates[: len(arrays["rates"])] = arrays["rates"]
+        prior_sd[0] = self._problem.default_sd(None)[0]
+        prior_sd[: len(arrays["widths"])] *= arrays["widths"]
         self._selections = {
-            name: RateSelection(pd.DataFrame(table).set_index(next(iter(table))))
-            for name, table in settings["selections"].items()
+            None if name == "feature" else name: RateSelection(
+                pd.DataFrame(t).set_index(next(iter(t)))
+            )
+            for name, t in settings["selections"].items()
         }
 
 
-def _lists_rows(cv: Any) -> bool:
-    """Whether its folds are fixed positions in X, as in scikit-learn's ``PredefinedSplit``."""
-    return hasattr(cv, "test_fold") or (np.iterable(cv) and not hasattr(cv, "split"))
+def _direct_method(problem: Problem, method: str, closed: bool, options: dict[str, Any]) -> str:
+    """The method that runs on arrays, or "" for one of `bd.sample`'s."""
+    is_normal, grouped = problem.family.conjugate, bool(problem.predictor.factors)
+    remaining = problem.design.shape[1] - len(problem.design.largest_factor)
+    applies = {
+        "conjugate": closed and is_normal and not grouped,
+        "collapsed": closed and is_normal and problem.form is Grouped,
+        "laplace": closed and not (grouped and is_normal),
+    }
+    needs = {
+        "conjugate": "family='normal', no groups and an exact expectation",
+        "collapsed": "family='normal', groups and an exact expectation; and, besides the largest "
+        "factor, fewer coefficients than rows and than 4,000",
+        "laplace": "fewer than 4,000 coefficients besides the largest factor's",
+    }
+    given = {name for name, value in options.items() if value is not None} - {"quiet", "var_names"}
+    if grouped and method in ("auto", "laplace") and given - {"cores"}:
+        return ""  # With groups, an option of one of the general methods asks for that method.
+    if method == "auto":
+        method = next((name for name in ("conjugate", "collapsed") if applies[name]), "")
+        given -= {"cores"} if grouped else set()
+    if method not in applies or (method == "laplace" and not applies[method]):
+        return ""
+    if not applies[method] or (method == "laplace" and grouped and remaining >= LARGEST_FACTOR):
+        raise UnsupportedModelError(f"method={method!r} needs {needs[method]}. Use method='auto'.")
+    for name in sorted(given):
+        if name not in ("tune", "cores"):
+            raise TypeError(
+                f"A GLM's method={method!r} takes no option {name!r}. For the general methods "
+                "and their options, call bd.sample(model=glm.model)."
+            )
+        _warn(f"`{name}` has no effect with method={method!r}, which is not tuned or parallel.")
+    return method
+
+
+def _with_variables(idata: xr.DataTree, names: Any) -> xr.DataTree:
+    if names is not None:
+        posterior = idata["posterior"].to_dataset()
+        names = [names] if isinstance(names, str) else list(names)
+        if unknown := [name for name in names if name not in posterior]:
+            raise ValueError(f"var_names has {unknown}, but the variables are {list(posterior)}.")
+        idata["posterior"] = posterior[names]
+    return idata
 
 
 def _check_mixing(idata: xr.DataTree, names: list[str]) -> None:
@@ -418,13 +492,3 @@ def _check_mixing(idata: xr.DataTree, names: list[str]) -> None:
                 f"of {values.size}. Factors may be confounded; try method='nuts'.",
                 ConvergenceWarning,
             )
-
-
-def _refuse_options(method: str, options: dict[str, Any]) -> None:
-    for name in (name for name, value in options.items() if value is not None and name != "quiet"):
-        if name not in ("tune", "cores"):
-            raise TypeError(
-                f"A GLM's method={method!r} takes no option {name!r}. For the general methods "
-                "and their options, call bd.sample(model=glm.model)."
-            )
-        _warn(f"`{name}` has no effect with method={method!r}, which is not tuned or parallel.")

@@ -12,34 +12,34 @@ from bayesdrop._builders.transforms import PartlyCentred, Standardised, Whitened
 from bayesdrop._families.family import coords_of
 from bayesdrop._graph.node import Dropout
 from bayesdrop._graph.weighted import WeightedRV
-from bayesdrop._regression.blocks import Factor, Predictor
-from bayesdrop._regression.point_fit import mode_by_name
-from bayesdrop._regression.precision import Curvature, Tall
-from bayesdrop._regression.problem import GROUP_SD_SCALE, Problem
+from bayesdrop._regression.fitting.point_fit import mode_by_name
+from bayesdrop._regression.model.blocks import Factor
+from bayesdrop._regression.model.problem import GROUP_SD_SCALE, Problem, Shrinkage
+from bayesdrop._regression.precision.tall import Curvature, Tall
 from bayesdrop.exceptions import UnsupportedModelError
 
 _WIDEST_WHITENED = 400
 
 
-def build_model(problem: Problem, predictor: Predictor, obs: Any) -> pm.Model:
-    family, response, features = problem.family, problem.response, predictor.features
-    design, rows, unit = features.design, response.weights.sum(), family.unit(response)
+def build_model(problem: Problem, shrinkage: Shrinkage, obs: Any) -> pm.Model:
+    family, response, predictor = problem.family, problem.response, problem.predictor
+    design, rows, unit = predictor.features.design, response.weights.sum(), family.unit(response)
     if not design.rows.in_memory:
         raise UnsupportedModelError(
             "A PyMC model would gather the Dask collection X. Use method='conjugate', "
             "'collapsed', or 'laplace'; or pass X.compute()."
         )
     by_class = ("class",) if family.per_class else ()
-    prior_sd = problem.prior_sd(Predictor([features]))
+    own = Shrinkage(shrinkage.rates[: design.shape[1]], shrinkage.prior_sd[: design.shape[1] + 1])
+    prior_sd, odds = own.prior_sd, own.odds
     information, start = family.information(response) / unit**2, {}
     if family.start:  # Samplers start in the best mode, and must not jitter out of it.
-        start = mode_by_name(problem, predictor)
+        start = mode_by_name(problem, shrinkage)
         information = family.width(**{p.name: start[p.name] for p in problem.parameters}) ** -2
-    with pm.Model(coords=coords_of(problem.shapes(predictor)) | {"obs": obs.tolist()}) as model:
+    with pm.Model(coords=coords_of(problem.shapes()) | {"obs": obs.tolist()}) as model:
         params = {parameter.argument: parameter.prior(pm) for parameter in problem.parameters}
         sigma, typical_sigma = (params["sigma"], unit) if family.conjugate else (1.0, 1.0)
         curvature = Curvature(design, information * response.weights)
-        odds = Predictor([features]).odds
         w = pm.Normal(
             "w",
             0.0,
@@ -48,11 +48,11 @@ def build_model(problem: Problem, predictor: Predictor, obs: Any) -> pm.Model:
             default_transform=_whitening(curvature, odds, typical_sigma * prior_sd, bool(by_class)),
         )
         entries = design.entries if design.shared or by_class else None
-        rate = design.by_entry(features.rates) if features.never_drop else features.rate
+        rate = design.by_entry(own.rates) if np.ptp(own.rates) else own.rates[0]
         w_tilde = Dropout("w_tilde", w, rate, mask_entries=entries)
         h = pt.dot(design.center, w) + design_times(design.matrix(), w_tilde)
         at_mean_row = pt.dot(design.mean, w)
-        for block in predictor[1:]:
+        for block, place in zip(predictor[1:], predictor.places[1:], strict=True):
             if not isinstance(block, Factor):
                 h += block.values
                 continue
@@ -61,7 +61,8 @@ def build_model(problem: Problem, predictor: Predictor, obs: Any) -> pm.Model:
             transform = PartlyCentred((information * sizes) ** -0.5, free_shift=True)
             effect = pm.Normal(block.effect, 0.0, sd, dims=block.name, default_transform=transform)
             at_mean_row += pt.dot(sizes / rows, effect)
-            thinned = Dropout(f"{block.effect}_tilde", effect, block.rate) if block.rate else effect
+            rate = shrinkage.rates[place.start - 1]
+            thinned = Dropout(f"{block.effect}_tilde", effect, rate) if rate else effect
             h += thinned[block.values]
         intercept = pm.Normal(
             "intercept",

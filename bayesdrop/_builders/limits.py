@@ -3,7 +3,7 @@
 from math import prod
 
 from bayesdrop._families.family import Shapes
-from bayesdrop._regression.problem import Problem
+from bayesdrop._regression.model.problem import Problem
 
 MOST_VALUES = 500_000_000  # 4 GB of float64
 

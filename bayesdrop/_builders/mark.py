@@ -4,7 +4,6 @@ It ignores what leaves the posterior as it is: the order of the rows, the contai
 rounding in sums. So X enters through a few rounded projections, rather than by its bytes.
 """
 
-from collections.abc import Iterator
 from hashlib import sha256
 from typing import Any
 
@@ -14,25 +13,23 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from bayesdrop._builders.data.reading import Data
-from bayesdrop._regression.blocks import Features
 
 ATTRIBUTE = "builder_mark"
+_VERSION = "3:"  # of the digest
 
 
 def make_mark(data: Data, *settings: Any) -> str:
     """A second part ties each row of X to its other values, unless that costs a Dask pass."""
-    predictor, response, features = data.predictor, data.response, data.predictor.features
-    design, by_row = features.design, (response.y, response.trials, *(b.values for b in predictor))
-    settings += (features.scale, features.standardised, response.classes)
-    settings += tuple(part for b in predictor for part in (b.name, b.labels, b.rate))
+    predictor, response, design = data.predictor, data.response, data.predictor.features.design
+    by_row = (response.y, response.trials, *(b.values for b in predictor))
+    settings += (response.classes, *((block.name, block.labels) for block in predictor))
     columns: Any = {k: values + 0.0 for k, values in enumerate(by_row) if values is not None}
     columns |= {"weights": response.weights} if response.is_weighted else {}
     hashes = pd.util.hash_pandas_object(pd.DataFrame(columns), index=False).to_numpy()
     weights = 1.5 + np.sin(np.arange(design.shape[1]))
-    settings += tuple(_further_settings(features, weights))
     summaries = (np.log(design.scale), design.center / design.scale, design.shift / design.scale)
-    mark = _digest(
-        [f"{value:.9g}" if isinstance(value, float) else value for value in settings],
+    mark = _VERSION + _digest(
+        [_summary(value) for value in settings],
         (design.shape, list(columns), int(hashes.sum()), design.entries.tolist()),
         [_rounded(weights @ np.arcsinh(summary)) for summary in summaries],
     )
@@ -42,22 +39,16 @@ def make_mark(data: Data, *settings: Any) -> str:
     return f"{mark}-{_digest(_rounded((1 + hashes / 2.0**64) @ np.arcsinh(projected)))}"
 
 
-def _further_settings(features: Features, weights: NDArray) -> Iterator[tuple[str, Any]]:
-    """Only those that are set, so that a model without them has the mark that it always had."""
-    if features.never_drop:
-        yield "never_drop", features.never_drop
-    if features.prior != "normal":
-        yield "prior", features.prior
-    if features.relative is not None:
-        yield "relative", _rounded(weights @ np.log(features.relative))
-    if features.noise is not None:
-        yield "noise", f"{features.noise:.5g}"
+def _summary(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return _rounded(np.average(value, weights=1.5 + np.sin(np.arange(len(value)))))
+    return f"{value:.9g}" if isinstance(value, float) else value
 
 
 def check_mark(idata: xr.DataTree, mark: str, y: NDArray) -> None:
-    """Draws without a mark, as from the first release, are known by their observations alone."""
+    """Draws with no mark, or with one of another version, are known by their observations alone."""
     theirs = idata["posterior"].attrs.get(ATTRIBUTE)
-    if theirs is not None:
+    if theirs is not None and theirs.rpartition(":")[0] == mark.rpartition(":")[0]:
         is_own = all(a == b for a, b in zip(theirs.split("-"), mark.split("-"), strict=False))
     else:
         groups: Any = idata.children

@@ -11,19 +11,18 @@ from numpy.typing import NDArray
 from scipy import sparse, special
 
 from bayesdrop._builders.base import Builder, by_chain
-from bayesdrop._builders.cross_validation import read_rate
 from bayesdrop._builders.data.containers import is_dask
 from bayesdrop._builders.data.reading import read_training
-from bayesdrop._builders.data.settings import read_prior_scale
 from bayesdrop._builders.limits import check_draws, check_rows, check_size
-from bayesdrop._builders.mark import make_mark
 from bayesdrop._builders.network import Draw, Network
 from bayesdrop._families.family import FAMILIES
 from bayesdrop._families.likelihood import expected_loglik
 from bayesdrop._inference.results import Seed, chain_count
+from bayesdrop._kernel.laws import read_rate
 from bayesdrop._kernel.terms import Terms
 from bayesdrop._numerics.arguments import check_choice, check_count
-from bayesdrop._regression.blocks import Predictor, Variables
+from bayesdrop._regression.model.blocks import Predictor, Variables
+from bayesdrop._regression.model.setting import read_positive
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
 _MAX_TREEDEPTH = 8
@@ -90,9 +89,9 @@ class MLP(Builder):
     ) -> None:
         self._family = FAMILIES[check_choice("family", family, ("normal", "bernoulli"))]
         widths = tuple(check_count("each of hidden", n) for n in np.atleast_1d(hidden).tolist())
-        rate, scale = read_rate(rate), read_prior_scale(prior_scale)
-        if not widths or scale is None:
-            raise ValueError("MLP needs a width in `hidden`, such as (50,), and a `prior_scale`.")
+        rate, scale = read_rate(rate), read_positive(prior_scale, "prior_scale")
+        if not widths:
+            raise ValueError("MLP needs a width in `hidden`, such as (50,).")
         self._data = read_training(_in_memory(X), y, self._family, missing=missing)
         y, (rows, features) = self._data.response.y, self._data.predictor.features.design.shape
         weights = sum(a * b for a, b in pairwise((features, *widths, 1)))
@@ -188,10 +187,8 @@ class MLP(Builder):
     _shapes = cached_property(lambda self: self._network.shapes(self._data.encoding.names))
     _is_sampled = property(lambda self: len(self._network.hidden) > 1 and self.rate > 0)
 
-    @cached_property
-    def _mark(self) -> str:
-        settings = (self._family.name, self._network.hidden, self.rate, self._network.prior_scale)
-        return make_mark(self._data, self._kind, *settings)
+    def _defining(self) -> tuple[Any, ...]:
+        return self._network.hidden, self.rate, self._network.prior_scale
 
     def _build_model(self) -> Any:
         data = self._data
@@ -244,10 +241,10 @@ class MLP(Builder):
         variance = np.average((fitted - mean) ** 2 + draws["sigma"][:, None] ** 2, 0, weights)
         return float(np.sqrt(np.mean((self._data.response.y - mean) ** 2) / variance.mean()))
 
-    def _settings(self) -> dict[str, Any]:
-        return {"network": asdict(self._network)}
+    def _contents(self) -> tuple[dict[str, Any], dict[str, NDArray]]:
+        return {"network": asdict(self._network)}, {}
 
-    def _restore(self, settings: dict[str, Any]) -> None:
+    def _restore(self, settings: dict[str, Any], arrays: dict[str, NDArray]) -> None:
         saved = settings["network"]
         self._network = Network(**saved | {"hidden": tuple(saved["hidden"])})
 

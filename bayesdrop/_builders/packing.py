@@ -10,9 +10,9 @@ from scipy import sparse
 from bayesdrop._builders.data.encoding import Encoding
 from bayesdrop._builders.data.reading import Data
 from bayesdrop._families.response import Response
-from bayesdrop._regression.blocks import Block, Factor, Features, Predictor
-from bayesdrop._regression.design import Design
-from bayesdrop._regression.rows import Rows
+from bayesdrop._regression.design.matrix import Design
+from bayesdrop._regression.design.row_blocks import Rows
+from bayesdrop._regression.model.blocks import Block, Factor, Features, Predictor
 
 _SUMMARIES, _CSR = ("center", "mean", "scale"), ("data", "indices", "indptr")
 
@@ -25,18 +25,15 @@ def pack(data: Data) -> tuple[dict[str, Any], dict[str, NDArray]]:
             "the draws with idata.to_netcdf(path)."
         )
     settings: dict[str, Any] = {"features": asdict(data.encoding), "classes": response.classes}
-    settings |= {"rate": features.rate, "scale": features.scale}
-    settings |= {"prior_scale": None if features.standardised else features.scale}
-    settings |= {"prior": features.prior, "never_drop": features.never_drop}
-    settings |= {"noise": None if features.noise is None else float(features.noise)}
+    settings |= {"never_drop": features.never_drop, "sigma_floor": response.sigma_floor}
     Z = features.design.matrix()
     arrays = {f"Z_{part}": getattr(Z, part) for part in _CSR} if sparse.issparse(Z) else {"Z": Z}
     arrays |= {name: getattr(features.design, name) for name in _SUMMARIES}
-    arrays |= {"y": response.y, "trials": response.trials, "relative": features.relative}
+    arrays |= {"y": response.y, "trials": response.trials}
     arrays |= {"weights": response.weights if response.is_weighted else None}
     arrays |= {"kept": None if data.kept is None else data.kept.astype(np.int8)}
     factors = data.predictor.factors
-    settings["factors"] = [{"name": f.name, "labels": f.labels, "rate": f.rate} for f in factors]
+    settings["factors"] = [{"name": f.name, "labels": f.labels} for f in factors]
     arrays |= {f"groups_{k}": factor.values for k, factor in enumerate(factors)}
     arrays |= {block.name: block.values for block in data.predictor[1 + len(factors) :]}
     return settings, {name: values for name, values in arrays.items() if values is not None}
@@ -54,18 +51,15 @@ def unpack(settings: dict[str, Any], arrays: dict[str, NDArray]) -> Data:
     features = Features(
         design=Design(Rows.split(Z), center, mean, scale, encoding.entries, weights=weights),
         labels=encoding.names,
-        standardised=settings.get("prior_scale") is None,
-        never_drop=tuple(settings.get("never_drop", ())),
-        relative=arrays.get("relative"),
-        **{
-            name: settings[name] for name in ("rate", "scale", "prior", "noise") if name in settings
-        },
+        never_drop=tuple(settings["never_drop"]),
     )
     blocks: list[Block] = [features]
     blocks += [Factor(**f, values=arrays[f"groups_{k}"]) for k, f in enumerate(settings["factors"])]
     if "offset" in arrays:
         blocks.append(Block(name="offset", values=arrays["offset"]))
     offset = arrays.get("offset", np.zeros(len(y)))
-    response = Response(y, weights, offset, arrays.get("trials"), settings["classes"])
+    response = Response(
+        y, weights, offset, arrays.get("trials"), settings["classes"], settings["sigma_floor"]
+    )
     kept = arrays["kept"].astype(bool) if "kept" in arrays else None
     return Data(encoding, Predictor(blocks), response, kept=kept)

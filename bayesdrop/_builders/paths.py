@@ -1,15 +1,17 @@
 """`bd.plot_paths`: how a GLM's coefficients shrink under dropout and under ridge."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from bayesdrop._builders.glm import GLM
 from bayesdrop._kernel.laws import check_rate
-from bayesdrop._regression.conjugate import Conjugate
-from bayesdrop._regression.mode import fit_mode
-from bayesdrop._regression.objective import LogPosterior
+from bayesdrop._regression.fitting.conjugate import Conjugate
+from bayesdrop._regression.fitting.mode import fit_mode
+from bayesdrop._regression.fitting.objective import LogPosterior
+from bayesdrop._regression.fitting.shrinkage import shrinkage_of
 from bayesdrop._workflow.plots import draw_paths
 
 _POINTS = 19
@@ -20,7 +22,7 @@ def plot_paths(glm: GLM, rates: Sequence[float] | None = None, *, axes: Any = No
 
     The left panel keeps the model's prior and varies the rate. The right has rate 0 and varies
     the prior's precision, which is the ridge penalty. The ten largest paths are named.
-    Columns in the model's `never_drop` keep rate 0 throughout.
+    Columns in the model's `never_drop` keep rate 0 and their prior throughout.
 
     Parameters
     ----------
@@ -53,14 +55,15 @@ def plot_paths(glm: GLM, rates: Sequence[float] | None = None, *, axes: Any = No
         raise ValueError("Paths need one coefficient per feature: no groups, and not categorical.")
     rows, columns = problem.response.weights.sum(), problem.design.shape[1]
 
-    def at(**setting: float) -> np.ndarray:
-        fit = problem, predictor.changed(0, **setting)
+    def at(**changes: Any) -> np.ndarray:
+        fit = problem, shrinkage_of(problem, replace(glm.setting, **changes))
         mode = Conjugate(*fit).mean if problem.family.conjugate else fit_mode(LogPosterior(*fit))[0]
         return mode[1 : columns + 1] * problem.design.scale
 
     grid = np.linspace(0, 0.9, _POINTS) if rates is None else np.unique(check_rate(rates, "rates"))
     # From the model's own prior to one that outweighs the data ten times.
-    penalties = np.geomspace(min(predictor.features.scale**-2, rows), 10 * rows, _POINTS)
+    scale = glm.setting.prior_scale or problem.scale
+    penalties = np.geomspace(min((scale * glm.setting.width) ** -2, rows), 10 * rows, _POINTS)
     by_rate = np.array([at(rate=rate) for rate in grid])
-    by_penalty = np.array([at(rate=0.0, scale=penalty**-0.5) for penalty in penalties])
+    by_penalty = np.array([at(rate=0.0, width=penalty**-0.5 / scale) for penalty in penalties])
     return draw_paths(predictor.features.labels, (grid, by_rate), (penalties, by_penalty), axes)

@@ -13,7 +13,9 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-FORMAT_VERSION = 2
+from bayesdrop._builders.migrations import MIGRATIONS
+
+FORMAT_VERSION = len(MIGRATIONS) + 1
 _GROUP = "bayesdrop"
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
@@ -86,19 +88,9 @@ def read(path: StrPath) -> tuple[str, dict[str, Any], dict[str, NDArray], xr.Dat
         )
     arrays = {str(name): values.to_numpy() for name, values in tree[_GROUP].data_vars.items()}
     settings = json.loads(attrs["settings"])
-    if attrs["format_version"] == 1:
-        _from_version_1(settings, arrays)
+    for migrate in MIGRATIONS[attrs["format_version"] - 1 :]:
+        migrate(settings, arrays)
     return attrs["kind"], settings, arrays, tree.drop_nodes(_GROUP)
-
-
-def _from_version_1(settings: dict[str, Any], arrays: dict[str, NDArray]) -> None:
-    """It had one factor at most, and the scores of one search."""
-    labels, rate = settings.pop("group_labels", None), settings.pop("group_rate", 0.0)
-    settings["factors"] = [{"name": "group", "labels": labels, "rate": rate}] if labels else []
-    if "groups" in arrays:
-        arrays["groups_0"] = arrays.pop("groups")
-    table = settings.pop("rate_selection", None)
-    settings["selections"] = {"feature": table} if table else {}
 
 
 def _storable(value: Any) -> Any:

@@ -1,11 +1,14 @@
 """What a GLM says of itself when it is printed."""
 
 from html import escape
+from typing import Any
+
+import numpy as np
 
 from bayesdrop._builders.data.reading import Data
-from bayesdrop._families.family import Family
-from bayesdrop._regression.blocks import Block, Features
-from bayesdrop._workflow.rate_selection import RateSelection
+from bayesdrop._regression.model.problem import Problem
+from bayesdrop._regression.model.setting import Setting
+from bayesdrop._tuning.rate_selection import RateSelection
 
 _TITLE = "bayesdrop GLM"
 _CHOSEN = ", chosen by cross-validation"
@@ -14,10 +17,12 @@ _MOST_NAMES = 6
 type Lines = dict[str, str]
 
 
-def describe(family: Family, data: Data, selections: dict[str, RateSelection]) -> Lines:
+def describe(
+    problem: Problem, data: Data, setting: Setting, selections: dict[Any, RateSelection]
+) -> Lines:
     encoding, features, response = data.encoding, data.predictor.features, data.response
     rows, width = features.design.shape
-    lines = {"family": family.name, "rows": f"{rows:,}", "features": f"{width:,}"}
+    lines = {"family": problem.family.name, "rows": f"{rows:,}", "features": f"{width:,}"}
     if response.classes:
         lines["family"] += f", with the classes {_listed(response.classes)}"
     if response.is_weighted:
@@ -33,12 +38,23 @@ def describe(family: Family, data: Data, selections: dict[str, RateSelection]) -
         lines["never dropped"] = _listed([encoding.columns[entry] for entry in entries])
     for block in data.predictor[1 + len(data.predictor.factors) :]:
         lines[block.name] = "added to the predictor"
-    selection = selections.get(features.name)
-    lines["prior"] = _prior(features, family, selection is not None)
-    lines |= _rate(features, selection, "")
+    lines["prior"] = _prior(problem, setting) + _CHOSEN * (
+        None in selections and not setting.prior_scale
+    )
+    lines |= _rate(setting.rate, selections.get(None), "")
     for factor in data.predictor.factors:
         lines[f"{factor.name} effects"] = _count(len(factor.labels), "group")
-        lines |= _rate(factor, selections.get(factor.name), f"{factor.name} ")
+        lines |= _rate(setting.rate_of(factor.name), selections.get(factor.name), f"{factor.name} ")
+    shares = sum(
+        (v for k, v in problem.between_groups.items() if k in setting.spared_factors),
+        np.zeros(width),
+    )
+    if spared := [name for name, share in zip(features.labels, shares, strict=True) if share > 0.5]:
+        lines["left untuned"] = f"{_listed(spared)}, which vary mostly between groups"
+    if selections:
+        lines["to repeat"] = (
+            "pass this model's .setting as setting=; the rate alone omits the prior"
+        )
     return lines
 
 
@@ -52,19 +68,20 @@ def as_html(lines: Lines) -> str:
     return f"<table><caption>{_TITLE}</caption>{''.join(rows)}</table>"
 
 
-def _prior(features: Features, family: Family, searched: bool) -> str:
-    words = features.prior
-    if words != "sparse" and (features.relative is not None or not features.standardised):
-        words += ", in the columns' own units"
-    words += f", with the scale {features.scale:.3g}{' σ' if family.conjugate else ''}"
-    return words + (_CHOSEN if searched and features.standardised else "")
+def _prior(problem: Problem, setting: Setting) -> str:
+    words, scale = setting.prior, setting.width * (setting.prior_scale or problem.scale)
+    words += ", in the columns' own units" * bool(setting.own_units or setting.prior_scale)
+    words += f", with the scale {scale:.3g}{' σ' * problem.family.conjugate}"
+    if setting.width == 1:
+        return words
+    factor, how = max((setting.width, "wider"), (1 / setting.width, "narrower"))
+    return f"{words} ({float(f'{factor:.2g}'):,g} times {how} than the default)"
 
 
-def _rate(block: Block, selection: RateSelection | None, prefix: str) -> Lines:
+def _rate(rate: float, selection: RateSelection | None, prefix: str) -> Lines:
     if selection is None:
-        return {f"{prefix}rate": f"{block.rate:g}"}
-    verdict = _verdict(block.rate, selection)
-    return {f"{prefix}rate": f"{block.rate:g}{_CHOSEN}", f"{prefix}dropout": verdict}
+        return {f"{prefix}rate": f"{rate:g}"}
+    return {f"{prefix}rate": f"{rate:g}{_CHOSEN}", f"{prefix}dropout": _verdict(rate, selection)}
 
 
 def _verdict(rate: float, selection: RateSelection) -> str:

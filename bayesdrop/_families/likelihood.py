@@ -12,7 +12,7 @@ from scipy import special
 from bayesdrop._families.family import FAMILIES, Curve, Expansion, Expected, Family
 from bayesdrop._families.formulas import NUMPY, by_complex_step
 from bayesdrop._families.smooth import expected_by_quadrature
-from bayesdrop._families.softmax import expected_log_softmax
+from bayesdrop._families.softmax import expected_log_softmax, rough_log_softmax
 from bayesdrop._kernel import numba as kernel
 from bayesdrop._kernel.terms import Terms
 
@@ -40,12 +40,14 @@ def expected_loglik(
     *,
     row_weights: np.ndarray | None = None,
     gaussian: bool = False,
+    rough: bool = False,
     gradient: bool = True,
 ) -> Expected:
     """Average the log-likelihood over the masks of `terms`, whose weights are `w`.
 
     Without `terms` this is the plain log-likelihood at the test-stage predictor `mu`. With
-    `gaussian` each predictor is replaced by a normal variable of the same mean and variance.
+    `gaussian` each predictor is replaced by a normal variable of the same mean and variance,
+    and with `rough` several classes' predictors by independent ones.
     Without `gradient`, only ``rows`` can be relied on. `y` and `params` must be in their
     domains.
     """
@@ -54,6 +56,8 @@ def expected_loglik(
     w = np.zeros(0) if w is None else np.asarray(w, dtype=float)
     counts = np.ones_like(mu) if row_weights is None else row_weights
     terms = terms if terms is not None and terms.matrix.shape[1] else None
+    if family.per_class and rough and terms is not None:
+        return rough_log_softmax(y, mu, terms, w, counts)
     if family.per_class:
         return expected_log_softmax(y, mu, terms, w, counts)
     if family.expand is None:

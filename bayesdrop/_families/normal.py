@@ -1,30 +1,33 @@
 """Measurements: y ~ N(h, σ), with an inverse-gamma prior on σ²."""
 
 import math
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from bayesdrop._families.family import Curve, Expansion, Family, Parameter
-from bayesdrop._families.response import IDENTITY, REAL
+from bayesdrop._families.response import IDENTITY, REAL, Response
 
 SIGMA_SHAPE = 0.5
-_SIGMA_FLOOR = 1e-3  # The prior finds σ unlikely only below this share of y's sd.
 
 
-def sigma_rate(spread: float) -> float:
-    """With `SIGMA_SHAPE`, the inverse-gamma prior of σ² for a y of this sd."""
-    return SIGMA_SHAPE * (_SIGMA_FLOOR * spread) ** 2
+def sigma_rate(response: Response) -> float:
+    """With `SIGMA_SHAPE`, the inverse-gamma prior of σ²."""
+    return SIGMA_SHAPE * (response.sigma_floor * response.spread) ** 2
 
 
+@dataclass(frozen=True)
 class _Sigma(Parameter):
     """`mean` is the log of y's sd."""
+
+    rate: float = 0.0
 
     def prior(self, pm: Any) -> Any:
         spread = math.exp(self.mean)
         return pm.CustomDist(
             self.name,
             SIGMA_SHAPE,
-            sigma_rate(spread),
+            self.rate,
             dist=lambda a, b, size: pm.math.sqrt(pm.InverseGamma.dist(a, b, size=size)),
             support_point=lambda sigma, size, a, b: pm.math.full_like(sigma, spread),
             class_name="RootInverseGamma",
@@ -41,7 +44,7 @@ FAMILY = Family(
     ),
     draw=lambda rng, mu, sigma: rng.standard_normal(mu.shape) * sigma + mu,
     observe=lambda pm, h, sigma, **data: pm.Normal("y", h, sigma, **data),
-    parameters=lambda response: [_Sigma("sigma", math.log(response.spread))],
+    parameters=lambda r: [_Sigma("sigma", math.log(r.spread), rate=sigma_rate(r))],
     expand=lambda xp, y, sigma: Expansion(0.0, [Curve("square", -0.5 / sigma**2, shift=-y)]),
     distribution="normal",
     read=lambda xp, mu, sigma: (mu, {"sigma": sigma}),

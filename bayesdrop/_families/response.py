@@ -22,6 +22,7 @@ class Response:
     offset: NDArray
     trials: NDArray | None = None
     classes: list[Any] | None = None
+    sigma_floor: float = 1e-9  # The normal family's prior finds σ unlikely below this × `spread`.
 
     def average(self, values: Any) -> float:
         return float(np.average(values, weights=self.weights))

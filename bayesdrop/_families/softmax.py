@@ -12,6 +12,7 @@ from scipy import linalg, special
 
 from bayesdrop._families.family import Expected
 from bayesdrop._kernel.laws import spread_uniforms
+from bayesdrop._kernel.numba import Layout, evaluate
 from bayesdrop._kernel.terms import Terms
 
 # Added to every variance, so that a singular covariance has a smooth Cholesky factor. It lowers
@@ -46,6 +47,37 @@ def expected_log_softmax(
     d_u = 2 * terms.odds[:, None] * np.einsum("tkl,tl->tk", d_products.reshape(-1, size, size), u)
     d_w = -terms.pull_back((d_u @ contrasts).T).T
     return Expected(mu[chosen] - log_sum, chosen - p, bend, d_w, {}, 0)
+
+
+def rough_log_softmax(
+    y: NDArray, mu: NDArray, terms: Terms, w: NDArray, row_weights: NDArray
+) -> Expected:
+    """As `expected_log_softmax`, at a cost that is linear in the classes, for a search's folds.
+
+    The classes' noises are taken as independent, and their effects as adding up. Each effect is
+    then the gap of a softplus, at the log odds of that class against the rest.
+    """
+    (rows, classes), log_p = mu.shape, special.log_softmax(mu, axis=1)
+    p, is_top = np.exp(log_p), mu.argmax(axis=1)[:, None] == np.arange(classes)
+    others = np.where(is_top, -np.inf, log_p)
+    log_rest = special.logsumexp(others, axis=1, keepdims=True)
+    rest = np.where(is_top, 1.0, 1 - p)  # The likeliest class's would lose its digits.
+    log_odds = log_p - np.where(is_top, log_rest, np.log(rest))
+    stretch = np.sqrt(classes / (classes - 1))  # so that two classes' difference keeps its variance
+    apart = stretch * (w - w.mean(axis=1, keepdims=True))
+    noise = Layout.empty(mu.size), log_odds.T.ravel(), terms.variance(apart), np.empty(0)
+    found = evaluate("softplus", *noise, None, 1.0)
+    mean, slope, bend = (
+        a.reshape(classes, rows).T for a in (found.value, found.d_mu, found.d_variance)
+    )
+    gaps, slope = mean + np.where(is_top, log_rest, np.log(rest)), slope - p
+    pull = np.where(is_top, 0.0, slope / rest)
+    d_gaps = slope - p * (pull.sum(axis=1, keepdims=True) - pull)
+    d_gaps -= slope[is_top][:, None] * np.exp(others - log_rest)
+    d_w = stretch * terms.variance_gradient(apart, (row_weights * bend.T).ravel())
+    chosen = y[:, None] == np.arange(classes)
+    value, d_w = log_p[chosen] - gaps.sum(axis=1), d_w.mean(axis=1, keepdims=True) - d_w
+    return Expected(value, chosen - p - d_gaps, 2 * bend, d_w, {}, found.capped)
 
 
 def _normal_means(mu: NDArray, covariance: NDArray) -> tuple[NDArray, ...]:

@@ -102,6 +102,24 @@ def check_rate(rate: Any, name: str = "rate") -> np.ndarray:
     return values
 
 
+def read_rate(rate: Any, name: str = "rate") -> float:
+    value = check_rate(rate, name)
+    if value.ndim:
+        raise ValueError(
+            f"`{name}` must be one number. For a rate per feature, use bd.Dropout in a PyMC model."
+        )
+    return float(value)
+
+
+def read_rates(rates: Any, name: str = "rates") -> tuple[float, ...]:
+    """The rates that a search tries, in order."""
+    several = np.iterable(rates) and not isinstance(rates, str)
+    grid = check_rate(list(rates) if several else rates, name)
+    if grid.ndim != 1 or not grid.size:
+        raise ValueError(f"`{name}` must list the rates to try, as in [0, 0.1]; got {rates!r}.")
+    return tuple(np.unique(grid).tolist())
+
+
 def spread_uniforms(count: int, dim: int, rng: np.random.Generator) -> np.ndarray:
     """Scrambled Sobol points, (count, dim). A Latin hypercube fills dims past Sobol's limit."""
     n_sobol = min(dim, qmc.Sobol.MAXDIM)

@@ -32,7 +32,7 @@ from bayesdrop._inference.options import check_expectation, check_options, take
 from bayesdrop._inference.results import chain_count
 from bayesdrop._inference.sample import sample
 from bayesdrop._numerics.arguments import check_choice, check_count
-from bayesdrop._numerics.folds import Fold, pool_scores
+from bayesdrop._tuning.folds import Fold, pool_scores
 from bayesdrop._workflow.draws import parameter_draws, posterior_of, whole
 from bayesdrop._workflow.loo import pointwise, total_size_factor
 from bayesdrop._workflow.refits import Refits, can_share

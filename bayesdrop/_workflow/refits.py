@@ -26,8 +26,8 @@ from bayesdrop._inference.approximate import fit_normal, is_diagonal
 from bayesdrop._inference.checks import telling_draws, warn_if_capped
 from bayesdrop._inference.flat import FlatDensity
 from bayesdrop._inference.mcmc import warn_if_unconverged
-from bayesdrop._numerics.folds import Fold
 from bayesdrop._numerics.pareto import PARETO_DRAWS, report_pareto_k
+from bayesdrop._tuning.folds import Fold
 from bayesdrop._workflow.row_switches import log_density, with_rows
 from bayesdrop._workflow.template import common_template
 

@@ -17,7 +17,7 @@ from pytensor.graph.traversal import ancestors
 from bayesdrop._graph.evaluation import current_value, substitute
 from bayesdrop._graph.model_edits import without_dropout
 from bayesdrop._graph.model_graph import named_outputs, to_graph, to_model
-from bayesdrop._numerics.folds import Fold
+from bayesdrop._tuning.folds import Fold
 from bayesdrop.exceptions import UnsupportedModelError
 
 

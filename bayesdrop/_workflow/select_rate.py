@@ -1,9 +1,11 @@
 """`bd.select_rate`: choosing the rate of any model, by leave-one-out or by refitting folds."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from itertools import permutations
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,18 +13,23 @@ import pymc as pm
 from joblib import Parallel, delayed, effective_n_jobs
 from rich.progress import track
 
+from bayesdrop._inference.methods import METHODS
 from bayesdrop._inference.results import as_generator
 from bayesdrop._inference.sample import sample
-from bayesdrop._kernel.laws import check_rate
-from bayesdrop._numerics.folds import read_folds
+from bayesdrop._kernel.laws import read_rates
+from bayesdrop._regression.model.setting import Setting
+from bayesdrop._tuning.folds import read_folds
+from bayesdrop._tuning.rate_selection import RateSelection, tabulate
+from bayesdrop._tuning.rule import Scored
+from bayesdrop._tuning.search import Grids, search_all
 from bayesdrop._workflow.draws import generative_model, whole
 from bayesdrop._workflow.held_out import Score, cross_validate, prepare_fits
 from bayesdrop._workflow.loo import loo, scored_variable
-from bayesdrop._workflow.rate_selection import RateSelection, compare_rates
 from bayesdrop._workflow.row_switches import check_separable, observations
-from bayesdrop.exceptions import _warn
+from bayesdrop.exceptions import UnsupportedModelError, _warn
 
 RATES = (0.0, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)
+_MOST_UNRELIABLE = 0.05  # the share of rows whose Pareto k may be too high
 
 type Job = Callable[[], Score]
 
@@ -40,7 +47,9 @@ def select_rate(
     """Fit a model at each rate, and compare how well the fits predict rows that they did not see.
 
     By default each rate is fitted once and scored by `loo`, which asks about one more row from the
-    groups and times that were seen. Use `cv` to ask about new groups, or about the future.
+    groups and times that were seen. If that is unreliable for over one row in twenty, every rate
+    is refitted to five folds instead. Use `cv` to ask about new groups, or about the future. The
+    best score wins, but rate 0 is kept unless another beats it by 1.5.
 
     Parameters
     ----------
@@ -54,7 +63,7 @@ def select_rate(
         refitted to each fold, by giving the other rows no weight. The effects of a group that is
         held out whole follow their prior, so that group is predicted as a new one.
     groups : array_like, optional
-        A label for each row, which the splitter is given. A number of folds then holds out whole
+        A label for each row, which the splitter must use. A number of folds then holds out whole
         groups. The standard errors count groups, and not rows.
     var_name : str, optional
         The observed variable to score, needed if there are several. With `cv`, the others stay
@@ -69,7 +78,7 @@ def select_rate(
     RateSelection
         With ``.rate``, ``.table`` and ``.plot()``. The table's ``unreliable`` column counts the
         rows whose score cannot be trusted: their Pareto k is too high or, with `cv`, their score
-        rests on fewer than ten effective draws.
+        rests on fewer than ten effective draws. ``held_out`` is ``"loo"`` or ``"folds"``.
 
     Raises
     ------
@@ -97,69 +106,86 @@ def select_rate(
     """
     if not callable(build):
         raise TypeError("`build` must be a function that takes a rate and returns a model.")
-    grid = read_grid(RATES if rates is None else rates, "rates")
-    builds = {f"rate {rate:.15g}": partial(build, rate) for rate in grid}
-    scores = score_each(builds, var_name, cv, groups, n_jobs, sample_kwargs)
-    return tabulate(grid, scores)
+    grids: Grids = {None: read_rates(RATES if rates is None else rates)}
+    how = Scoring(var_name, cv, groups, n_jobs, sample_kwargs)
+    return select(lambda setting: build(setting.rate), grids, how)[None]
 
 
-def read_grid(rates: Iterable[float], name: str) -> list[float]:
-    if not isinstance(rates, Iterable):
-        raise TypeError(f"`{name}` must be a list of rates, such as [0, 0.1]; got {rates!r}.")
-    if not (grid := np.unique(check_rate(list(rates), name)).tolist()):
-        raise ValueError(f"`{name}` is empty.")
-    return grid
+class Scoring(NamedTuple):
+    """The arguments of `select_rate` that say how a model is fitted and scored."""
+
+    var_name: str | None
+    cv: Any
+    groups: Any
+    n_jobs: int | None
+    options: dict[str, Any]
+    must_use_groups: bool = True
 
 
-def tabulate(grid: Sequence[float], scores: Sequence[Score], **more: Any) -> RateSelection:
-    pointwise, unreliable = zip(*scores, strict=True)
-    return compare_rates(grid, pointwise, unreliable=unreliable, **more)
-
-
-def score_each(
-    builds: Mapping[str, Callable[[], Any]],
-    var_name: str | None,
-    cv: Any,
-    groups: Any,
-    n_jobs: int | None,
-    options: dict[str, Any],
-) -> list[Score]:
-    """The held-out score of each model. Its key in `builds` names it in warnings."""
-    show = options.pop("progressbar", True)
-    seed = int(as_generator(options.pop("random_seed", None)).integers(2**62))
-    options = {"random_seed": seed, "progressbar": False, **options}
-    if cv is not None:
-        jobs = _fold_jobs(list(builds.values()), var_name, cv, groups, n_jobs, options)
-    elif groups is not None:
+def select(
+    build: Callable[[Setting], Any], grids: Grids, how: Scoring
+) -> dict[str | None, RateSelection]:
+    """For each block, the scores of its rates, each at the best rates of the others."""
+    if how.cv is None and how.groups is not None:
         raise ValueError("`groups` is for a splitter. To hold out whole groups, pass `cv=5` too.")
+    best, paths = search_all(partial(_score_all, build, how), grids)
+    found = {block: tabulate(block, path, best.setting) for block, path in paths.items()}
+    for block, other in permutations(paths, 2):
+        name = found[other].table.index.name
+        found[block].table[name] = [scored.setting.rate_of(other) for scored in paths[block]]
+    return found
+
+
+def _score_all(
+    build: Callable[[Setting], Any], how: Scoring, settings: list[Setting]
+) -> list[Scored]:
+    options = how.options.copy()
+    show = options.pop("progressbar", True)
+    options["random_seed"] = int(as_generator(options.get("random_seed")).integers(2**62))
+    options["progressbar"] = False
+    builds = [partial(build, setting) for setting in settings]
+
+    def run(jobs: list[Job]) -> list[tuple[Score, list[tuple[str, type[Warning]]]]]:
+        results = Parallel(how.n_jobs, return_as="generator")(map(delayed(_with_warnings), jobs))
+        return list(
+            track(results, "Fitting each rate", len(jobs), transient=True, disable=not show)
+        )
+
+    held_out = "folds"
+    if how.cv is not None:
+        results = run(_fold_jobs(builds, how._replace(options=options)))
     else:
-        jobs = [partial(_by_loo, build, var_name, options) for build in builds.values()]
-
-    results = Parallel(n_jobs, return_as="generator")(map(delayed(_with_warnings), jobs))
-    scores = []
-    bar = track(results, "Fitting each rate", len(jobs), transient=True, disable=not show)
-    for label, (score, caught) in zip(builds, bar, strict=True):
-        scores.append(score)
+        held_out = "loo"
+        results = run([partial(_by_loo, each, how.var_name, options) for each in builds])
+        if any(s.unreliable > _MOST_UNRELIABLE * len(s.pointwise) for s, _ in results):
+            # Importance weights that fail flatter the least regularised fits the most.
+            if options.get("method") not in METHODS:  # A builder's own method has no such folds.
+                options.pop("method", None)
+            with suppress(UnsupportedModelError):
+                results = run(_fold_jobs(builds, how._replace(options=options)))
+                held_out = "folds"
+    tried = []
+    for setting, (score, caught) in zip(settings, results, strict=True):
+        label = "".join(f" and group rate {rate:.15g}" for _, rate in setting.group_rates)
         for message, category in caught:
-            _warn(f"At {label}: {message}", category)
-    return scores
+            _warn(f"At rate {setting.rate:.15g}{label}: {message}", category)
+        notes = {"unreliable": score.unreliable, "held_out": held_out}
+        tried.append(Scored(setting, score.pointwise.sum(), score.pointwise.view, None, notes))
+    return tried
 
 
-def _fold_jobs(
-    builds: list[Callable[[], Any]],
-    var_name: str | None,
-    cv: Any,
-    groups: Any,
-    n_jobs: int | None,
-    options: dict[str, Any],
-) -> list[Job]:
+def _fold_jobs(builds: Sequence[Callable[[], Any]], how: Scoring) -> list[Job]:
+    var_name, cv, groups, n_jobs, options, must_use_groups = how
     models = [_pymc_model(build()) for build in builds]
     name = scored_variable(models[0], var_name)
     y = observations(models[0], name)
     if not all(np.array_equal(observations(model, name), y) for model in models[1:]):
         raise ValueError(f"With `cv`, `build` must give {name!r} the same data at every rate.")
     codes = None if groups is None else _codes(groups)
-    folds = read_folds(cv, len(y), y=y, groups=codes)
+    if cv is None and len(y) < 2:
+        raise UnsupportedModelError("One row cannot be split into folds.")
+    cv = min(5, len(y)) if cv is None else cv
+    folds = read_folds(cv, len(y), y=y, groups=codes, must_use_groups=must_use_groups)
     check_separable(models[0], name, folds)
 
     if effective_n_jobs(n_jobs) == 1:

@@ -46,7 +46,9 @@ def fitted(X, y, family="normal", **arguments):
 
 @pytest.fixture(autouse=True)
 def few_pareto_draws(monkeypatch):
-    monkeypatch.setattr("bayesdrop._regression.laplace.pareto_draws", lambda *sizes: 30)
+    monkeypatch.setattr(
+        "bayesdrop._regression.drawing.laplace_draws.pareto_draws", lambda *sizes: 30
+    )
 
 
 @pytest.mark.parametrize("family", EXACT_FAMILIES)
@@ -75,10 +77,11 @@ def test_a_frame_gives_the_in_memory_rate_fit_and_predictions(in_process):
 
 
 @pytest.mark.slow
-def test_folds_choose_the_same_rate_over_partitions(in_process, monkeypatch):
-    monkeypatch.setattr("bayesdrop._regression.splits._ENOUGH_HELD_OUT", 10)
+def test_folds_choose_the_same_rate_over_partitions(in_process):
     X, y, _ = table("poisson", rows=90)
-    found, expected = (bd.GLM(x, y, family="poisson") for x in (da.from_array(X, (50, 3)), X))
+    found, expected = (
+        bd.GLM(x, y, family="poisson", cv=2, rates=[0, 0.2]) for x in (da.from_array(X, (50, 3)), X)
+    )
     pd.testing.assert_frame_equal(found.rate_selection.table, expected.rate_selection.table)
 
 

@@ -17,7 +17,7 @@ import bayesdrop as bd
 from bayesdrop._families.family import FAMILIES, Curve, Expansion, Family, Parameter
 from bayesdrop._families.response import LOG, POSITIVE
 from bayesdrop._inference.methods import OPTIONS
-from bayesdrop._regression.objective import Likelihood, LogPosterior
+from bayesdrop._regression.fitting.objective import Likelihood, LogPosterior
 from tests.builders.data import draws_of, table
 from tests.oracles import interpreted, numerical_gradient
 
@@ -85,9 +85,9 @@ def test_search_fit_predict_loo_and_save(family, tmp_path):
 def test_the_folds_of_a_wide_search_get_together_what_each_gets_alone(family):
     X, y, arguments = data(family, rows=60, columns=12)
     glm = bd.GLM(X, y, family=family, rates=[0.2], prior_scale=0.3, cv=2, **arguments)
-    problem, predictor = glm._problem, glm._data.predictor
-    likelihood = Likelihood(problem, predictor.rates, gaussian=True)
-    start, rng = LogPosterior(problem, predictor).start, np.random.default_rng(0)
+    problem, shrinkage = glm._problem, glm._shrinkage
+    likelihood = Likelihood(problem, shrinkage.rates, gaussian=True)
+    start, rng = LogPosterior(problem, shrinkage).start, np.random.default_rng(0)
     points, direction = start + rng.normal(0, 0.1, (3, len(start))), rng.normal(size=len(start))
     together = likelihood.evaluate(points, problem.response.weights)
     below, here, above = (
@@ -151,7 +151,7 @@ def test_a_method_finds_the_coefficients_of_the_fast_path(method, family):
 def test_parameters_on_both_scales_have_one_density_in_the_fast_path_and_the_model():
     X, y, _ = data(INVERSE_GAMMA.name)
     glm = bd.GLM(X, y, family=INVERSE_GAMMA.name, rate=0, prior_scale=1)
-    density = LogPosterior(glm._problem, glm._data.predictor)
+    density = LogPosterior(glm._problem, glm._shrinkage)
     model = pm.model.transform.conditioning.remove_value_transforms(bd.without_dropout(glm.model))
     logp = model.compile_logp(mode="FAST_COMPILE")
 

@@ -20,7 +20,7 @@ from scipy import special, stats
 from sklearn.model_selection import GroupKFold, KFold, TimeSeriesSplit
 
 import bayesdrop as bd
-from bayesdrop._regression.point_fit import fit_point
+from bayesdrop._regression.fitting.point_fit import fit_point
 from bayesdrop.exceptions import UnsupportedModelError
 from bayesdrop.sklearn import BayesianDropoutClassifier, BayesianDropoutRegressor
 from tests.builders.data import draws_of, table
@@ -103,7 +103,7 @@ def test_at_rate_zero_the_fit_is_plain_pymcs(name):
     if arguments:
         # The joint mode has every sd at 0. Laplace's method must find the marginal ones.
         rough = glm.fit(method="laplace", **SEEDED)
-        estimates = fit_point(glm._problem, glm._data.predictor).scales
+        estimates = fit_point(glm._problem, glm._shrinkage).scales
         for factor, estimate in zip(factors, estimates, strict=True):
             low, high = np.quantile(draws_of(theirs, f"{factor}_sd"), [0.1, 0.9])
             assert low < np.median(draws_of(rough, f"{factor}_sd")) < high
@@ -205,7 +205,7 @@ def test_the_groups_of_a_version_1_file_become_a_factor(tmp_path):
     glm.save(old, idata)
     with h5netcdf.File(old) as file:
         attrs = dict(file["bayesdrop"].attrs)
-    assert attrs["format_version"] == 2
+    assert attrs["format_version"] == 3
     assert json.loads(attrs["settings"])["factors"] == [
         {"name": "group", "labels": list("abcd"), "rate": 0.1}
     ]
@@ -267,7 +267,7 @@ def test_glm_and_the_estimators_score_the_same_folds(family):
     cv, labels = TimeSeriesSplit(2), np.arange(90) // 9
     wanted = bd.GLM(X, y, family=family, prior_scale=1, cv=cv.split(X)).rate_selection.table
     pd.testing.assert_frame_equal(
-        kind(prior_scale=1, cv=cv).fit(X, y).rate_selection_.table, wanted
+        kind(prior_scale=1, cv=cv, calibrate=False).fit(X, y).rate_selection_.table, wanted
     )
     # At rate 0, by refitting.
     scores = []

@@ -13,7 +13,7 @@ from scipy import sparse, stats
 
 import bayesdrop as bd
 from bayesdrop._builders.data.values import factorise
-from bayesdrop._regression.point_fit import fit_point
+from bayesdrop._regression.fitting.point_fit import fit_point
 from tests.builders.data import draws_of
 
 
@@ -91,7 +91,7 @@ def test_a_search_finds_the_groups_scale_and_keeps_them_sparse(spread):
         x, x + spread * rng.normal(size=300)[groups] + rng.normal(size=1500), groups=groups
     )
     assert sparse.issparse(glm._problem.design.matrix())
-    [scale] = fit_point(glm._problem, glm._data.predictor).scales
+    [scale] = fit_point(glm._problem, glm._shrinkage).scales
     assert scale == pytest.approx(spread, abs=0.3 + spread / 2)
 
 

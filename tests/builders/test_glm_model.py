@@ -11,7 +11,7 @@ from scipy import sparse, stats
 import bayesdrop as bd
 from bayesdrop._builders.transforms import PartlyCentred, Standardised, Whitened
 from bayesdrop._families.family import FAMILIES
-from bayesdrop._regression.objective import LogPosterior
+from bayesdrop._regression.fitting.objective import LogPosterior
 from tests.builders.data import EXACT_FAMILIES, draws_of, frame, table
 
 pytestmark = pytest.mark.filterwarnings("ignore:method='laplace' approximates")
@@ -38,8 +38,8 @@ def test_fast_log_density_equals_the_averaged_models(family):
     X, y, arguments = frame(family)
     glm = bd.GLM(X, y, family=family, rate=0.3, offset=np.linspace(0, 1, len(y)), **arguments)
     variables = glm._draws(glm.fit(3, chains=1, method="laplace", random_seed=0))
-    density = LogPosterior(glm._problem, glm._data.predictor)
-    fast = density.at_many(glm._problem.as_points(glm._data.predictor, variables)).value
+    density = LogPosterior(glm._problem, glm._shrinkage)
+    fast = density.at_many(glm._problem.as_points(variables)).value
     assert np.ptp(fast - model_log_densities(glm, variables)) < 1e-5 < np.ptp(fast)
 
 
@@ -51,7 +51,7 @@ def test_conjugate_density_equals_the_averaged_models(hold):
     glm = bd.GLM(X, y, rate=0.3, offset=np.linspace(0, 1, len(y)))
     variables = glm._draws(glm.fit(3, chains=1))
     fit, sigma = glm._conjugate, variables["sigma"]
-    theta = glm._problem.as_points(glm._data.predictor, variables)[:, :-1]
+    theta = glm._problem.as_points(variables)[:, :-1]
     standard = np.linalg.solve(fit.precision.root, (theta - fit.mean).T)
     fast = stats.norm.logpdf(standard, scale=sigma).sum(axis=0)
     fast += stats.invgamma.logpdf(sigma**2, fit.shape, scale=fit.rate) + 2 * np.log(sigma)
@@ -62,8 +62,8 @@ def test_categorical_density_equals_the_models_at_rate_zero():
     X, y, _ = frame("categorical")
     glm = bd.GLM(X, y, family="categorical", rate=0)
     variables = glm._draws(glm.fit(3, chains=1, method="laplace", random_seed=0))
-    density = LogPosterior(glm._problem, glm._data.predictor)
-    fast = density.at_many(glm._problem.as_points(glm._data.predictor, variables)).value
+    density = LogPosterior(glm._problem, glm._shrinkage)
+    fast = density.at_many(glm._problem.as_points(variables)).value
     assert np.ptp(fast - model_log_densities(glm, variables)) < 1e-5
 
 

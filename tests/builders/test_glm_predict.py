@@ -14,8 +14,8 @@ from scipy import sparse, special, stats
 from sklearn.datasets import load_diabetes
 
 import bayesdrop as bd
-from bayesdrop._builders import cross_validation
 from bayesdrop._families.family import FAMILIES
+from bayesdrop._numerics import waiting
 from bayesdrop.exceptions import ApproximationWarning, DropoutWarning, UnsupportedModelError
 from tests.builders.data import design_of, draws_of, frame, table
 
@@ -163,8 +163,7 @@ def test_default_predictions_do_not_depend_on_units(family):
     moved = X.assign(year=(X.year - 1990) * 3e7, dose=X.dose * 1e4 - 5)
     a, c = (250.0, -1e4) if family == "normal" else (1, 0)
     first, second = bd.GLM(X, y, family=family), bd.GLM(moved, a * y + c, family=family)
-    one, other = (glm._data.predictor.features for glm in (first, second))
-    assert (one.rate, one.scale) == (other.rate, other.scale)
+    assert first.setting == second.setting
     for name in ("mu", "y") if family == "normal" else ("mu",):
         expected = a * predicted(first, fit(first), X, name) + c
         found = predicted(second, fit(second), moved, name)
@@ -200,26 +199,11 @@ def test_cross_validation_is_deterministic_in_parallel_and_keeps_a_given_prior()
     assert set(one.rate_selection.table["scale"]) == {0.7}
 
 
-def test_a_long_search_shows_progress_and_an_interrupted_one_stops_it(monkeypatch):
-    events = []
-
-    class Progress(cross_validation.Progress):
-        def start(self):
-            events.append("start")
-
-        def stop(self):
-            events.append("stop")
-
-        def update(self, task, **fields):
-            if events:
-                raise KeyboardInterrupt
-
-    monkeypatch.setattr(cross_validation, "Progress", Progress)
-    monkeypatch.setattr(cross_validation, "_QUIET_SECONDS", 0)
-    bd.GLM(*table()[:2], progressbar=False)
-    with pytest.raises(KeyboardInterrupt):
-        bd.GLM(*table()[:2])
-    assert events == ["start", "stop"]
+def test_a_long_search_says_so_unless_it_is_told_not_to(monkeypatch, capsys):
+    monkeypatch.setattr(waiting, "_QUIET_SECONDS", 0.001)
+    for speaks in (False, True):
+        bd.GLM(*table("poisson")[:2], family="poisson", progressbar=speaks)
+        assert ("Choosing the setting" in capsys.readouterr().err) == speaks
 
 
 @pytest.fixture
@@ -235,13 +219,15 @@ def test_an_interrupted_fit_leaves_the_model_usable():
     X, y, _ = table("bernoulli", rows=5000)
     glm, untouched = (bd.GLM(X, y, family="bernoulli", rate=0.3) for _ in range(2))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("bayesdrop._regression.laplace.pareto_draws", lambda *sizes: 30)
+        patch.setattr("bayesdrop._regression.drawing.laplace_draws.pareto_draws", lambda *sizes: 30)
         expected = draws_of(fit(untouched))
-        patch.setattr("bayesdrop._regression.laplace.pareto_draws", lambda *sizes: 100_000)
+        patch.setattr(
+            "bayesdrop._regression.drawing.laplace_draws.pareto_draws", lambda *sizes: 100_000
+        )
         threading.Timer(0.2, _thread.interrupt_main).start()
         with pytest.raises(KeyboardInterrupt):
             fit(glm)
-        patch.setattr("bayesdrop._regression.laplace.pareto_draws", lambda *sizes: 30)
+        patch.setattr("bayesdrop._regression.drawing.laplace_draws.pareto_draws", lambda *sizes: 30)
         np.testing.assert_array_equal(draws_of(fit(glm)), expected)
 
 
@@ -253,7 +239,7 @@ def test_loo_is_within_a_nat_of_refits_on_pima():
     settings = {"family": "bernoulli", "rate": 0.5, "prior_scale": 2.5, "center": None}
     refits = 0.0
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("bayesdrop._regression.laplace.pareto_draws", lambda *sizes: 30)
+        patch.setattr("bayesdrop._regression.drawing.laplace_draws.pareto_draws", lambda *sizes: 30)
         for i in range(len(y)):
             rest = bd.GLM(np.delete(X, i, axis=0), np.delete(y, i), **settings)
             idata = rest.fit(2000, chains=1, method="laplace", random_seed=i)

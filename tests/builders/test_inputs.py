@@ -246,7 +246,11 @@ def test_degenerate_data_give_a_finite_fit(case, rate, family):
         "wide": (table(rows=6, columns=20)[0], np.arange(6) % 2),
         "constant y": (X, np.ones(40)),
     }[case]
-    assert np.isfinite(fitted(data, y, family, rate)).all()
+    if (case, family) == ("constant y", "bernoulli"):
+        with pytest.raises(ValueError, match="y does not vary"):
+            fitted(data, y, family, rate)
+    else:
+        assert np.isfinite(fitted(data, y, family, rate)).all()
 
 
 @pytest.mark.parametrize("rate", [0, 0.3])
@@ -259,7 +263,9 @@ def test_a_sparse_matrix_is_never_made_dense(family, monkeypatch):
     rng = np.random.default_rng(0)
     data = sparse.random_array((20_000, 1000), density=0.005, rng=rng, format="csr")
     y = rng.integers(2, size=20_000)
-    monkeypatch.setattr("bayesdrop._regression.laplace.pareto_draws", lambda *sizes: 30)
+    monkeypatch.setattr(
+        "bayesdrop._regression.drawing.laplace_draws.pareto_draws", lambda *sizes: 30
+    )
     fitted(sparse.csr_array(X), BINARY, family)  # Imports and kernels are not the data's memory.
     tracemalloc.start()
     glm = bd.GLM(data, y, family=family, rate=0.3)

@@ -15,8 +15,8 @@ from sklearn.utils import get_tags
 
 import bayesdrop as bd
 from bayesdrop._families.family import coords_of
-from bayesdrop._regression.design import Design
-from bayesdrop._regression.rows import Rows, dense
+from bayesdrop._regression.design.matrix import Design
+from bayesdrop._regression.design.row_blocks import Rows, dense
 from bayesdrop.exceptions import DropoutWarning
 from bayesdrop.sklearn import BayesianDropoutClassifier, BayesianDropoutRegressor
 from tests.builders.data import design_of, draws_of, frame, table

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 
 import bayesdrop as bd
 from bayesdrop.exceptions import ApproximationWarning, DropoutWarning
@@ -10,12 +11,6 @@ from bayesdrop.sklearn import BayesianDropoutClassifier, BayesianDropoutRegresso
 from tests.builders.data import draws_of, frame, table
 
 DATA, Y, _ = frame()
-
-
-def with_features(glm, **changes):
-    """As if a search had chosen them."""
-    glm._data = glm._data._replace(predictor=glm._data.predictor.changed(0, **changes))
-    return glm
 
 
 def test_a_column_that_is_never_dropped_has_no_penalty():
@@ -29,7 +24,7 @@ def test_a_column_that_is_never_dropped_has_no_penalty():
 @pytest.mark.parametrize("columns", [["colour", "year"], (0, 2), np.array([-2, 0]), {"year", 2}])
 def test_columns_are_given_by_name_or_position_and_cover_their_levels(columns):
     glm = bd.GLM(DATA, Y, rate=0.3, never_drop=columns)
-    assert list(glm._data.predictor.rates) == [0, 0.3, 0, 0, 0, 0.3]
+    assert list(glm._shrinkage.rates) == [0, 0.3, 0, 0, 0, 0.3]
 
 
 def test_masks_spare_the_columns_that_are_never_dropped():
@@ -72,6 +67,7 @@ def test_rates_are_the_grid_of_the_search():
         ({"never_drop": [True, False, False, False]}, "holds True"),
         ({"rates": []}, "must list the rates"),
         ({"rates": 0.3}, "must list the rates"),
+        ({"rates": [(0, 0.1), (0.2, 0.3)]}, "must list the rates"),
         ({"rates": [0, 1]}, r"`rates`.*\[0, 1\)"),
         ({"prior": "lasso"}, "prior must be one of 'auto'"),
     ],
@@ -88,18 +84,20 @@ def test_a_number_that_names_another_column_is_refused():
 
 @pytest.mark.parametrize(
     "change",
-    [{"never_drop": (0,)}, {"prior": "sparse"}, {"relative": np.arange(1.0, 7)}, {"noise": 0.4}],
+    [{"prior": "sparse"}, {"own_units": True}, {"width": 0.1}, {"prior_scale": 2}, {"rate": 0.2}],
     ids=lambda change: next(iter(change)),
 )
-def test_each_setting_of_the_features_is_saved_and_marked(change, tmp_path):
-    glm = with_features(bd.GLM(DATA, Y, rate=0.3), **change)
+def test_each_part_of_a_setting_is_saved_and_marked(change, tmp_path):
+    setting = bd.Setting(**{"rate": 0.3, "noise": 0.4} | change)
+    glm = bd.GLM(DATA, Y, setting=setting, never_drop=[0])
     glm.save(tmp_path / "model.nc", idata := glm.fit(5, random_seed=0))
     again, _ = bd.load(tmp_path / "model.nc")
-    for name, value in change.items():
-        np.testing.assert_equal(getattr(again._data.predictor.features, name), value)
-    assert again.fit(5, random_seed=0).posterior.equals(idata.posterior)
-    with pytest.raises(ValueError, match="another model"):
-        bd.GLM(DATA, Y, rate=0.3).predict(idata)
+    assert again.setting == setting
+    xr.testing.assert_allclose(again.fit(5, random_seed=0).posterior, idata.posterior)
+    xr.testing.assert_allclose(*(each.predict(idata, random_seed=0) for each in (glm, again)))
+    for other in (bd.GLM(DATA, Y, rate=0.3, never_drop=[0]), bd.GLM(DATA, Y, setting=setting)):
+        with pytest.raises(ValueError, match="another model"):
+            other.predict(idata)
 
 
 def test_auto_is_the_normal_prior_at_a_given_rate():
@@ -110,7 +108,7 @@ def test_auto_is_the_normal_prior_at_a_given_rate():
 
 @pytest.mark.slow
 def test_leave_one_out_warns_that_it_flatters_the_sparse_prior():
-    glm = with_features(bd.GLM(DATA, Y, rate=0.1), prior="sparse")
+    glm = bd.GLM(DATA, Y, rate=0.1, prior="sparse")
     idata = glm.fit(random_seed=0)
     for check in (glm.loo, glm.loo_pit):
         with pytest.warns(ApproximationWarning, match="flatters"):
@@ -134,7 +132,9 @@ def test_a_printed_model_shows_its_settings():
         "  group rate      0",
     ]
     assert "&lt;b&gt;" in glm._repr_html_()
-    assert "normal, in the columns' own units" in str(with_features(glm, relative=np.ones(6)))
+    assert "normal, in the columns' own units" in str(
+        bd.GLM(DATA, Y, setting=bd.Setting(own_units=True))
+    )
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,8 @@ def test_a_printed_model_shows_its_settings():
     ],
 )
 def test_a_printed_model_says_whether_dropout_clearly_helped(rates, rate, gap, verdict):
-    glm = with_features(bd.GLM(DATA, Y, rates=rates, prior="normal"), rate=rate)
+    glm = bd.GLM(DATA, Y, rates=rates, prior="normal")
+    glm._setting = bd.Setting(rate=rate)
     glm.rate_selection.table[["elpd_diff", "dse"]] = [[gap, 1.0], [0.0, 0.0]]
     assert verdict in str(glm)
     assert f"{rate:g}, chosen by cross-validation" in str(glm)

@@ -51,7 +51,9 @@ def test_rate_zero_is_penalised_logistic_regression(family):
 @pytest.mark.parametrize("columns", [3, 250])
 def test_the_regressor_agrees_with_glm(columns):
     X, y, _ = table(rows=60, columns=columns)
-    estimator = pickle.loads(pickle.dumps(BayesianDropoutRegressor().fit(X[:50], y[:50])))
+    estimator = pickle.loads(
+        pickle.dumps(BayesianDropoutRegressor(calibrate=False).fit(X[:50], y[:50]))
+    )
     glm = bd.GLM(X[:50], y[:50])
     predictions = glm.predict(glm.fit(4000, chains=1, random_seed=0), X[50:], random_seed=1)
     draws = draws_of(predictions, "y", "predictions")
@@ -61,16 +63,14 @@ def test_the_regressor_agrees_with_glm(columns):
     np.testing.assert_allclose(draws.std(axis=0), sd, rtol=0.05)
 
 
-def test_the_classifier_averages_over_laplace_unless_wide():
-    X, y, _ = table("bernoulli", rows=30)
-    glm = bd.GLM(X, y, family="bernoulli", rate=0.1)
+@pytest.mark.parametrize(("rate", "columns"), [(0.1, 3), (0, 300)])
+def test_the_classifier_averages_over_laplace_at_any_width(rate, columns):
+    X, y, _ = table("bernoulli", rows=30, columns=columns)
+    new, glm = 3 * X[:, ::-1], bd.GLM(X, y, family="bernoulli", rate=rate)
     idata = glm.fit(10_000, method="laplace", random_seed=0)
-    averaged = draws_of(glm.predict(idata, 3 * X), "mu", "predictions").mean(axis=0)
-    tall = BayesianDropoutClassifier(0.1).fit(X, y)
-    np.testing.assert_allclose(tall.predict_proba(3 * X)[:, 1], averaged, atol=0.025)
-    X = table(rows=30, columns=40)[0]
-    wide = BayesianDropoutClassifier(0.1).fit(X, y)
-    np.testing.assert_allclose(wide.decision_function(X), X @ wide.coef_[0] + wide.intercept_)
+    averaged = draws_of(glm.predict(idata, new), "mu", "predictions").mean(axis=0)
+    found = BayesianDropoutClassifier(rate).fit(X, y).predict_proba(new)
+    np.testing.assert_allclose(found[:, 1], averaged, atol=0.025)
 
 
 def test_sparse_multiclass_data_in_a_grid_search():

@@ -121,7 +121,7 @@ def test_another_programs_file_is_called_so(saved, engine):
 @pytest.mark.parametrize(
     ("attribute", "value", "message"),
     [
-        ("format_version", 3, "version 3, newer"),
+        ("format_version", 4, "version 4, newer"),
         ("kind", "os", "lacks"),
         ("settings", "{}", "damaged"),
     ],

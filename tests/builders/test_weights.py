@@ -10,8 +10,8 @@ from sklearn.model_selection import PredefinedSplit
 
 import bayesdrop as bd
 from bayesdrop._families.family import FAMILIES
-from bayesdrop._regression.mode import fit_mode
-from bayesdrop._regression.objective import LogPosterior
+from bayesdrop._regression.fitting.mode import fit_mode
+from bayesdrop._regression.fitting.objective import LogPosterior
 from tests.builders.data import design_of, draws_of, frame, table
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayesdrop.exceptions.ApproximationWarning")
@@ -57,7 +57,7 @@ def test_the_normal_familys_methods_give_the_same_draws(method, grouped, center)
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "normal"])
 def test_every_family_has_the_same_log_density(family):
-    weighted, repeated = (LogPosterior(g._problem, g._data.predictor) for g in pair(family))
+    weighted, repeated = (LogPosterior(g._problem, g._shrinkage) for g in pair(family))
     point = fit_mode(repeated).point * 0.9
     assert weighted(point).value == pytest.approx(repeated(point).value, abs=1e-6)
 
@@ -110,10 +110,13 @@ def test_leave_one_out_leaves_out_one_copy(family):
     assert pm.sample_prior_predictive(2, model=weighted.model).prior_predictive["y"].size
 
 
-def test_the_noise_of_predictions_is_that_of_the_repeated_rows():
-    models, new = pair(), frame()[0][:3]
+def test_in_a_table_of_counts_the_noise_of_predictions_is_that_of_the_repeated_rows():
+    X, y, _ = frame()
+    X, weights, new = X.iloc[np.arange(60) // 2], WEIGHTS + 1, X[:3]
+    rows = np.repeat(np.arange(60), weights)
+    models = bd.GLM(X, y, weights=weights, rate=0.3), bd.GLM(X.iloc[rows], y[rows], rate=0.3)
     idata = unmarked(models[1].fit(20, random_seed=0))
-    found, expected = (g.predict(idata, new, offset=0, random_seed=0).predictions for g in models)
+    found, expected = (g.predict(idata, new, random_seed=0).predictions for g in models)
     np.testing.assert_allclose(found["y"], expected["y"], rtol=1e-6)
 
 

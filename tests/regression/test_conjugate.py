@@ -9,11 +9,16 @@ from scipy import sparse
 from bayesdrop._families.family import FAMILIES
 from bayesdrop._families.normal import sigma_rate
 from bayesdrop._families.response import Response
-from bayesdrop._regression import conjugate, precision, rows, wide
-from bayesdrop._regression.blocks import Features, Predictor
-from bayesdrop._regression.conjugate import Conjugate
-from bayesdrop._regression.design import Design
-from bayesdrop._regression.problem import Problem
+from bayesdrop._regression.design import row_blocks as rows
+from bayesdrop._regression.design.matrix import Design
+from bayesdrop._regression.fitting import conjugate
+from bayesdrop._regression.fitting.conjugate import Conjugate
+from bayesdrop._regression.fitting.shrinkage import shrinkage_of
+from bayesdrop._regression.model.blocks import Features, Predictor
+from bayesdrop._regression.model.problem import Problem
+from bayesdrop._regression.model.setting import Setting
+from bayesdrop._regression.precision import tall as precision
+from bayesdrop._regression.precision import wide
 from bayesdrop.exceptions import ConvergenceWarning
 
 RATE, SCALE = 0.3, 0.7
@@ -35,9 +40,10 @@ def make_fit(X, y, entries, monkeypatch, form, weights=None):
     monkeypatch.setattr(Problem, "form", form)
     weights = np.ones(len(y)) if weights is None else weights
     design = Design.build(X, "median", entries, weights)
-    problem = Problem(FAMILIES["normal"], Response(y, weights, 0 * y), design)
-    features = Features(design=design, labels=entries, rate=RATE, scale=SCALE, standardised=False)
-    return problem, Conjugate(problem, Predictor([features]))
+    predictor = Predictor([Features(design=design, labels=entries)])
+    response = Response(y, weights, 0 * y)
+    problem = Problem(FAMILIES["normal"], response, predictor, design, 10, np.minimum(weights, 1))
+    return problem, Conjugate(problem, shrinkage_of(problem, Setting(rate=RATE, prior_scale=SCALE)))
 
 
 def formula(X, y, entries, center):
@@ -58,7 +64,7 @@ def test_posterior_equals_the_formula(form, hold, d, monkeypatch):
     full = A.T @ A + D
     mean = np.linalg.solve(full, A.T @ target)
     np.testing.assert_allclose(fit.mean - np.eye(d + 1)[0] * y.mean(), mean, atol=1e-5)
-    rate = sigma_rate(y.std()) + (target @ target - mean @ full @ mean) / 2
+    rate = sigma_rate(problem.response) + (target @ target - mean @ full @ mean) / 2
     np.testing.assert_allclose([fit.shape, fit.rate], [15.5, rate], rtol=1e-7)
 
     count = 5000
@@ -81,9 +87,7 @@ def test_leave_one_out_equals_refits_at_the_same_penalty(form, hold, monkeypatch
         errors.append((target[i] - a @ covariance @ A[rest].T @ target[rest]) ** 2)
         variances.append(1 + a @ covariance @ a)
     errors = np.array(errors)
-    expected = -(np.log(2 * np.pi * errors.mean()) + errors / errors.mean()) / 2
-    np.testing.assert_allclose(fit.pointwise_scores(), expected, rtol=1e-6)
-    assert fit.score() == pytest.approx(expected.sum())
+    np.testing.assert_allclose(fit.loo_errors() ** 2, errors, rtol=1e-6)
     assert fit.calibrated_variance() == pytest.approx(np.mean(errors / variances))
 
 
@@ -108,7 +112,7 @@ def test_a_weight_counts_rows(form, monkeypatch):
     _, weighted = make_fit(X, y, entries, monkeypatch, form, counts.astype(float))
     _, repeated = make_fit(X.repeat(counts, 0), y.repeat(counts), entries, monkeypatch, form)
     np.testing.assert_allclose(weighted.mean, repeated.mean, atol=1e-7)
-    assert weighted.score() == pytest.approx(repeated.score())
+    np.testing.assert_allclose(weighted.loo_errors().repeat(counts), repeated.loo_errors(), 1e-6)
 
 
 def test_pooled_leverage_agrees_with_each_rows_own(monkeypatch):
@@ -116,7 +120,8 @@ def test_pooled_leverage_agrees_with_each_rows_own(monkeypatch):
     _, pooled = make_fit(X, y, entries, monkeypatch, precision.Tall)
     monkeypatch.setattr(conjugate, "_MANY_ROWS", 10**6)
     _, own = make_fit(X, y, entries, monkeypatch, precision.Tall)
-    assert 0 < abs(pooled.score() - own.score()) < 0.5
+    nats = len(y) * np.log(pooled.typical_error() / np.sqrt(np.mean(own.loo_errors() ** 2)))
+    assert 0 < abs(nats) < 0.5
 
 
 def test_unconverged_conjugate_gradients_warn(monkeypatch):

@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 from scipy import optimize, special, stats
 
 import bayesdrop as bd
-from bayesdrop._regression import elimination, laplace, scale_table
-from bayesdrop._regression.grouped import Grouped
-from bayesdrop._regression.point_fit import fit_point
-from bayesdrop._regression.precision import Curvature
+from bayesdrop._regression.drawing import laplace_draws as laplace
+from bayesdrop._regression.drawing import scale_table
+from bayesdrop._regression.fitting.point_fit import fit_point
+from bayesdrop._regression.precision import elimination
+from bayesdrop._regression.precision.grouped import Grouped
+from bayesdrop._regression.precision.tall import Curvature
 from tests.builders.data import response
 
 
@@ -24,14 +26,14 @@ def crossed(seed=0, rows=40, sizes=(4, 7), **options):
     return bd.GLM(X, y, groups=groups, **{"rate": 0.3, "group_rate": {"f0": 0.2}} | options)
 
 
-def written_out(glm, predictor, weights):
+def written_out(glm, shrinkage, weights):
     """A and the precision Λ, densely."""
     design = glm._problem.design
     Z = design.matrix().toarray()
     A = np.c_[np.ones(len(Z)), Z - Z.mean(axis=0)]
-    full = A.T * weights @ A + np.diag(glm._problem.prior_sd(predictor) ** -2.0)
+    full = A.T * weights @ A + np.diag(shrinkage.prior_sd**-2.0)
     same_mask = design.entries[:, None] == design.entries
-    full[1:, 1:] += predictor.odds * (Z.T * weights @ Z) * same_mask
+    full[1:, 1:] += shrinkage.odds * (Z.T * weights @ Z) * same_mask
     return A, full
 
 
@@ -39,15 +41,13 @@ def written_out(glm, predictor, weights):
 @given(st.integers(0, 10**6), st.lists(st.integers(1, 12), min_size=1, max_size=3), st.booleans())
 def test_the_grouped_form_equals_the_dense_matrix(seed, sizes, by_pairs):
     glm, rng = crossed(seed, sizes=sizes), np.random.default_rng(seed)
-    predictor = glm._data.predictor.with_scales(np.exp(rng.normal(size=len(sizes))))
+    shrinkage = glm._problem.with_scales(glm._shrinkage, np.exp(rng.normal(size=len(sizes))))
     # Weights so small that the intercept's prior matters, and some of them 0.
     weights, design = 1e-3 * rng.integers(0, 3, 40), glm._problem.design
-    A, full = written_out(glm, predictor, weights)
+    A, full = written_out(glm, shrinkage, weights)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(elimination, "_MOST_PAIRS", 10**6 * by_pairs)
-        found = Grouped(
-            Curvature(design, weights), predictor.odds, glm._problem.prior_sd(predictor)
-        )
+        found = Grouped(Curvature(design, weights), shrinkage.odds, shrinkage.prior_sd)
     covariance = np.linalg.inv(full)
     np.testing.assert_allclose(found.solve(np.eye(len(full))), covariance, 1e-6, 1e-8)
     np.testing.assert_allclose(found.coefficient_variances(), np.diag(covariance), 1e-6)
@@ -60,14 +60,14 @@ def test_the_grouped_form_equals_the_dense_matrix(seed, sizes, by_pairs):
 
 def log_marginal(glm, scales, sigma):
     """Of the logs of the sds and of σ, with θ integrated out densely."""
-    problem, y = glm._problem, glm._problem.response.y
-    predictor = glm._data.predictor.with_scales(scales)
-    A, full = written_out(glm, predictor, np.ones(len(y)))
+    y = glm._problem.response.y
+    shrinkage = glm._problem.with_scales(glm._shrinkage, scales)
+    A, full = written_out(glm, shrinkage, np.ones(len(y)))
     target = y - y.mean()
     squares = target @ target - target @ A @ np.linalg.solve(full, A.T @ target)
-    result = -np.linalg.slogdet(full)[1] / 2 - np.log(problem.prior_sd(predictor)).sum()
+    result = -np.linalg.slogdet(full)[1] / 2 - np.log(shrinkage.prior_sd).sum()
     result = result - len(y) * np.log(sigma) - squares / (2 * sigma**2)
-    result += stats.invgamma.logpdf(sigma**2, 0.5, scale=0.5e-6 * y.var()) + 2 * np.log(sigma)
+    result += stats.invgamma.logpdf(sigma**2, 0.5, scale=0.5e-18 * y.var()) + 2 * np.log(sigma)
     for sd in np.multiply.outer(scales, sigma):
         result += np.log(sd) - (sd / (2.5 * y.std())) ** 2 / 2
     return result, np.linalg.solve(full, A.T @ target)
@@ -76,7 +76,7 @@ def log_marginal(glm, scales, sigma):
 def test_estimated_sds_are_the_mode_of_their_marginal_density():
     glm = crossed(rows=200, sizes=(10, 25))
     best = optimize.minimize(lambda x: -log_marginal(glm, np.exp(x[:2]), np.exp(x[2]))[0], [0] * 3)
-    found = fit_point(glm._problem, glm._data.predictor)
+    found = fit_point(glm._problem, glm._shrinkage)
     assert found.converged
     np.testing.assert_allclose(found.scales, np.exp(best.x[:2]), rtol=0.02)
 

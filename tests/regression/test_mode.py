@@ -10,8 +10,11 @@ import bayesdrop as bd
 from bayesdrop._families.family import FAMILIES
 from bayesdrop._families.softmax import expected_log_softmax
 from bayesdrop._kernel.terms import Terms
-from bayesdrop._regression import laplace, mode, row_sample, rows
-from bayesdrop._regression.objective import LogPosterior
+from bayesdrop._regression.design import row_blocks as rows
+from bayesdrop._regression.drawing import laplace_draws as laplace
+from bayesdrop._regression.drawing import row_sample
+from bayesdrop._regression.fitting import mode
+from bayesdrop._regression.fitting.objective import LogPosterior
 from bayesdrop.exceptions import ConvergenceWarning
 from tests.builders.data import frame, table
 
@@ -20,7 +23,7 @@ NOT_NORMAL = [name for name, family in FAMILIES.items() if not family.conjugate]
 
 def density_of(X, y, family, rate=0.3, **arguments):
     glm = bd.GLM(X, y, family=family, rate=rate, **arguments)
-    return LogPosterior(glm._problem, glm._data.predictor)
+    return LogPosterior(glm._problem, glm._shrinkage)
 
 
 def differences(function, point, step=1e-5):
@@ -101,7 +104,7 @@ def test_stopping_short_warns(monkeypatch):
     X, y, _ = table("poisson")
     with pytest.warns(ConvergenceWarning, match="stopped short"):
         mode.fit_mode(density_of(X, y, "poisson"))
-    with pytest.warns(ConvergenceWarning, match="chose the rate"):
+    with pytest.warns(ConvergenceWarning, match="search's fits"):
         bd.GLM(X, y, family="poisson", prior="normal")
 
 

@@ -12,7 +12,7 @@ from scipy import special, stats
 from sklearn.model_selection import GroupKFold, KFold, TimeSeriesSplit
 
 import bayesdrop as bd
-from bayesdrop._numerics.folds import Fold
+from bayesdrop._tuning.folds import Fold
 from bayesdrop._workflow.held_out import prepare_fits
 from bayesdrop._workflow.template import common_template
 from bayesdrop.exceptions import ApproximationWarning, UnsupportedModelError

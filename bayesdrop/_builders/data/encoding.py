@@ -13,7 +13,7 @@ from scipy import sparse
 
 from bayesdrop._builders.data.table import Table, canonical_csr
 from bayesdrop._builders.data.values import Label, factorise, is_missing, positions
-from bayesdrop._regression.rows import Matrix
+from bayesdrop._regression.design.row_blocks import Matrix
 
 _MOST_DENSE_LEVELS = 100  # With more indicator columns than this, the matrix is sparse.
 

@@ -21,7 +21,7 @@ from bayesdrop._builders.data.encoding import Encoding
 from bayesdrop._builders.data.survey import Survey
 from bayesdrop._builders.data.table import Table
 from bayesdrop._builders.data.weights import kept_rows
-from bayesdrop._regression.rows import Matrix, Rows, stack
+from bayesdrop._regression.design.row_blocks import Matrix, Rows, stack
 
 _MOST_SAMPLED_ROWS = 100_000
 _MOST_SAMPLED_VALUES = 10_000_000

@@ -12,18 +12,15 @@ from bayesdrop._builders.data.encoding import Encoding
 from bayesdrop._builders.data.factors import check_names, place_groups, split_factors, title
 from bayesdrop._builders.data.response import read_offset, read_response, read_trials
 from bayesdrop._builders.data.scales import check_units
-from bayesdrop._builders.data.settings import PRIORS, read_prior_scale
 from bayesdrop._builders.data.survey import Survey
 from bayesdrop._builders.data.table import Table
 from bayesdrop._builders.data.values import as_vector, factorise, warn_of_case
 from bayesdrop._builders.data.weights import kept_rows, kept_values
 from bayesdrop._families.family import Family
 from bayesdrop._families.response import Response
-from bayesdrop._numerics.arguments import check_choice
-from bayesdrop._regression.blocks import Block, Factor, Features, Predictor
-from bayesdrop._regression.design import Design
-from bayesdrop._regression.problem import DEFAULT_SCALE
-from bayesdrop._regression.rows import Rows
+from bayesdrop._regression.design.matrix import Design
+from bayesdrop._regression.design.row_blocks import Rows
+from bayesdrop._regression.model.blocks import Block, Factor, Features, Predictor
 
 
 class Data(NamedTuple):
@@ -46,9 +43,7 @@ def read_training(
     y: Any,
     family: Family,
     center: Any = "median",
-    prior_scale: Any = None,
     *,
-    prior: str = "normal",
     never_drop: Any = None,
     missing: str = "raise",
     **by_row: Any,
@@ -68,10 +63,7 @@ def read_training(
     features = Features(
         design=Design.build(matrix, center, encoding.entries, response.weights, lazy, sampled),
         labels=encoding.names,
-        scale=read_prior_scale(prior_scale) or (10.0 if family.conjugate else DEFAULT_SCALE),
-        standardised=prior_scale is None,
         never_drop=encoding.features_of(never_drop, "never_drop"),
-        prior=check_choice("prior", prior, PRIORS),
     )
     check_units(features.design, features.labels)
     blocks: list[Block] = [features]
@@ -108,7 +100,7 @@ def read_inputs(data: Data, X: Any, **given: Any) -> tuple[Predictor, NDArray | 
     else:
         _, matrix, given, index, _ = _open(X, given, encoding)
         design = design.at(matrix if is_dask(X) else Rows.split(matrix))
-    rows, blocks = design.shape[0], list(predictor.changed(0, design=design))
+    rows, blocks = design.shape[0], [replace(predictor.features, design=design), *predictor[1:]]
     for place, block in enumerate(blocks):
         if isinstance(block, Factor):
             if factors:

@@ -7,8 +7,8 @@ import numpy as np
 
 from bayesdrop._families.family import Family
 from bayesdrop._families.response import Response
-from bayesdrop._regression.columns import LARGEST_VALUE
-from bayesdrop._regression.design import Design
+from bayesdrop._regression.design.columns import LARGEST_VALUE
+from bayesdrop._regression.design.matrix import Design
 
 
 def check_response(family: Family, response: Response) -> None:

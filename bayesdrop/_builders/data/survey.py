@@ -22,7 +22,7 @@ from bayesdrop._builders.data.values import (
     warn_of_case,
 )
 from bayesdrop._numerics.arguments import check_choice
-from bayesdrop._regression.rows import Matrix
+from bayesdrop._regression.design.row_blocks import Matrix
 from bayesdrop.exceptions import _warn
 
 MOST_LEVELS = 2000

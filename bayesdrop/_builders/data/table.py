@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from bayesdrop._builders.data.containers import as_array, is_categorical
-from bayesdrop._regression.rows import Matrix
+from bayesdrop._regression.design.row_blocks import Matrix
 
 
 class Table:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from bayesdrop._builders.data.containers import as_array
 from bayesdrop._builders.data.values import as_numbers, as_vector, for_each_row, rows_of
-from bayesdrop._numerics.folds import Fold
+from bayesdrop._tuning.folds import Fold
 
 
 def read_weights(weights: Any, rows: int, name: str = "weights") -> NDArray:

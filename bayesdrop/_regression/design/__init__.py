@@ -1,0 +1,1 @@
+"""The design matrix: its blocks of rows, its gaps, and where its columns sit."""

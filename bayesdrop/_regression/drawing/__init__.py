@@ -1,0 +1,1 @@
+"""Draws from the posterior, by the methods that compile no graph."""

@@ -1,0 +1,1 @@
+"""The posterior's density and mode, in closed form or by optimisation."""

@@ -1,0 +1,1 @@
+"""What is to be fitted: the blocks of a predictor, the problem, and a setting."""

@@ -1,0 +1,1 @@
+"""Which setting predicts best? Folds, scorers, the search, its rule and its result."""

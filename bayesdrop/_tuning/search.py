@@ -1,0 +1,125 @@
+"""The one search: which settings to score, for any scorer. It keeps no state.
+
+A *path* holds every rate of one block's grid, each at its best width of the prior.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from bayesdrop._regression.model.setting import Setting
+from bayesdrop._tuning.folds import standard_error
+from bayesdrop._tuning.rule import DEPARTURE, Scored, winner
+
+RATES = (0.0, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.8, 0.9)
+_HOPELESS = 4.0  # standard errors; a setting that trails by more is not tuned further
+
+# Scores a setting, and may start from the fits of one nearby.
+type Scorer = Callable[[Setting, Scored | None], Scored]
+# The rates to try, for each factor by its name, and under None for the features.
+type Grids = Mapping[str | None, Sequence[float]]
+type Paths = dict[str | None, list[Scored]]
+
+
+def search(
+    score: Scorer,
+    start: Setting,
+    grids: Grids,
+    tunes_width: bool = False,
+    rivals: Sequence[Callable[[Setting], Setting]] = (),
+) -> tuple[Scored, Paths]:
+    """The winner, and the paths that lead to it.
+
+    Each of `rivals` turns the tuned start into another kind of prior, which gets paths of its own
+    if it wins at the lowest rates.
+    """
+    for block, rates in grids.items():
+        start = start.with_rate(block, rates[0])
+    tune = partial(_tune, score) if tunes_width else lambda scored: scored
+    first = tune(score(start, None))
+    trials = (score(rival(first.setting), first) for rival in rivals)
+    others = (tune(trial) for trial in trials if not _is_hopeless(trial, first))
+    starts = [first, *(other for other in others if other.value > first.value)]
+    walks = dict(_walk(score, each, grids, tunes_width) for each in starts)
+    return (best := winner(walks)), walks[best]
+
+
+def search_all(
+    score_all: Callable[[list[Setting]], list[Scored]], grids: Grids
+) -> tuple[Scored, Paths]:
+    """As `search`, for a scorer that fits every combination of rates at once, under one prior."""
+    settings = [Setting()]
+    for block, rates in grids.items():
+        settings = [setting.with_rate(block, rate) for setting in settings for rate in rates]
+    tried = score_all(settings)
+    return winner(tried), {
+        block: [winner(s for s in tried if s.setting.rate_of(block) == rate) for rate in rates]
+        for block, rates in grids.items()
+    }
+
+
+def _walk(score: Scorer, best: Scored, grids: Grids, tunes_width: bool) -> tuple[Scored, Paths]:
+    """Blocks are searched in turn, and each once more if another's choice has changed since."""
+    paths, stale = {}, set(grids)
+    for block in (block for block in [*grids] * 2 if block in stale):
+        paths[block] = _path(score, best, block, grids[block], tunes_width and block is None)
+        last, best = best, winner(paths[block])
+        stale = (stale if best.setting == last.setting else set(grids)) - {block}
+    return best, paths
+
+
+def _path(
+    score: Scorer, start: Scored, block: str | None, rates: Sequence[float], tunes_width: bool
+) -> list[Scored]:
+    path: list[Scored] = []
+    for rate in rates:
+        near = path[-1] if path else start
+        is_known = start.setting.rate_of(block) == rate
+        scored = start if is_known else score(near.setting.with_rate(block, rate), near)
+        # More dropout wants a wider prior, so one that was narrowed is eased towards the default.
+        is_narrowed = tunes_width and not is_known and scored.setting.width < 1
+        if is_narrowed and not _is_hopeless(near, winner([near, *path])):
+            wider = replace(scored.setting, width=min(2 * scored.setting.width, 1.0))
+            scored = winner([scored, score(wider, scored)])
+        path.append(scored)
+    if tunes_width and (best := winner(path)) is not start:
+        path[path.index(best)] = _climb(score, best, ["width"], [1, -1])
+    return path
+
+
+def _is_hopeless(scored: Scored, best: Scored) -> bool:
+    gap = best.total + best.credit - scored.total - scored.credit
+    return gap > DEPARTURE and bool(
+        gap > _HOPELESS * standard_error(best.by_unit() - scored.by_unit(), best.counts)
+    )
+
+
+def _tune(score: Scorer, start: Scored) -> Scored:
+    if start.setting.prior == "sparse":
+        start = _climb(score, start, ["width", "sparse_width"], [1, -1])
+        return _climb(score, start, ["width"], [1, -1])
+    return _climb(score, start, ["width"], [2, -2])
+
+
+def _climb(score: Scorer, start: Scored, names: list[str], steps: list[float]) -> Scored:
+    """Scale these widths by steps of so many doublings while that pays, and then by a parabola."""
+    tried = {0.0: start}
+
+    def value(doublings: float) -> float:
+        if doublings not in tried:
+            widths = {name: getattr(start.setting, name) * 2.0**doublings for name in names}
+            near = tried[min(tried, key=lambda other: abs(other - doublings))]
+            tried[doublings] = score(replace(start.setting, **widths), near)
+        return tried[doublings].value
+
+    top = 0.0
+    for step in steps:
+        while value(top + step) > value(top):
+            top += step
+    if len(steps) > 1 and (step := steps[0]) >= 1:
+        below, here, above = (value(top + side) for side in (-step, 0.0, step))
+        if 0 < (bend := 2 * here - below - above) < np.inf:
+            value(top + round(step * (above - below) / bend) / 2)
+    return winner(tried.values())
