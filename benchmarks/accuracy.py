@@ -14,7 +14,6 @@ from functools import partial
 import joblib
 import numpy as np
 from scipy import sparse
-from sklearn.base import clone
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_extraction.text import CountVectorizer
@@ -89,21 +88,18 @@ def table_losses(splits, classes):
         theirs = {penalty: peer[0] if classes else peer for penalty, peer in theirs.items()}
         theirs["picked"] = peers.picked(theirs.values())
         losses.add(**{name: loss(y_test, peer.predictions) for name, peer in theirs.items()})
-        ours = {
-            "ours": estimator(),
-            "zero": estimator(rates=[0]),
-            "gain": estimator(calibrate=True),
-        }
+        ours = {"ours": estimator(), "zero": estimator(rates=[0])}
         for name, model in ours.items():
             predict = model.fit(X, y).predict_proba if classes else model.fit(X, y).predict
             losses.add(**{name: loss(y_test, predict(X_test))})
         losses.add(drops=ours["ours"].rate_ > 0, sparse=ours["ours"].prior_ == "sparse")
+        losses.add(gains=ours["ours"].gain_ != 1)
     return losses
 
 
 def tables(sources, classes):
-    row("table", *peers.L1_RATIOS, "ours", "÷ picked", "÷ rate 0", "with a gain", "drops", "sparse")
-    found, pairs = [], [("ours", "picked"), ("ours", "zero"), ("gain", "picked")]
+    row("table", *peers.L1_RATIOS, "ours", "÷ picked", "÷ rate 0", "drops", "sparse", "gains")
+    found, pairs = [], [("ours", "picked"), ("ours", "zero")]
     for name, source in sources.items():
         try:
             found.append(each := table_losses(table_splits(*data.table(source), classes), classes))
@@ -112,8 +108,8 @@ def tables(sources, classes):
             continue
         means = map(each.mean, [*peers.L1_RATIOS, "ours"])
         ratios = [each.ratio(*pairs[0]), *averages([each], pairs[1:])]
-        row(name, *means, *ratios, sum(each["drops"]), sum(each["sparse"]))
-    row("**average**", "", "", "", "", *averages(found, pairs), "", "")
+        row(name, *means, *ratios, *(sum(each[k]) for k in ("drops", "sparse", "gains")))
+    row("**average**", "", "", "", "", *averages(found, pairs), "", "", "")
 
 
 def junk():
@@ -152,11 +148,10 @@ def text_models(kind, counts, test_counts, y):
     for penalty in peers.L1_RATIOS:
         fitted = cached(peers.logistic)(X, y, X_test, penalty, refolded)
         models[penalty], models[f"{penalty}, gain"] = fitted
-    variants = {"ours": {}, "gain": {"calibrate": True}, "zero": {"calibrate": True, "rates": [0]}}
-    for name, settings in variants.items():
+    for name, settings in {"ours": {}, "zero": {"rates": [0]}}.items():
         model = BayesianDropoutClassifier(**settings).fit(X, y)
-        again = clone(model).set_params(rates=[model.rate_], prior=model.prior_)
-        loss = peers.refolded_loss(partial(probabilities, again), refolded if settings else ())
+        again = BayesianDropoutClassifier(setting=model.setting_)
+        loss = peers.refolded_loss(partial(probabilities, again), refolded)
         loss = loss or -model.rate_selection_.table["elpd"][model.rate_] / len(y)
         models[name] = peers.Peer(model.predict_proba(X_test), loss)
     return models
@@ -167,7 +162,7 @@ def probabilities(model, X, X_test, y):
 
 
 def text():
-    row("set", "features", *peers.L1_RATIOS, "ours", "÷ best peer", "with a gain", "at rate 0")
+    row("set", "features", *peers.L1_RATIOS, "ours", "÷ best peer", "at rate 0")
     choosing = {}
     for name in (*data.DOMAINS, "AthR"):
         by_kind, choosing[name] = defaultdict(Losses), Losses()
@@ -181,15 +176,13 @@ def text():
             for side, fitted in options.items():
                 choosing[name].add(**{side: log_loss(y_test, peers.picked(fitted).predictions)})
         for label, each in by_kind.items():
-            means = [f"{each.mean(k):.3f}" for k in (*peers.L1_RATIOS, "ours", "gain", "zero")]
+            means = [f"{each.mean(k):.3f}" for k in (*peers.L1_RATIOS, "ours", "zero")]
             ratio = each.ratio("ours", min(peers.L1_RATIOS, key=each.mean))
             row(name, label, *means[:4], ratio, *means[4:])
-    row(
-        "set", "peer", "peer with a gain", "ours with a gain", "÷ peer", "÷ with a gain", "÷ rate 0"
-    )
-    pairs = [("gain", "peer"), ("gain", "peer, gain"), ("gain", "zero")]
+    row("set", "peer", "peer with a gain", "ours", "÷ peer", "÷ with a gain", "÷ rate 0")
+    pairs = [("ours", "peer"), ("ours", "peer, gain"), ("ours", "zero")]
     for name, each in choosing.items():
-        means = [f"{each.mean(side):.3f}" for side in ("peer", "peer, gain", "gain")]
+        means = [f"{each.mean(side):.3f}" for side in ("peer", "peer, gain", "ours")]
         row(name, *means, *(each.ratio(*pair) for pair in pairs))
     row("**average**", "", "", "", *averages(choosing.values(), pairs))
 

@@ -18,7 +18,7 @@ from bayesdrop._regression.model.setting import Setting
 # Costs in nats.
 _DROPPING = 1.5  # for each rate above 0
 DEPARTURE = 2.0  # for each of: another kind of prior, a gain, and predicting from the mode
-_NARROWING = 0.1  # for each halving of the prior's sd
+_NARROWING = 0.2  # for each halving of the prior's sd
 
 
 def log_hyperprior(setting: Setting) -> float:
@@ -62,8 +62,6 @@ def with_gain(setting: Setting, total: Callable[[float], float], calibrate: Any)
     plain = replace(setting, gain=1.0)
     if not calibrate:
         return plain
-    found = optimize.minimize_scalar(
-        lambda x: x**2 / 2 - total(2**x), bounds=(-7, 7), options={"xatol": 1e-3}
-    )
+    found = optimize.minimize_scalar(lambda x: x**2 / 2 - total(2**x), bounds=(-7, 7))
     pays = calibrate != "auto" or -found.fun - DEPARTURE > total(1.0)
     return replace(setting, gain=2**found.x) if pays else plain

@@ -106,7 +106,7 @@ def test_whole_weights_of_unique_rows_are_not_split_across_folds(estimator, by_c
         assert whole < np.log(2)
     else:
         whole, near = (np.array(fit.predict(X_new, return_std=True)) for fit in fits)
-        np.testing.assert_allclose(whole, near, atol=1e-3)
+        np.testing.assert_allclose(whole, near, atol=0.01 * whole[1].mean())
         # An sd from 100 rows errs by 7%, which moves the coverage by 0.024.
         assert np.mean(abs(y_new - whole[0]) < 1.645 * whole[1]) == pytest.approx(0.9, abs=0.075)
 

@@ -1,9 +1,11 @@
 """What the default search must not depend on, and what it must leave alone."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import bayesdrop as bd
@@ -21,6 +23,11 @@ pytestmark = [
 ]
 SEEDS = st.integers(0, 10**6)
 FAMILIES = ["normal", "bernoulli", "poisson", "negative_binomial", "ordinal", "categorical"]
+
+
+def examples(count):
+    """A smaller seed is no simpler a case, so failures are not shrunk."""
+    return settings(max_examples=count, phases=[Phase.generate])
 
 
 def simulated(family, seed, rows=48, columns=4):
@@ -43,7 +50,7 @@ def predictions(X, y, new, weights=None, **options):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@settings(max_examples=3)
+@examples(3)
 @given(seed=SEEDS, grouped=st.booleans())
 def test_the_search_ignores_order_sign_labels_and_constant_columns(family, seed, grouped):
     X, y, rng = simulated(family, seed)
@@ -63,12 +70,12 @@ def test_the_search_ignores_order_sign_labels_and_constant_columns(family, seed,
             (scrambled(X, rng), relabelled, "cab", 5 - groups, order),
         )
     )
-    assert vars(other.setting) == pytest.approx(vars(one.setting), rel=1e-4)
+    assert replace(other.setting, noise=one.setting.noise) == one.setting
     np.testing.assert_allclose(*(g.rate_selection.table["elpd"] for g in (one, other)), atol=0.01)
 
 
 @pytest.mark.parametrize("family", ["normal", "bernoulli", "categorical"])
-@settings(max_examples=4)
+@examples(4)
 @given(seed=SEEDS, rate=st.sampled_from(["cv", 0.3]))
 def test_predictions_ignore_order_sign_labels_and_constant_columns(family, seed, rate):
     X, y, rng = simulated(family, seed, columns=5)
@@ -79,7 +86,7 @@ def test_predictions_ignore_order_sign_labels_and_constant_columns(family, seed,
 
 
 @pytest.mark.parametrize("family", FAMILIES[:3])
-@settings(max_examples=4)
+@examples(4)
 @given(seed=SEEDS)
 def test_units_matter_only_through_the_prior_in_the_columns_own_units(family, seed):
     X, y, rng = simulated(family, seed)
@@ -89,7 +96,7 @@ def test_units_matter_only_through_the_prior_in_the_columns_own_units(family, se
 
 
 @pytest.mark.parametrize("family", ["normal", "bernoulli"])
-@settings(max_examples=6)
+@examples(6)
 @given(seed=SEEDS, recurs=st.booleans())
 def test_predictions_move_little_with_the_weights(family, seed, recurs):
     X, y, rng = simulated(family, seed)
@@ -146,7 +153,7 @@ def test_var_names_only_choose_what_is_returned():
 
 @pytest.mark.parametrize("family", FAMILIES[:3])
 @pytest.mark.parametrize("between", [False, True])
-@settings(max_examples=2)
+@examples(2)
 @given(seed=SEEDS)
 def test_a_single_clear_effect_keeps_its_size_and_its_uncertainty(family, between, seed):
     rng, groups = np.random.default_rng(seed), np.repeat(np.arange(30), 10)

@@ -90,6 +90,8 @@ class _Form:
         found = self.expected(point, gradient, (Z, terms), *rows[:-1], weights)
         slope: Any = self._gradient(point, found, Z, weights) if gradient else None
         curvature = weights[:, None] * found.curvature.reshape(1, len(weights), -1)
+        # Fits take classes as independent. So scaled, their differences get the right variance.
+        curvature *= self.outputs / max(self.outputs - 1, 1)
         return Evaluation(weights @ found.rows, slope, curvature, found.capped)
 
     def _stacked(
