@@ -106,6 +106,7 @@ def test_laplace_and_folds_run_on_a_cluster(client):
     pd.testing.assert_frame_equal(spread.rate_selection.table, local.rate_selection.table)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("merged", [False, True])
 def test_rows_stay_paired_after_a_shuffle_between_workers(client, merged):
     X, y, _ = table()
