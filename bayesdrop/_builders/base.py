@@ -37,11 +37,6 @@ class Builder(ABC):
     _family: Family
     _data: Data
 
-    @property
-    @abstractmethod
-    def rate(self) -> float:
-        """The dropout rate in force."""
-
     @cached_property
     def _mark(self) -> str:
         """By which it knows its own draws."""

@@ -9,40 +9,28 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
-from bayesdrop._builders.base import Builder, by_chain
+from bayesdrop._builders.base import Builder
 from bayesdrop._builders.data.reading import read_training
+from bayesdrop._builders.direct import DIRECT, fit_directly, pick_direct, with_variables
 from bayesdrop._builders.limits import check_classes, check_draws, check_rows
 from bayesdrop._builders.mark import ATTRIBUTE
 from bayesdrop._builders.request import read_cv, read_request
 from bayesdrop._builders.summary import as_html, as_text, describe
-from bayesdrop._families.family import FAMILIES, coords_of
+from bayesdrop._families.family import FAMILIES
 from bayesdrop._graph.choices import EXPECTATIONS
-from bayesdrop._inference import results
 from bayesdrop._inference.methods import METHODS
-from bayesdrop._inference.results import Seed
-from bayesdrop._numerics.arguments import check_choice
+from bayesdrop._inference.results import Seed, as_generator, chain_count
+from bayesdrop._numerics.arguments import check_choice, check_count
 from bayesdrop._numerics.waiting import announcing
-from bayesdrop._regression.design.row_blocks import LARGEST_FACTOR
-from bayesdrop._regression.drawing.collapsed import draw_collapsed
-from bayesdrop._regression.drawing.laplace_draws import laplace_draws
 from bayesdrop._regression.fitting.conjugate import Conjugate
 from bayesdrop._regression.fitting.objective import Likelihood
 from bayesdrop._regression.fitting.shrinkage import pose, shrinkage_of
 from bayesdrop._regression.model.blocks import Predictor, Variables
-from bayesdrop._regression.model.problem import Problem
+from bayesdrop._regression.model.problem import Problem, Shrinkage
 from bayesdrop._regression.model.setting import Setting
-from bayesdrop._regression.precision.grouped import Grouped
 from bayesdrop._tuning.choose import choose
 from bayesdrop._tuning.rate_selection import RateSelection
-from bayesdrop.exceptions import (
-    ApproximationWarning,
-    ConvergenceWarning,
-    UnsupportedModelError,
-    _warn,
-)
-
-# Its own fits first, then the rest of `bd.sample`'s.
-_METHODS = tuple(dict.fromkeys(("auto", "conjugate", "collapsed", "laplace", *METHODS)))
+from bayesdrop.exceptions import ApproximationWarning, _warn
 
 
 class GLM(Builder):
@@ -244,14 +232,15 @@ class GLM(Builder):
         UnsupportedModelError
             If the method or the expectation does not apply to this model.
         """
-        check_choice("method", method, _METHODS)
+        check_choice("method", method, dict.fromkeys(("auto", *DIRECT, *METHODS)))
         check_choice("expectation", expectation, EXPECTATIONS)
-        count = results.check_count("draws", draws) * results.chain_count(chains)
-        check_draws(count, self._shapes)
-        closed = expectation in ("auto", "exact", "gaussian")
-        if direct := _direct_method(self._problem, method, closed, kwargs):
-            idata = self._fit_directly(direct, expectation, count, count // draws, random_seed)
-            return _with_variables(idata, kwargs.get("var_names"))
+        size = chain_count(chains), check_count("draws", draws)
+        check_draws(size[0] * size[1], self._shapes)
+        if direct := pick_direct(self._problem, method, expectation, kwargs):
+            how = direct, expectation, size, self._data.positions, as_generator(random_seed)
+            idata = fit_directly(self._problem, self._shrinkage, *how)
+            idata["posterior"].attrs[ATTRIBUTE] = self._mark
+            return with_variables(idata, kwargs.get("var_names"))
         kwargs |= {"chains": chains, "random_seed": random_seed, "progressbar": progressbar}
         return self._sample(draws, method=method, expectation=expectation, **kwargs)
 
@@ -304,22 +293,18 @@ class GLM(Builder):
         return self._predict(idata, X, dropout, noise, random_seed, **by_row)
 
     def __repr__(self) -> str:
-        return f"GLM({', '.join(f'{name}={value!r}' for name, value in self._summary().items())})"
+        rows, features = self._data.predictor.features.design.shape
+        text = f"family={self._family.name!r}, rows={rows}, features={features}, rate={self.rate}"
+        if sizes := {factor.name: len(factor.labels) for factor in self._data.predictor.factors}:
+            groups = sizes if len(sizes) > 1 else sum(sizes.values())
+            text += f", groups={groups}, group_rate={self.group_rate}"
+        return f"GLM({text})"
 
     def __str__(self) -> str:
         return as_text(describe(self._problem, self._data, self._setting, self._selections))
 
     def _repr_html_(self) -> str:
         return as_html(describe(self._problem, self._data, self._setting, self._selections))
-
-    def _summary(self) -> dict[str, Any]:
-        rows, features = self._data.predictor.features.design.shape
-        summary: dict[str, Any] = {"family": self._family.name, "rows": rows, "features": features}
-        summary["rate"] = self.rate
-        if sizes := {factor.name: len(factor.labels) for factor in self._data.predictor.factors}:
-            summary["groups"] = sizes if len(sizes) > 1 else sum(sizes.values())
-            summary["group_rate"] = self.group_rate
-        return summary
 
     _shapes = cached_property(lambda self: self._problem.shapes())
 
@@ -335,57 +320,10 @@ class GLM(Builder):
 
         return build_model(self._problem, self._shrinkage, self._data.positions)
 
-    def _fit_directly(
-        self, method: str, expectation: str, count: int, chains: int, seed: Seed
-    ) -> xr.DataTree:
-        problem, family, rng = self._problem, self._family, results.as_generator(seed)
-        gaussian = expectation == "gaussian" and not family.conjugate
-        if family.per_class and self._shrinkage.rates.any() and not gaussian:
-            gaussian = True
-            reason = f"The {family.name} likelihood of 'y' has no exact expectation"
-            if expectation == "exact":
-                raise UnsupportedModelError(f"{reason}. Use expectation='gaussian' or 'auto'.")
-            _warn(
-                f"{reason}, so Laplace's method used the Gaussian approximation. method='step' "
-                "corrects it; expectation='gaussian' accepts it.",
-                ApproximationWarning,
-            )
-        attrs: dict[str, Any] = {}
-        if method == "laplace":
-            draws, attrs = laplace_draws(problem, self._shrinkage, gaussian, count, rng)
-        elif method == "conjugate":
-            draws = self._conjugate.draw(count, rng)
-        else:
-            draws, accepted = draw_collapsed(problem, self._shrinkage, chains, count // chains, rng)
-        idata = results.make_result(
-            draws,
-            chains=chains,
-            method=method,
-            expectation="gaussian" if gaussian else "exact",
-            observed_data={"y": family.observed(problem.response)},
-            dims={name: list(dims) for name, dims in self._shapes.items()} | {"y": ["obs"]},
-            coords=coords_of(self._shapes) | dict[str, Any](obs=self._data.positions),
-            attrs=attrs | {ATTRIBUTE: self._mark},
-        )
-        if method == "collapsed":
-            # It cannot diverge, but programs that check a sampler's result look for that.
-            stats = {"accepted": accepted, "diverging": np.zeros_like(accepted)}
-            idata["sample_stats"] = by_chain(idata, {k: v.ravel() for k, v in stats.items()})
-            _check_mixing(idata, [factor.sd for factor in problem.predictor.factors])
-        return idata
-
     def _predict_h(
         self, predictor: Predictor, draws: Variables, dropout: bool, rng: np.random.Generator
     ) -> tuple[NDArray, Any]:
-        rates = np.r_[0.0, self._shrinkage.rates] * dropout
-        terms = (
-            b.term(draws, rates[at], rng) for b, at in zip(predictor, predictor.places, strict=True)
-        )
-        h, unseen = next(terms)
-        for fitted, new in terms:
-            h += fitted
-            unseen += new
-        return h, unseen
+        return predictor.h(draws, self._shrinkage.rates * dropout, rng)
 
     def _pointwise(self, draws: Variables, gaussian: bool) -> list[NDArray]:
         problem, rates = self._problem, self._shrinkage.rates
@@ -408,87 +346,22 @@ class GLM(Builder):
         return float(np.sqrt(self._setting.noise * fit.calibrated_variance() / np.mean(sigma**2)))
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, NDArray]]:
-        problem, end = self._problem, self._problem.predictor.places[0].stop
+        problem, (rates, prior_sd) = self._problem, self._shrinkage
         tables = {name or "feature": s.table.reset_index() for name, s in self._selections.items()}
-        settings = {"selections": {name: table.to_dict("list") for name, table in tables.items()}}
+        settings = {"setting": asdict(self._setting), "default_scale": problem.scale}
+        settings["selections"] = {name: table.to_dict("list") for name, table in tables.items()}
         # The file holds what the setting came to, so that no later release need work that out.
-        widths = self._shrinkage.prior_sd / problem.default_sd(self._setting.prior_scale)
-        arrays = {"widths": widths[:end], "rates": self._shrinkage.rates[: end - 1]}
-        own = {"setting": asdict(self._setting), "default_scale": problem.scale}
-        return settings | own, arrays | {"one_row": problem.one_row}
+        widths = prior_sd / problem.default_sd(self._setting.prior_scale)
+        return settings, {"rates": rates, "widths": widths, "one_row": problem.one_row}
 
     def _restore(self, settings: dict[str, Any], arrays: dict[str, NDArray]) -> None:
-        self._setting, data = Setting(**settings["setting"]), self._data
-        own = data.predictor.design(), settings["default_scale"], arrays["one_row"]
-        self._problem = Problem(self._family, data.response, data.predictor, *own)
-        plain = Setting(
-            group_rates=self._setting.group_rates, prior_scale=self._setting.prior_scale
-        )
-        self._shrinkage = rates, prior_sd = shrinkage_of(self._problem, plain)
-        rates[: len(arrays["rates"])] = arrays["rates"]
-        prior_sd[0] = self._problem.default_sd(None)[0]
-        prior_sd[: len(arrays["widths"])] *= arrays["widths"]
-        self._selections = {
-            None if name == "feature" else name: RateSelection(
-                pd.DataFrame(t).set_index(next(iter(t)))
-            )
-            for name, t in settings["selections"].items()
-        }
-
-
-def _direct_method(problem: Problem, method: str, closed: bool, options: dict[str, Any]) -> str:
-    """The method that runs on arrays, or "" for one of `bd.sample`'s."""
-    is_normal, grouped = problem.family.conjugate, bool(problem.predictor.factors)
-    remaining = problem.design.shape[1] - len(problem.design.largest_factor)
-    applies = {
-        "conjugate": closed and is_normal and not grouped,
-        "collapsed": closed and is_normal and problem.form is Grouped,
-        "laplace": closed and not (grouped and is_normal),
-    }
-    needs = {
-        "conjugate": "family='normal', no groups and an exact expectation",
-        "collapsed": "family='normal', groups and an exact expectation; and, besides the largest "
-        "factor, fewer coefficients than rows and than 4,000",
-        "laplace": "fewer than 4,000 coefficients besides the largest factor's",
-    }
-    given = {name for name, value in options.items() if value is not None} - {"quiet", "var_names"}
-    if grouped and method in ("auto", "laplace") and given - {"cores"}:
-        return ""  # With groups, an option of one of the general methods asks for that method.
-    if method == "auto":
-        method = next((name for name in ("conjugate", "collapsed") if applies[name]), "")
-        given -= {"cores"} if grouped else set()
-    if method not in applies or (method == "laplace" and not applies[method]):
-        return ""
-    if not applies[method] or (method == "laplace" and grouped and remaining >= LARGEST_FACTOR):
-        raise UnsupportedModelError(f"method={method!r} needs {needs[method]}. Use method='auto'.")
-    for name in sorted(given):
-        if name not in ("tune", "cores"):
-            raise TypeError(
-                f"A GLM's method={method!r} takes no option {name!r}. For the general methods "
-                "and their options, call bd.sample(model=glm.model)."
-            )
-        _warn(f"`{name}` has no effect with method={method!r}, which is not tuned or parallel.")
-    return method
-
-
-def _with_variables(idata: xr.DataTree, names: Any) -> xr.DataTree:
-    if names is not None:
-        posterior = idata["posterior"].to_dataset()
-        names = [names] if isinstance(names, str) else list(names)
-        if unknown := [name for name in names if name not in posterior]:
-            raise ValueError(f"var_names has {unknown}, but the variables are {list(posterior)}.")
-        idata["posterior"] = posterior[names]
-    return idata
-
-
-def _check_mixing(idata: xr.DataTree, names: list[str]) -> None:
-    from arviz_stats.base import array_stats
-
-    for name in names if idata["posterior"].sizes["draw"] >= 100 else []:
-        values = idata["posterior"][name].to_numpy()
-        if (effective := float(array_stats.ess(values))) < values.size / 25:
-            _warn(
-                f"The chains may not have converged: {name!r} has {effective:.0f} effective draws "
-                f"of {values.size}. Factors may be confounded; try method='nuts'.",
-                ConvergenceWarning,
-            )
+        predictor, response = self._data.predictor, self._data.response
+        own = predictor.design(response.weights), settings["default_scale"], arrays["one_row"]
+        self._problem = Problem(self._family, response, predictor, *own)
+        self._setting = Setting(**settings["setting"])
+        default_sd = self._problem.default_sd(self._setting.prior_scale)
+        self._shrinkage = Shrinkage(arrays["rates"], default_sd * arrays["widths"])
+        self._selections = {}
+        for name, columns in settings["selections"].items():
+            table = pd.DataFrame(columns).set_index(next(iter(columns)))
+            self._selections[None if name == "feature" else name] = RateSelection(table)

@@ -13,7 +13,6 @@ from bayesdrop._families.family import coords_of
 from bayesdrop._graph.node import Dropout
 from bayesdrop._graph.weighted import WeightedRV
 from bayesdrop._regression.fitting.point_fit import mode_by_name
-from bayesdrop._regression.model.blocks import Factor
 from bayesdrop._regression.model.problem import GROUP_SD_SCALE, Problem, Shrinkage
 from bayesdrop._regression.precision.tall import Curvature, Tall
 from bayesdrop.exceptions import UnsupportedModelError
@@ -52,18 +51,19 @@ def build_model(problem: Problem, shrinkage: Shrinkage, obs: Any) -> pm.Model:
         w_tilde = Dropout("w_tilde", w, rate, mask_entries=entries)
         h = pt.dot(design.center, w) + design_times(design.matrix(), w_tilde)
         at_mean_row = pt.dot(design.mean, w)
-        for block, place in zip(predictor[1:], predictor.places[1:], strict=True):
-            if not isinstance(block, Factor):
-                h += block.values
-                continue
-            sizes = np.bincount(block.values, response.weights)
-            sd = pm.HalfNormal(block.sd, GROUP_SD_SCALE * unit)
+        if predictor.offset is not None:
+            h += predictor.offset
+        for factor, place in zip(predictor.factors, predictor.places[1:], strict=True):
+            sizes = np.bincount(factor.values, response.weights)
+            sd = pm.HalfNormal(factor.sd, GROUP_SD_SCALE * unit)
             transform = PartlyCentred((information * sizes) ** -0.5, free_shift=True)
-            effect = pm.Normal(block.effect, 0.0, sd, dims=block.name, default_transform=transform)
+            effect = pm.Normal(
+                factor.effect, 0.0, sd, dims=factor.name, default_transform=transform
+            )
             at_mean_row += pt.dot(sizes / rows, effect)
             rate = shrinkage.rates[place.start - 1]
-            thinned = Dropout(f"{block.effect}_tilde", effect, rate) if rate else effect
-            h += thinned[block.values]
+            thinned = Dropout(f"{factor.effect}_tilde", effect, rate) if rate else effect
+            h += thinned[factor.values]
         intercept = pm.Normal(
             "intercept",
             problem.intercept_mean - at_mean_row,

@@ -21,8 +21,9 @@ _VERSION = "3:"  # of the digest
 def make_mark(data: Data, *settings: Any) -> str:
     """A second part ties each row of X to its other values, unless that costs a Dask pass."""
     predictor, response, design = data.predictor, data.response, data.predictor.features.design
-    by_row = (response.y, response.trials, *(b.values for b in predictor))
-    settings += (response.classes, *((block.name, block.labels) for block in predictor))
+    factors = predictor.factors
+    by_row = (response.y, response.trials, predictor.offset, *(f.values for f in factors))
+    settings += (response.classes, predictor.features.labels, [(f.name, f.labels) for f in factors])
     columns: Any = {k: values + 0.0 for k, values in enumerate(by_row) if values is not None}
     columns |= {"weights": response.weights} if response.is_weighted else {}
     hashes = pd.util.hash_pandas_object(pd.DataFrame(columns), index=False).to_numpy()

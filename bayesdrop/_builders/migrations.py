@@ -28,9 +28,12 @@ def _from_version_2(settings: dict[str, Any], arrays: dict[str, NDArray]) -> Non
     given, prior = settings.get("prior_scale"), settings.get("prior", "normal")
     width = 1.0 if given else settings.get("scale", default) / default
     relative = arrays.pop("relative", None)
-    arrays["widths"] = np.r_[1.0, width * (arrays["scale"] ** 0 if relative is None else relative)]
-    arrays["rates"] = np.full(len(arrays["scale"]), settings["rate"])
-    arrays["rates"][settings["never_drop"]] = 0.0
+    widths = width * (np.ones(len(arrays["scale"])) if relative is None else relative)
+    rates = np.full(len(widths), settings["rate"], float)
+    rates[settings["never_drop"]] = 0.0
+    sizes = [len(factor["labels"]) for factor in settings["factors"]]
+    arrays["widths"] = np.r_[1.0, widths, np.ones(sum(sizes))]
+    arrays["rates"] = np.r_[rates, np.repeat(list(group_rates.values()), sizes)]
     arrays["one_row"] = np.minimum(arrays.get("weights", np.ones(len(arrays["y"]))), 1.0)
     own_units = relative is not None and prior != "sparse"
     settings["default_scale"] = default
@@ -38,7 +41,7 @@ def _from_version_2(settings: dict[str, Any], arrays: dict[str, NDArray]) -> Non
         "rate": settings["rate"],
         "group_rates": group_rates,
         "prior": prior,
-        "width": np.sqrt(np.mean(arrays["widths"][1:] ** 2)) if own_units else width,
+        "width": np.sqrt(np.mean(widths**2)) if own_units else width,
         "sparse_width": width if prior == "sparse" else 1.0,
         "own_units": own_units,
         "prior_scale": given,

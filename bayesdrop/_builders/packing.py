@@ -12,7 +12,7 @@ from bayesdrop._builders.data.reading import Data
 from bayesdrop._families.response import Response
 from bayesdrop._regression.design.matrix import Design
 from bayesdrop._regression.design.row_blocks import Rows
-from bayesdrop._regression.model.blocks import Block, Factor, Features, Predictor
+from bayesdrop._regression.model.blocks import Factor, Features, Predictor
 
 _SUMMARIES, _CSR = ("center", "mean", "scale"), ("data", "indices", "indptr")
 
@@ -29,13 +29,12 @@ def pack(data: Data) -> tuple[dict[str, Any], dict[str, NDArray]]:
     Z = features.design.matrix()
     arrays = {f"Z_{part}": getattr(Z, part) for part in _CSR} if sparse.issparse(Z) else {"Z": Z}
     arrays |= {name: getattr(features.design, name) for name in _SUMMARIES}
-    arrays |= {"y": response.y, "trials": response.trials}
+    arrays |= {"y": response.y, "trials": response.trials, "offset": data.predictor.offset}
     arrays |= {"weights": response.weights if response.is_weighted else None}
     arrays |= {"kept": None if data.kept is None else data.kept.astype(np.int8)}
     factors = data.predictor.factors
     settings["factors"] = [{"name": f.name, "labels": f.labels} for f in factors]
     arrays |= {f"groups_{k}": factor.values for k, factor in enumerate(factors)}
-    arrays |= {block.name: block.values for block in data.predictor[1 + len(factors) :]}
     return settings, {name: values for name, values in arrays.items() if values is not None}
 
 
@@ -47,19 +46,12 @@ def unpack(settings: dict[str, Any], arrays: dict[str, NDArray]) -> Data:
         Z = sparse.csr_array(parts, shape=(len(y), len(arrays["center"])))
         Z.check_format()
     center, mean, scale = (arrays[name] for name in _SUMMARIES)
-    weights = arrays.get("weights", np.ones(len(y)))
-    features = Features(
-        design=Design(Rows.split(Z), center, mean, scale, encoding.entries, weights=weights),
-        labels=encoding.names,
-        never_drop=tuple(settings["never_drop"]),
-    )
-    blocks: list[Block] = [features]
-    blocks += [Factor(**f, values=arrays[f"groups_{k}"]) for k, f in enumerate(settings["factors"])]
-    if "offset" in arrays:
-        blocks.append(Block(name="offset", values=arrays["offset"]))
-    offset = arrays.get("offset", np.zeros(len(y)))
+    design = Design(Rows.split(Z), center, mean, scale, encoding.entries)
+    features = Features(design, encoding.names, tuple(settings["never_drop"]))
+    factors = [Factor(**f, values=arrays[f"groups_{k}"]) for k, f in enumerate(settings["factors"])]
+    weights, offset = arrays.get("weights", np.ones(len(y))), arrays.get("offset", np.zeros(len(y)))
     response = Response(
         y, weights, offset, arrays.get("trials"), settings["classes"], settings["sigma_floor"]
     )
     kept = arrays["kept"].astype(bool) if "kept" in arrays else None
-    return Data(encoding, Predictor(blocks), response, kept=kept)
+    return Data(encoding, Predictor(features, factors, arrays.get("offset")), response, kept=kept)

@@ -36,19 +36,16 @@ def describe(
     if features.never_drop:
         entries = dict.fromkeys(encoding.entries[list(features.never_drop)])
         lines["never dropped"] = _listed([encoding.columns[entry] for entry in entries])
-    for block in data.predictor[1 + len(data.predictor.factors) :]:
-        lines[block.name] = "added to the predictor"
-    lines["prior"] = _prior(problem, setting) + _CHOSEN * (
-        None in selections and not setting.prior_scale
-    )
+    if data.predictor.offset is not None:
+        lines["offset"] = "added to the predictor"
+    is_tuned = None in selections and not setting.prior_scale
+    lines["prior"] = _prior(problem, setting) + _CHOSEN * is_tuned
     lines |= _rate(setting.rate, selections.get(None), "")
     for factor in data.predictor.factors:
         lines[f"{factor.name} effects"] = _count(len(factor.labels), "group")
         lines |= _rate(setting.rate_of(factor.name), selections.get(factor.name), f"{factor.name} ")
-    shares = sum(
-        (v for k, v in problem.between_groups.items() if k in setting.spared_factors),
-        np.zeros(width),
-    )
+    between = problem.between_groups
+    shares = sum((between[k] for k in setting.spared_factors if k in between), np.zeros(width))
     if spared := [name for name, share in zip(features.labels, shares, strict=True) if share > 0.5]:
         lines["left untuned"] = f"{_listed(spared)}, which vary mostly between groups"
     if selections:

@@ -54,7 +54,7 @@ HOLDERS = {
 
 
 def places(training, groups, rows):
-    return read_inputs(training, X[:rows], groups=groups)[0][1].values.tolist()
+    return read_inputs(training, X[:rows], groups=groups)[0].factors[0].values.tolist()
 
 
 @pytest.mark.parametrize("holder", HOLDERS)
@@ -62,12 +62,12 @@ def test_each_large_id_keeps_its_group_and_its_class(holder):
     ids, hold = HOLDERS[holder]
     held = hold([ids[k] for k in CODES])
     training = read_training(X, held, CATEGORICAL, groups=held)
-    assert training.predictor[1].labels == training.response.classes == ids
+    assert training.predictor.factors[0].labels == training.response.classes == ids
     assert places(training, hold([*ids[::-1], None]), 5) == [3, 2, 1, 0, 4]
     # A missing label in a row of weight 0.
     held = hold([*ids, None])
     training = read_training(X[:5], Y[:5], NORMAL, groups=held, weights=[1, 1, 1, 1, 0])
-    assert training.predictor[1].labels == ids
+    assert training.predictor.factors[0].labels == ids
 
 
 def test_each_large_id_keeps_its_level():
@@ -127,10 +127,14 @@ def test_space_around_a_label_does_not_count(holder):
     held, labels = TEXT[holder](PADDED), ["East", "Genève", "West"]
     training = read_training(pd.DataFrame({"side": held}), held, CATEGORICAL, None, groups=held)
     assert training.encoding.levels["side"] == training.response.classes == labels
-    assert training.predictor[1].labels == labels
+    assert training.predictor.factors[0].labels == labels
     new = read_inputs(training, pd.DataFrame({"side": held}), groups=held)[0]
     wanted = np.searchsorted(labels, CLEAN)
-    for found in (training.response.y, new[1].values, new.features.design.matrix().argmax(axis=1)):
+    for found in (
+        training.response.y,
+        new.factors[0].values,
+        new.features.design.matrix().argmax(axis=1),
+    ):
         np.testing.assert_array_equal(found, wanted)
 
 
@@ -179,18 +183,18 @@ def test_the_estimators_read_labels_as_the_builders_do():
 
 def test_a_saved_files_labels_match_exactly_before_they_are_trimmed():
     glm, _ = bd.load(Path(__file__).parents[1] / "release/9a8bfd7/glm-padded-labels.nc")
-    assert glm._data.predictor[1].labels == ["East", "West", "West ", "west"]
+    assert glm._data.predictor.factors[0].labels == ["East", "West", "West ", "west"]
     assert glm._data.encoding.levels == {"kind": [" w", "u", "u "]}
     new = pd.DataFrame({"größe": 0, "a/b": 0, "kind": ["u ", "u", " u", "w"]})
     found = read_inputs(glm._data, new, groups=["West ", "West", " West", "west "])[0]
     design = found.features.design
-    assert found[1].values.tolist() == [2, 1, 1, 3]
+    assert found.factors[0].values.tolist() == [2, 1, 1, 3]
     assert (design.matrix() + design.center)[:, 2:].argmax(axis=1).tolist() == [2, 1, 1, 0]
 
 
 STATES = pd.Series(np.array(["KY", "TN", "KY", "ky"])[CODES], name="state")
 COUNT_LABELS = {
-    "group": lambda held: len(read_training(X, Y, NORMAL, groups=held).predictor[1].labels),
+    "group": lambda held: len(read_training(X, Y, NORMAL, groups=held).predictor.factors[0].labels),
     "level": lambda held: len(read_training(held, Y, NORMAL).encoding.names),
     "dask": lambda held: len(read_training(dd.from_pandas(held, 20), Y, NORMAL).encoding.names),
     "class": lambda held: len(bd.GLM(X, held, family="categorical", rate=0).classes),

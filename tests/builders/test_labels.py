@@ -75,7 +75,12 @@ def test_groups_match_in_every_spelling(kind):
     for old in SPELLINGS[kind]:
         training = read_training(X[:4], CODES[:4], NORMAL, groups=old)
         for new in SPELLINGS[kind]:
-            assert list(read_inputs(training, X[:4], groups=new)[0][1].values) == [0, 1, 2, 3]
+            assert list(read_inputs(training, X[:4], groups=new)[0].factors[0].values) == [
+                0,
+                1,
+                2,
+                3,
+            ]
 
 
 def test_levels_match_in_every_spelling():

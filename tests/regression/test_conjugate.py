@@ -40,7 +40,7 @@ def make_fit(X, y, entries, monkeypatch, form, weights=None):
     monkeypatch.setattr(Problem, "form", form)
     weights = np.ones(len(y)) if weights is None else weights
     design = Design.build(X, "median", entries, weights)
-    predictor = Predictor([Features(design=design, labels=entries)])
+    predictor = Predictor(Features(design, entries))
     response = Response(y, weights, 0 * y)
     problem = Problem(FAMILIES["normal"], response, predictor, design, 10, np.minimum(weights, 1))
     return problem, Conjugate(problem, shrinkage_of(problem, Setting(rate=RATE, prior_scale=SCALE)))

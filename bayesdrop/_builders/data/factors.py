@@ -47,12 +47,10 @@ def title(factor: str) -> str:
     return "groups" if factor == ONLY_FACTOR else f"groups[{factor!r}]"
 
 
-def check_names(factors: list[str], shapes: list[Any]) -> None:
-    """A factor's name is a dim, and starts the names of variables. `shapes` are the others'."""
+def check_names(factors: list[str], others: list[Any]) -> None:
+    """A factor's name is a dim, and starts the names of variables. `others` have shapes too."""
     taken = {"chain", "draw", "obs", "y", "w_tilde", "w_tilde_mask"}
-    taken |= {
-        name for own in shapes for variable, dims in own.items() for name in (variable, *dims)
-    }
+    taken |= {name for part in others for k, dims in part.shapes().items() for name in (k, *dims)}
     endings = ("effect", "sd", "effect_tilde", "effect_tilde_mask")
     taken |= {f"{factor}_{ending}" for factor in factors for ending in endings}
     for name in factors:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from bayesdrop._builders.data.containers import check_indexes, is_categorical, is_dask
 from bayesdrop._builders.data.encoding import Encoding
 from bayesdrop._builders.data.factors import check_names, place_groups, split_factors, title
-from bayesdrop._builders.data.response import read_offset, read_response, read_trials
+from bayesdrop._builders.data.observations import read_offset, read_response, read_trials
 from bayesdrop._builders.data.scales import check_units
 from bayesdrop._builders.data.survey import Survey
 from bayesdrop._builders.data.table import Table
@@ -20,7 +20,7 @@ from bayesdrop._families.family import Family
 from bayesdrop._families.response import Response
 from bayesdrop._regression.design.matrix import Design
 from bayesdrop._regression.design.row_blocks import Rows
-from bayesdrop._regression.model.blocks import Block, Factor, Features, Predictor
+from bayesdrop._regression.model.blocks import Factor, Features, Predictor
 
 
 class Data(NamedTuple):
@@ -49,8 +49,8 @@ def read_training(
     **by_row: Any,
 ) -> Data:
     """`X` may be a `Table` already. `by_row` may hold weights, trials, offset and groups."""
-    factors = split_factors(by_row.pop("groups", None))
-    by_row |= {title(name): labels for name, labels in factors.items()}
+    labelled = split_factors(by_row.pop("groups", None))
+    by_row |= {title(name): labels for name, labels in labelled.items()}
     encoding, matrix, whole, index, kept = _open(X, {"y": y} | by_row, None, missing)
     rows, lazy = (matrix.count, matrix) if is_dask(X) else (matrix.shape[0], None)
     given, sampled = kept_values(whole, kept), None
@@ -66,18 +66,15 @@ def read_training(
         never_drop=encoding.features_of(never_drop, "never_drop"),
     )
     check_units(features.design, features.labels)
-    blocks: list[Block] = [features]
-    check_names(
-        list(factors), [blocks[0].shapes(), *(p.shapes() for p in family.parameters(response))]
-    )
-    for name in factors:
+    check_names(list(labelled), [Predictor(features), *family.parameters(response)])
+    factors = []
+    for name in labelled:
         places, labels = factorise(as_vector(given[title(name)], title(name), rows), title(name))
         if not is_categorical(whole[title(name)]):
             warn_of_case(labels, title(name))
-        blocks.append(Factor(name=name, labels=labels, values=places))
-    if given.get("offset") is not None:
-        blocks.append(Block(name="offset", values=response.offset))
-    return Data(encoding, Predictor(blocks), response, index, kept)
+        factors.append(Factor(name, labels, places))
+    offset = None if given.get("offset") is None else response.offset
+    return Data(encoding, Predictor(features, factors, offset), response, index, kept)
 
 
 def read_inputs(data: Data, X: Any, **given: Any) -> tuple[Predictor, NDArray | None, Any]:
@@ -85,33 +82,30 @@ def read_inputs(data: Data, X: Any, **given: Any) -> tuple[Predictor, NDArray | 
 
     Without `X` they are the training rows, with any arguments that are given replaced.
     """
-    (encoding, predictor, response, index, kept), design = data, data.predictor.features.design
-    built_with = {"groups" if isinstance(block, Factor) else block.name for block in predictor}
-    built_with |= set() if response.trials is None else {"trials"}
+    encoding, (features, factors, offset), response, index, kept = data
+    built_with = {"groups": factors or None, "offset": offset, "trials": response.trials}
     for name, values in given.items():
-        if name not in built_with and values is not None:
+        if built_with[name] is None and values is not None:
             raise ValueError(f"The model was built without {name}, so predict takes none.")
-        if name in built_with and values is None and X is not None:
+        if built_with[name] is not None and values is None and X is not None:
             raise ValueError(f"The model was built with {name}; pass {name}= for the new rows.")
-    factors = split_factors(given.pop("groups", None), [f.name for f in predictor.factors])
-    given |= {title(name): labels for name, labels in factors.items()}
+    labelled = split_factors(given.pop("groups", None), [factor.name for factor in factors])
+    given |= {title(name): labels for name, labels in labelled.items()}
     if X is None:
-        given = kept_values(gather(given, design.rows), kept)
+        design, given = features.design, kept_values(gather(given, features.design.rows), kept)
     else:
         _, matrix, given, index, _ = _open(X, given, encoding)
-        design = design.at(matrix if is_dask(X) else Rows.split(matrix))
-    rows, blocks = design.shape[0], [replace(predictor.features, design=design), *predictor[1:]]
-    for place, block in enumerate(blocks):
-        if isinstance(block, Factor):
-            if factors:
-                places = place_groups(
-                    given[title(block.name)], rows, block.labels, title(block.name)
-                )
-                blocks[place] = replace(block, values=places)
-        elif block.name == "offset" and given.get("offset") is not None:
-            blocks[place] = replace(block, values=read_offset(given["offset"], rows))
-    trials = read_trials(given.get("trials"), rows)
-    return Predictor(blocks), response.trials if trials is None else trials, index
+        design = features.design.at(matrix if is_dask(X) else Rows.split(matrix))
+    rows = design.shape[0]
+    if labelled:
+        factors = [
+            replace(f, values=place_groups(given[title(f.name)], rows, f.labels, title(f.name)))
+            for f in factors
+        ]
+    if given.get("offset") is not None:
+        offset = read_offset(given["offset"], rows)
+    trials = response.trials if given.get("trials") is None else read_trials(given["trials"], rows)
+    return Predictor(features._replace(design=design), factors, offset), trials, index
 
 
 def _open(

@@ -25,7 +25,6 @@ class Design:
     scale: NDArray
     entries: NDArray  # each column's mask entry; those that share one are adjacent
     largest_factor: range = range(0)  # the columns of the factor with the most groups, if any
-    weights: NDArray | None = None  # of the rows, in `mean`; None if they are equal
 
     @classmethod
     def build(
@@ -58,11 +57,16 @@ class Design:
         share = moments.weight[gaps] / weights.sum()
         mean[gaps] = center[gaps] + share * (mean[gaps] - center[gaps])
         Z = rows.apply(partial(_subtract, center, entries))
-        return cls(Z, center, mean, moments.scale(), entries, weights=weights)
+        return cls(Z, center, mean, moments.scale(), entries)
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.rows.count, len(self.center)
+
+    @property
+    def uneliminated(self) -> int:
+        """How many columns there are besides the largest factor's."""
+        return self.shape[1] - len(self.largest_factor)
 
     @cached_property
     def shift(self) -> NDArray:
@@ -84,22 +88,19 @@ class Design:
 
     def at(self, X: Rows) -> "Design":
         """The same columns, with new rows."""
-        return replace(
-            self, rows=X.apply(partial(_subtract, self.center, self.entries)), weights=None
-        )
+        return replace(self, rows=X.apply(partial(_subtract, self.center, self.entries)))
 
-    def with_groups(self, codes: NDArray, count: int) -> "Design":
+    def with_groups(self, codes: NDArray, weights: NDArray) -> "Design":
         """With an indicator column for each group, dropped to zero."""
-        own = range(self.shape[1], self.shape[1] + count)
-        sizes = np.bincount(codes, self.weights)
+        sizes = np.bincount(codes, weights)
+        count = len(sizes)
         return Design(
             self.rows.apply(partial(_append_indicators, count), codes),
             np.r_[self.center, np.zeros(count)],
             np.r_[self.mean, sizes / sizes.sum()],
             np.r_[self.scale, np.ones(count)],
             np.r_[self.entries, self.entries[-1] + 1 + np.arange(count)],
-            max(self.largest_factor, own, key=len),
-            self.weights,
+            max(self.largest_factor, range(self.shape[1], self.shape[1] + count), key=len),
         )
 
     def dot(self, theta: NDArray) -> NDArray:
@@ -138,11 +139,8 @@ def _check_center(center: Any, columns: int, is_sparse: bool) -> Any:
             )
         return center
     values = np.asarray(center)
-    if (
-        values.dtype.kind not in "biuf"
-        or values.shape != (columns,)
-        or not np.isfinite(values).all()
-    ):
+    is_vector = values.dtype.kind in "biuf" and values.shape == (columns,)
+    if not (is_vector and np.isfinite(values).all()):
         raise ValueError(
             f"center must be 'median', 'mean', None or {columns} finite numbers, one for each "
             f"feature; got {center!r}."

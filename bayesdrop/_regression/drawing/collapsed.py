@@ -35,8 +35,8 @@ def draw_collapsed(
     problem: Problem, shrinkage: Shrinkage, chains: int, draws: int, rng: np.random.Generator
 ) -> tuple[Variables, NDArray]:
     """The draws, chain after chain, and whether each one's latest fresh proposal was accepted."""
-    sizes = np.array([len(factor.labels) for factor in problem.predictor.factors])
-    prior_scale = GROUP_SD_SCALE * problem.response.spread
+    factors, prior_scale = problem.predictor.factors, GROUP_SD_SCALE * problem.response.spread
+    sizes = np.array([len(factor.labels) for factor in factors])
 
     def state_at(logs: NDArray, typical: bool = False) -> _State:
         fit: Any = Conjugate(problem, problem.with_scales(shrinkage, np.exp(logs)))
@@ -82,10 +82,8 @@ def draw_collapsed(
                 sigma[place], accepted[place] = state.sigma, moved
                 sd[place] = state.sigma * np.exp(state.logs)
     variables = problem.coefficients(theta.reshape(sigma.size, -1))
-    variables |= {
-        factor.sd: sd[..., k].ravel() for k, factor in enumerate(problem.predictor.factors)
-    }
-    return variables | {"sigma": sigma.ravel()}, accepted
+    variables |= {factor.sd: sd[..., k].ravel() for k, factor in enumerate(factors)}
+    return variables | {"sigma": sigma.ravel()}, accepted.ravel()
 
 
 def _inside(logs: NDArray) -> bool:

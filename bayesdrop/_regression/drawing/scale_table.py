@@ -18,7 +18,7 @@ _CHEAP = 400
 
 def draws_per_factorisation(design: Design) -> int:
     """Several, if many coefficients remain when the largest factor has been eliminated."""
-    return 3 if design.shape[1] - len(design.largest_factor) > _CHEAP else 1
+    return 3 if design.uneliminated > _CHEAP else 1
 
 
 class ScaleTable:

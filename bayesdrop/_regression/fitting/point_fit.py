@@ -86,7 +86,7 @@ def _updated(
 ) -> NDArray:
     """A factor's sd is its scale times `size`."""
     prior_scale, squares = GROUP_SD_SCALE * problem.family.unit(problem.response) / size, []
-    for scale, place in zip(scales, problem.predictor.places[1:], strict=False):
+    for scale, place in zip(scales, problem.predictor.places[1:], strict=True):
         count = max(learned[place].sum(), 0.0) + (scale / prior_scale) ** 2
         squares.append((np.sum((theta[place] / size) ** 2) + scale**2) / count)
     return np.minimum(np.sqrt(squares), LARGEST_SCALE)

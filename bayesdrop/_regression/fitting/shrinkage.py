@@ -26,7 +26,7 @@ def pose(family: Family, response: Response, predictor: Predictor, stress: Any =
     The conjugate family's prior is a multiple of σ, which is far too narrow where the signal or
     the groups' spread dwarfs σ. So the multiple is raised until the prior sd is 2.5 sd(y).
     """
-    design = predictor.design()
+    design = predictor.design(response.weights)
     one_row = stress * _one_row(design, response.weights / stress)
     scale = CONJUGATE_SCALE if family.conjugate else DEFAULT_SCALE
     problem, last = Problem(family, response, predictor, design, scale, one_row), 0.0

@@ -5,10 +5,10 @@
 A tilde marks a thinned value, such as w̃ = w·m/p for a mask m that keeps with probability p.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,42 +20,13 @@ from bayesdrop._regression.design.matrix import Design
 type Variables = dict[str, NDArray]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Block:
-    """A part of the predictor, as data alone: a `Setting` holds the rates and the prior.
-
-    As it stands it has no coefficients, and its `values` are added to h: that is an offset.
-    """
-
-    name: str
-    labels: Any = ()  # one for each coefficient
-    values: Any = None  # one for each row
-
-    def shapes(self) -> Shapes:
-        """Its variables in the posterior, the coefficients first."""
-        return {}
-
-    def appended_to(self, design: Design) -> Design:
-        return design
-
-    def term(self, draws: Variables, rates: NDArray, rng: np.random.Generator) -> tuple[Any, Any]:
-        """Its share of h, as (draws, rows): what was fitted, and what new groups add to that.
-
-        Each draw gets one mask, at these rates of its coefficients, which all the rows share.
-        """
-        return self.values, 0.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Features(Block):
+class Features(NamedTuple):
     design: Design
-    name: str = "feature"
+    labels: Sequence[Any]
     never_drop: tuple[int, ...] = ()  # the places of the columns that a search leaves alone
 
-    def shapes(self) -> Shapes:
-        return {"w": {self.name: self.labels}, "intercept": {}}
-
-    def term(self, draws: Variables, rates: NDArray, rng: np.random.Generator) -> tuple[Any, Any]:
+    def term(self, draws: Variables, rates: NDArray, rng: np.random.Generator) -> NDArray:
+        """Their share of h, with the intercept."""
         design, w = self.design, np.moveaxis(draws["w"], 0, 1)
         level = draws["intercept"] + np.tensordot(design.center, w, 1)
         if rates.any():
@@ -65,52 +36,72 @@ class Features(Block):
         flat = np.ascontiguousarray(w).reshape(len(w), -1)
         h = design.rows.join(lambda Z: Z @ flat).reshape(design.shape[0], *w.shape[1:])
         h += level
-        return np.ascontiguousarray(np.moveaxis(h, 0, 1)), 0.0
+        return np.ascontiguousarray(np.moveaxis(h, 0, 1))
 
 
-class Factor(Block):
-    """A varying intercept. `values` are places among the `labels`, or past them for new groups."""
+@dataclass(frozen=True)
+class Factor:
+    """A varying intercept."""
+
+    name: str
+    labels: list[Any]
+    values: NDArray  # each row's place among the `labels`, or past them for a new group
 
     effect = property(lambda self: f"{self.name}_effect")
     sd = property(lambda self: f"{self.name}_sd")
 
-    def shapes(self) -> Shapes:
-        return {self.effect: {self.name: self.labels}, self.sd: {}}
-
-    def appended_to(self, design: Design) -> Design:
-        return design.with_groups(self.values, len(self.labels))
-
-    def term(self, draws: Variables, rates: NDArray, rng: np.random.Generator) -> tuple[Any, Any]:
+    def term(self, draws: Variables, rate: float, rng: np.random.Generator) -> tuple[Any, Any]:
+        """Its share of h: from the groups that were fitted, and from new ones."""
         fitted, places = draws[self.effect], self.values
         count, known = fitted.shape
         new = rng.standard_normal((count, max(places.max(initial=0) + 1 - known, 0)))
         effects = np.hstack([fitted, draws[self.sd][:, None] * new])
-        if rates.any():
-            effects *= _thinning(rates[0], effects.shape, rng)
+        if rate:
+            effects *= _thinning(rate, effects.shape, rng)
         by_row = effects[:, places]
         return by_row * (places < known), by_row * (places >= known) if new.size else 0.0
 
 
-class Predictor(tuple[Block, ...]):
-    """The blocks: first the features, and then the factors."""
+class Predictor(NamedTuple):
+    """The blocks, as data alone: a `Setting` holds the rates and the prior."""
 
-    @property
-    def features(self) -> Features:
-        return self[0]  # type: ignore[return-value]
-
-    @property
-    def factors(self) -> list[Factor]:
-        return [block for block in self if isinstance(block, Factor)]
+    features: Features
+    factors: Sequence[Factor] = ()
+    offset: NDArray | None = None
 
     @property
     def places(self) -> list[slice]:
-        """Of each block's coefficients in θ, which starts with the predictor at the mean row."""
-        ends = accumulate((len(block.labels) for block in self), initial=1)
-        return [slice(*pair) for pair in pairwise(ends)]
+        """Of the features and of each factor in θ, which starts with h at the mean row."""
+        sizes = [len(self.features.labels), *(len(factor.labels) for factor in self.factors)]
+        return [slice(*pair) for pair in pairwise(accumulate(sizes, initial=1))]
 
-    def design(self) -> Design:
+    def shapes(self) -> Shapes:
+        """Its variables in the posterior."""
+        shapes: Shapes = {"w": {"feature": self.features.labels}, "intercept": {}}
+        for factor in self.factors:
+            shapes |= {factor.effect: {factor.name: factor.labels}, factor.sd: {}}
+        return shapes
+
+    def design(self, weights: NDArray) -> Design:
         """The columns of all the blocks, side by side."""
-        return reduce(lambda design, block: block.appended_to(design), self, self.features.design)
+        design = self.features.design
+        for factor in self.factors:
+            design = design.with_groups(factor.values, weights)
+        return design
+
+    def h(self, draws: Variables, rates: NDArray, rng: np.random.Generator) -> tuple[NDArray, Any]:
+        """As (draws, rows): what was fitted, and what new groups add to that.
+
+        Each draw gets one mask, at these rates of the design's columns, which all the rows share.
+        """
+        h, unseen = self.features.term(draws, rates[: len(self.features.labels)], rng), 0.0
+        for factor, place in zip(self.factors, self.places[1:], strict=True):
+            fitted, new = factor.term(draws, rates[place.start - 1], rng)
+            h += fitted
+            unseen += new
+        if self.offset is not None:
+            h += self.offset
+        return h, unseen
 
 
 def _thinning(rates: Any, shape: tuple[int, ...], rng: np.random.Generator) -> NDArray:

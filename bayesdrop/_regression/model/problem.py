@@ -100,14 +100,14 @@ class Problem:
     def with_scales(self, shrinkage: Shrinkage, scales: Any) -> Shrinkage:
         """With each factor's sd at this multiple of `unit`."""
         prior_sd = shrinkage.prior_sd.copy()
-        for place, scale in zip(self.predictor.places[1:], scales, strict=False):
+        for place, scale in zip(self.predictor.places[1:], scales, strict=True):
             prior_sd[place] = scale * self.unit
         return shrinkage._replace(prior_sd=prior_sd)
 
     def shapes(self) -> Shapes:
         """Every variable of the posterior."""
         by_class: Any = {"class": self.response.classes} if self.family.per_class else {}
-        parts: list[Any] = [*self.predictor, *self.parameters]
+        parts: list[Any] = [self.predictor, *self.parameters]
         return {name: dims | by_class for part in parts for name, dims in part.shapes().items()}
 
     def as_points(self, draws: Variables) -> NDArray:
@@ -120,9 +120,7 @@ class Problem:
         """From draws of θ, in the units of the data."""
         at_mean_row = np.einsum("j,sj...->s...", self.design.mean, theta[:, 1:])
         names = ["w", *(factor.effect for factor in self.predictor.factors)]
-        draws = {
-            name: theta[:, place] for name, place in zip(names, self.predictor.places, strict=False)
-        }
+        draws = {k: theta[:, at] for k, at in zip(names, self.predictor.places, strict=True)}
         return draws | {"intercept": theta[:, 0] - at_mean_row}
 
     # What the conjugate family's fits at every rate and prior have in common.

@@ -28,8 +28,7 @@ _LARGEST_GROUPED = 50_000_000  # columns × those that are not eliminated
 
 def form_for(design: Design) -> type[Precision]:
     """The cheapest for this shape."""
-    n, d = design.shape
-    rest = d - len(design.largest_factor)
+    (n, d), rest = design.shape, design.uneliminated
     if rest < min(d, LARGEST_FACTOR, max(n, 200)) and d * rest <= _LARGEST_GROUPED:
         return Grouped
     if d < LARGEST_FACTOR and (d <= max(n, 200) or not design.rows.in_memory):
