@@ -206,9 +206,9 @@ def test_the_groups_of_a_version_1_file_become_a_factor(tmp_path):
     with h5netcdf.File(old) as file:
         attrs = dict(file["bayesdrop"].attrs)
     assert attrs["format_version"] == 3
-    assert json.loads(attrs["settings"])["factors"] == [
-        {"name": "group", "labels": list("abcd"), "rate": 0.1}
-    ]
+    settings = json.loads(attrs["settings"])
+    assert settings["factors"] == [{"name": "group", "labels": list("abcd")}]
+    assert settings["setting"]["group_rates"] == [["group", 0.1]]
 
 
 def panel(family, groups=60):

@@ -165,7 +165,7 @@ def test_a_text_response_names_the_families_that_fit(family, labels, fitting):
 
 
 def test_text_with_a_level_for_nearly_every_row_is_warned_of():
-    data = DATA.assign(day=pd.date_range("2020", periods=55).astype(str)[np.arange(60) % 55])
+    data = DATA.assign(day=[f"visit {k % 55}" for k in range(60)])
     with pytest.warns(DropoutWarning, match="'day' of X has 55 levels in 60 rows"):
         bd.GLM(data, Y, rate=0.3)
     bd.GLM(data.astype({"day": "category"}), Y, rate=0.3)
