@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from bayesdrop._builders import storage
 from bayesdrop._builders.data.reading import Data, read_inputs
 from bayesdrop._builders.data.values import Label
+from bayesdrop._builders.digest import check_mark, make_mark
 from bayesdrop._builders.limits import check_rows
-from bayesdrop._builders.mark import check_mark, make_mark
 from bayesdrop._builders.packing import pack, unpack
 from bayesdrop._families.family import FAMILIES, Family, Shapes, as_coordinate
 from bayesdrop._graph.turns import own_turn

@@ -13,13 +13,12 @@ from bayesdrop._builders.base import Builder
 from bayesdrop._builders.data.reading import read_training
 from bayesdrop._builders.direct import DIRECT, fit_directly, pick_direct, with_variables
 from bayesdrop._builders.limits import check_classes, check_draws, check_rows
-from bayesdrop._builders.mark import ATTRIBUTE
 from bayesdrop._builders.request import read_cv, read_request
 from bayesdrop._builders.summary import as_html, as_text, describe
 from bayesdrop._families.family import FAMILIES
 from bayesdrop._graph.choices import EXPECTATIONS
 from bayesdrop._inference.methods import METHODS
-from bayesdrop._inference.results import Seed, as_generator, chain_count
+from bayesdrop._inference.results import BUILDER_MARK, Seed, as_generator, chain_count
 from bayesdrop._numerics.arguments import check_choice, check_count
 from bayesdrop._numerics.waiting import announcing
 from bayesdrop._regression.fitting.conjugate import Conjugate
@@ -239,7 +238,7 @@ class GLM(Builder):
         if direct := pick_direct(self._problem, method, expectation, kwargs):
             how = direct, expectation, size, self._data.positions, as_generator(random_seed)
             idata = fit_directly(self._problem, self._shrinkage, *how)
-            idata["posterior"].attrs[ATTRIBUTE] = self._mark
+            idata["posterior"].attrs[BUILDER_MARK] = self._mark
             return with_variables(idata, kwargs.get("var_names"))
         kwargs |= {"chains": chains, "random_seed": random_seed, "progressbar": progressbar}
         return self._sample(draws, method=method, expectation=expectation, **kwargs)

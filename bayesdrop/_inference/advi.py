@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from pytensor.graph import Apply, Op
 
 from bayesdrop._numerics.laplace import LogDensity
-from bayesdrop._numerics.normal import Normal
+from bayesdrop._numerics.multivariate_normal import Normal
 from bayesdrop.exceptions import ConvergenceWarning, _warn
 
 _FIRST_WINDOW = 1000

@@ -17,7 +17,7 @@ from bayesdrop._inference.memory import check_memory
 from bayesdrop._inference.options import take
 from bayesdrop._inference.results import make_result
 from bayesdrop._numerics.laplace import LogDensity, laplace, search_mode
-from bayesdrop._numerics.normal import Normal
+from bayesdrop._numerics.multivariate_normal import Normal
 from bayesdrop._numerics.pareto import PARETO_DRAWS, report_pareto_k
 from bayesdrop._numerics.regression_vb import regression_vb
 from bayesdrop._numerics.waiting import waiting

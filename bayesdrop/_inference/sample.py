@@ -23,7 +23,7 @@ from bayesdrop._inference.interrupt import plain_interrupts
 from bayesdrop._inference.mcmc import run_nuts, run_step
 from bayesdrop._inference.methods import METHODS
 from bayesdrop._inference.options import check_expectation, check_options, warn_of_unused_masks
-from bayesdrop._inference.results import Seed, as_generator, chain_count
+from bayesdrop._inference.results import BUILDER_MARK, Seed, as_generator, chain_count
 from bayesdrop._inference.split import run_split_hmc
 from bayesdrop._numerics.arguments import check_choice, check_count
 from bayesdrop._numerics.waiting import announcing, waiting
@@ -139,7 +139,7 @@ def sample(
     mark["n_masks"] = int(kwargs.get("n_masks") or N_MASKS)
     idata.posterior.attrs["model_mark"] = json.dumps(mark)
     if hasattr(model, "_builder_mark"):
-        idata.posterior.attrs["builder_mark"] = model._builder_mark
+        idata.posterior.attrs[BUILDER_MARK] = model._builder_mark
     return idata
 
 

@@ -19,7 +19,7 @@ from bayesdrop._inference.mcmc import run_chains
 from bayesdrop._inference.memory import check_memory
 from bayesdrop._inference.surrogate import Surrogate, surrogate_density
 from bayesdrop._numerics.laplace import LogDensity, climb, search_mode
-from bayesdrop._numerics.normal import Normal, SinglePrecisionNormal
+from bayesdrop._numerics.multivariate_normal import Normal, SinglePrecisionNormal
 from bayesdrop._numerics.split_hmc import (
     SplitHMC,
     State,

@@ -137,34 +137,33 @@ def expect(
     ``watch=``, and calls it with some of the rows and the log of each component of a mixture.
     """
     with np.errstate(all="ignore"):
-        return _Refinement(g, predictors, row_weights, visit).run(pooled, is_watched)
+        return _Refinement(g, predictors, row_weights, visit, pooled, is_watched).run()
 
 
+@dataclass
 class _Refinement:
-    def __init__(
-        self, g: Function, predictors: Sequence[CompiledNoise], row_weights: Any, visit: Any
-    ):
-        self._g, self._predictors, self._row_weights, self._visit = (
-            g,
-            predictors,
-            row_weights,
-            visit,
-        )
-        n_rows = len(predictors[0].mu)
-        self._all = np.arange(n_rows)
-        at_mu = self._values(self._all, [np.zeros((n_rows, 1))] * len(predictors))
+    """One call of `expect`, with its arguments."""
+
+    g: Function
+    predictors: Sequence[CompiledNoise]
+    row_weights: Any
+    visit: Callable[..., None] | None
+    pooled: float
+    is_watched: bool
+
+    def run(self) -> Expectation:
+        n_rows, n_predictors = len(self.predictors[0].mu), len(self.predictors)
+        at_mu = self._values(np.arange(n_rows), [np.zeros((n_rows, 1))] * n_predictors)
         self._centre = at_mu.reshape(n_rows)
         slopes = [
-            Slopes(np.zeros(n_rows), np.zeros(n_rows), np.zeros(len(p.w))) for p in predictors
+            Slopes(np.zeros(n_rows), np.zeros(n_rows), np.zeros(len(p.w))) for p in self.predictors
         ]
         self._result = Expectation(
             np.full(n_rows, -np.inf), np.isfinite(self._centre), slopes, np.zeros(n_rows)
         )
         self._spans: list[Span] = []
-
-    def run(self, pooled: float, is_watched: bool) -> Expectation:
-        levels = np.zeros((len(self._all), len(self._predictors)), int)
-        pending = np.ones(len(self._all), bool)
+        levels = np.zeros((n_rows, n_predictors), int)
+        pending = np.ones(n_rows, bool)
         while pending.any():
             ranks: Any = np.ravel_multi_index(tuple(levels.T), [len(LEVELS)] * levels.shape[1])
             rows = np.flatnonzero(pending & (ranks == ranks[pending].min()))
@@ -173,21 +172,21 @@ class _Refinement:
                 pending[pending] = self._survey(np.flatnonzero(pending))
                 continue
             for some in _chunks(rows, LEVELS[current].prod()):
-                refine = self._attempt(some, current, pooled, is_watched)
+                refine = self._attempt(some, current)
                 levels[some] += refine
                 pending[some] = refine.any(axis=1)
         return self._result
 
     def _survey(self, rows: NDArray) -> NDArray:
         """Find the ranges of these rows, and say which of them have one."""
-        bounds = [replace(predictor, rows=rows).bounds() for predictor in self._predictors]
+        bounds = [replace(predictor, rows=rows).bounds() for predictor in self.predictors]
         for k, bound in enumerate(bounds):
             change = partial(change_along, np, partial(self._changes, rows), bounds, k)
-            self._spans.append(Span(*np.empty((2, len(self._all), 2))))
+            self._spans.append(Span(*np.empty((2, len(self._centre), 2))))
             self._spans[k].reach[rows], self._spans[k].growth[rows] = survey(np, change, *bound)
         return np.all([np.isfinite(span.reach[rows]).all(axis=1) for span in self._spans], axis=0)
 
-    def _attempt(self, rows: NDArray, levels: NDArray, pooled: float, is_watched: bool) -> NDArray:
+    def _attempt(self, rows: NDArray, levels: NDArray) -> NDArray:
         """Keep the rows that these levels settle. For the rest, say which predictors need more."""
         rules = [self._rule(k, rows, level) for k, level in enumerate(levels)]
         hidden = np.zeros((len(rows), len(rules)), bool)
@@ -196,10 +195,10 @@ class _Refinement:
             if log.ndim:
                 hidden[some] |= hides_peak(np, rules, log)
 
-        watching = {"watch": watch} if is_watched else {}
+        watching = {"watch": watch} if self.is_watched else {}
         changes = self._changes(rows, [rule.nodes for rule in rules], **watching)
         value, shares, slopes = integrate(np, rules, changes, self._centre[rows], hidden)
-        fails = shares > (_most_in_pool(shares, pooled) if pooled else 1)
+        fails = shares > (_most_in_pool(shares, self.pooled) if self.pooled else 1)
         sizes = np.append(LEVELS, np.inf)[levels + fails].prod(axis=1)
         refine = fails & (sizes <= MOST_NODES)[:, None]
 
@@ -208,16 +207,16 @@ class _Refinement:
         self._result.value[done], self._result.inexact[done] = value[settled], fails[settled].any(1)
         allowed = TOLERANCE * np.maximum(1, np.abs(value[settled]))
         self._result.error[done] = shares[settled].mean(axis=1) * allowed
-        if self._row_weights is not None and done.size:
+        if self.row_weights is not None and done.size:
             for k, rule in enumerate(rules):
                 self._differentiate(k, rule, slopes[k][settled], done, settled)
-            if self._visit:
+            if self.visit:
                 joint = reduce(np.multiply, crossed([rule.weights()[settled] for rule in rules]))
-                self._visit(done, joint, *self._nodes(done, [r.nodes[settled] for r in rules]))
+                self.visit(done, joint, *self._nodes(done, [r.nodes[settled] for r in rules]))
         return refine
 
     def _rule(self, k: int, rows: NDArray, level: int) -> Rule:
-        predictor = replace(self._predictors[k], rows=rows)
+        predictor = replace(self.predictors[k], rows=rows)
         least = least_width(predictor.mu[rows], level)
         if LEVELS[level] <= MOST_HERMITE:
             return HermiteRule(np, predictor, int(LEVELS[level]), least)
@@ -225,7 +224,7 @@ class _Refinement:
         return FourierRule(np, predictor, span, Level(int(LEVELS[level])), least)
 
     def _differentiate(self, k: int, rule: Rule, slopes: NDArray, rows: NDArray, kept: Any) -> None:
-        predictor, weights = replace(self._predictors[k], rows=rows), self._row_weights[rows]
+        predictor, weights = replace(self.predictors[k], rows=rows), self.row_weights[rows]
         if isinstance(rule, HermiteRule):
             parts = [predictor.hermite_slopes(rule.scale[kept], rule.means[kept], slopes, weights)]
         else:
@@ -246,12 +245,12 @@ class _Refinement:
         return self._values(rows, offsets, **options) - centre
 
     def _nodes(self, rows: NDArray, offsets: Sequence[NDArray]) -> list[NDArray]:
-        pairs = zip(self._predictors, offsets, strict=True)
+        pairs = zip(self.predictors, offsets, strict=True)
         return crossed([predictor.mu[rows, None] + offset for predictor, offset in pairs])
 
     def _values(self, rows: NDArray, offsets: Sequence[NDArray], **options: Any) -> NDArray:
         shape = len(rows), *(offset.shape[1] for offset in offsets)
-        return np.broadcast_to(self._g(rows, *self._nodes(rows, offsets), **options), shape)
+        return np.broadcast_to(self.g(rows, *self._nodes(rows, offsets), **options), shape)
 
 
 def _most_in_pool(shares: NDArray, apiece: float) -> float:

@@ -36,9 +36,8 @@ def hides_peak(xp: Any, rules: Sequence[Rule], log: Any) -> Any:
         rises = along[:, 1:] - along[:, :-1]
         # Log-sum-exp takes the largest component from all, so one that is 0 is in plain sight.
         is_top = (rises[:, :-1] >= 0) & (rises[:, 1:] <= 0) & (along[:, 1:-1] != 0)
-        is_sharp = rises[:, :-1] - rises[:, 1:] > 1 + 1e-12 * xp.abs(
-            along[:, 1:-1]
-        )  # Not rounding.
+        rounding = 1e-12 * xp.abs(along[:, 1:-1])
+        is_sharp = rises[:, :-1] - rises[:, 1:] > 1 + rounding
         found.append((is_top & is_sharp).any(tuple(range(1, log.ndim))))
     return xp.stack(found, axis=1)
 

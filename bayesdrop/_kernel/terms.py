@@ -18,13 +18,11 @@ class Terms:
     """hᵢ = μᵢ + Σⱼ matrix[i, j] · weights[j] · (mⱼ/pⱼ − 1), the mⱼ of one row independent.
 
     μ is the test-stage predictor. ``weights`` is ``mix @ w``, or the model's own ``w`` when
-    `mix` is None. Column j is dropped at ``rates[j]``, by mask entry ``entries[j]``, and
-    every mask follows `law`.
+    `mix` is None. Column j is dropped at ``rates[j]``, and every mask follows `law`.
     """
 
     matrix: Matrix
     rates: np.ndarray
-    entries: np.ndarray
     mix: sparse.csr_array | None = None
     law: MaskLaw = MASK_LAWS["bernoulli"]
 
@@ -49,19 +47,18 @@ class Terms:
         shared = (sizes[entry_of] > 1) & (rates > 0)
         alone = (sizes[entry_of] == 1) & (rates > 0)
         if alone.all():
-            return cls(Z, rates, entries)
+            return cls(Z, rates)
 
         identity = sparse.eye_array(n_columns, format="csr")
         if not shared.any():
             kept = Z[:, alone]
             kept = kept if sparse.issparse(kept) else np.ascontiguousarray(kept)
-            return cls(kept, rates[alone], entries[alone], identity[alone])
+            return cls(kept, rates[alone], identity[alone])
         merged, mix, source = _merge(sparse.csr_array(Z[:, shared]), entry_of[shared])
         columns = np.r_[np.flatnonzero(alone), np.flatnonzero(shared)[source]]
         return cls(
             sparse.hstack([sparse.csr_array(Z[:, alone]), merged], format="csr"),
             rates[columns],
-            entries[columns],
             sparse.vstack([identity[alone], mix @ identity[shared]], format="csr"),
         )
 

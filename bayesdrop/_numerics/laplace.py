@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import minimize
 
-from bayesdrop._numerics.normal import Normal
+from bayesdrop._numerics.multivariate_normal import Normal
 from bayesdrop.exceptions import ConvergenceWarning, UnsupportedModelError, _warn
 
 LogDensity = Callable[[NDArray], tuple[float, NDArray]]
@@ -23,11 +23,9 @@ _SMALLEST_TRUSTED_EIGENVALUE = 1e-4
 _MODE_TOLERANCE = 1e-3  # in posterior sds
 
 
-def laplace(
-    log_density: LogDensity, start: NDArray, *, diagonal: bool = False, max_rounds: int = 12
-) -> Normal:
+def laplace(log_density: LogDensity, start: NDArray, *, diagonal: bool = False) -> Normal:
     """The normal at the mode whose precision is the curvature there, or its diagonal."""
-    normal, distance = search_mode(log_density, start, diagonal=diagonal, max_rounds=max_rounds)
+    normal, distance = search_mode(log_density, start, diagonal=diagonal)
     if np.isinf(distance):
         raise UnsupportedModelError(
             "Laplace's method found no smooth peak: where the search ended, the log density is "

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from scipy import linalg
 
 from bayesdrop._numerics.laplace import LogDensity, climb
-from bayesdrop._numerics.normal import Normal
+from bayesdrop._numerics.multivariate_normal import Normal
 from bayesdrop.exceptions import ConvergenceWarning, UnsupportedModelError, _warn
 
 # The regression of values has d²/2 terms. Beyond this size the gradient is regressed on z, which

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from scipy import linalg
 
 from bayesdrop._numerics.laplace import LogDensity
-from bayesdrop._numerics.normal import Normal
+from bayesdrop._numerics.multivariate_normal import Normal
 
 _FITTING_PAIRS, _FITTING_ROUNDS, _PILOT_MOVES = 16, 8, 50
 # High, because rejections gather in the tails: at 0.8 a chain can rest there for 30 draws.
@@ -111,11 +111,9 @@ def fit_to_bulk(log_density: LogDensity, normal: Normal, rng: np.random.Generato
         normal = Normal(normal.at(shift), normal.factor / np.sqrt(curvature))
         if abs(curvature.mean() - 1) < 0.05 and np.mean(shift**2) < 0.05:
             break
-    return (
-        normal
-        if rounds == 1 or normal.is_diagonal
-        else _with_mean_curvature(log_density, normal, rng)
-    )
+    if rounds == 1 or normal.is_diagonal:
+        return normal
+    return _with_mean_curvature(log_density, normal, rng)
 
 
 def _with_mean_curvature(

@@ -21,6 +21,7 @@ from bayesdrop._graph.mark import (
     outline,
 )
 from bayesdrop._graph.mask import SUFFIX, is_mask
+from bayesdrop._inference.results import has_mark
 from bayesdrop.exceptions import _warn
 
 _NOT_THE_FITS = "The model is not the fit's"
@@ -78,19 +79,17 @@ def check_predicting(idata: xr.DataTree, model: pm.Model, dropout: bool) -> None
 
 
 def _is_same_builder(idata: xr.DataTree, model: pm.Model) -> bool:
-    attrs = idata["posterior"].attrs
-    if attrs.get("modeling_interface") == "bambi":
+    if idata["posterior"].attrs.get("modeling_interface") == "bambi":
         raise ValueError(
             "These draws are in Bambi's form, whose intercept is not that of its PyMC model if "
             "the predictors are centred. Use the Bambi model's own `predict`, and `bd.bambi.loo`."
         )
-    marks = attrs.get("builder_mark"), getattr(model, "_builder_mark", None)
-    if None not in marks and marks[0] != marks[1]:
+    if (is_same := has_mark(idata, getattr(model, "_builder_mark", None))) is False:
         raise ValueError(
             f"{_NOT_THE_FITS}: the draws come from a builder with other data or settings. Pass "
             "the `.model` of the builder that was fitted."
         )
-    return None not in marks
+    return bool(is_same)
 
 
 def _node_difference(

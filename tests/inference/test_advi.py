@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from bayesdrop._inference.advi import advi
-from bayesdrop._numerics.normal import Normal
+from bayesdrop._numerics.multivariate_normal import Normal
 from bayesdrop.exceptions import ConvergenceWarning
 
 SHAPES, UNITS = np.array([3.0, 10.0]), np.array([1e-4, 1e4])

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import optimize, special
 
 from bayesdrop._numerics.laplace import laplace
-from bayesdrop._numerics.normal import Normal
+from bayesdrop._numerics.multivariate_normal import Normal
 from bayesdrop.exceptions import ConvergenceWarning, UnsupportedModelError
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import special
 
 from bayesdrop._numerics import regression_vb as module
-from bayesdrop._numerics.normal import Normal
+from bayesdrop._numerics.multivariate_normal import Normal
 from bayesdrop._numerics.regression_vb import regression_vb
 from bayesdrop.exceptions import ConvergenceWarning, UnsupportedModelError
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from bayesdrop._numerics.normal import Normal, SinglePrecisionNormal
+from bayesdrop._numerics.multivariate_normal import Normal, SinglePrecisionNormal
 from bayesdrop._numerics.split_hmc import SplitHMC, calibrate, fit_to_bulk
 
 SHAPES = np.array([3.0, 20.0])

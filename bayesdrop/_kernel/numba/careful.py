@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesdrop._kernel.numba.exponential import log_factor
+from bayesdrop._kernel.numba.exp_gap import log_factor
 from bayesdrop._kernel.numba.tracing import WIDTH, scalar
 
 # The error allowed in the gap times its coefficient is e to minus this.

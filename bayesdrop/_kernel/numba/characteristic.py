@@ -13,7 +13,7 @@ import numpy as np
 from numba import njit
 
 from bayesdrop._kernel.numba.caching import cached
-from bayesdrop._kernel.numba.exponential import log_factor
+from bayesdrop._kernel.numba.exp_gap import log_factor
 from bayesdrop._kernel.numba.lanes import cos_sin, fma, product, splat
 from bayesdrop._kernel.numba.tracing import LANES, WIDTH, Cell, Pointer, Value, loop, traced
 

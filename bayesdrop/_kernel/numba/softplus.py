@@ -48,7 +48,7 @@ MAX_NODES = int(_HIGHEST_CUTOFF * (_SHRUNK_REACH + _HIGHEST_CUTOFF + _SLACK) / (
 _MANY_LARGE, _RETREAT = 12, 0.85
 
 
-class Means(NamedTuple):
+class LaneMeans(NamedTuple):
     value: Value
     d_mu: Value
     d_variance: Value
@@ -59,7 +59,7 @@ def cutoff_for(size: Value) -> Value:
     return minimum(CUTOFF + libm("log", maximum(size / 4, 1.0)), _HIGHEST_CUTOFF)
 
 
-class Rule:
+class MidpointRule:
     """The nodes that the lanes share, for predictors within `spread` of `mu`."""
 
     def __init__(self, mu: Value, variance: Value, spread: Value, cutoff: Value) -> None:
@@ -93,10 +93,10 @@ class Rule:
             yield node, 2 * self.step * decay / (1 - decay * decay)
             decay.set(decay * ratio)
 
-    def means(self, total: Value, slope: Value, bend: Value) -> Means:
+    def means(self, total: Value, slope: Value, bend: Value) -> LaneMeans:
         """From the rule's sum, E σ(h) − ½ and E σ′(h)."""
         value = (fma(self.centre, 0.5, self.period / 4) - total) * self._scale
-        return Means(
+        return LaneMeans(
             where(self.active, value, maximum(self._mu, 0.0)) + self._poison,
             where(self.active, slope + 0.5, where(self._mu > 0.0, 1.0, 0.0)) + self._poison,
             maximum(bend * self.shrink * 0.5, 0.0) + self._poison,
@@ -113,9 +113,9 @@ class Rule:
         return (2e-7 / size <= error) & (2e-7 * means[0, lane] <= error) & (error > 0.0)
 
 
-def normal_average(mu: Value, variance: Value, cutoff: Value) -> tuple[Means, Rule]:
+def normal_average(mu: Value, variance: Value, cutoff: Value) -> tuple[LaneMeans, MidpointRule]:
     """With no terms, φ(t) = exp(iμt − vt²/2), which each node gets from the one before."""
-    rule = Rule(mu, variance, _tail(variance, cutoff + _SLACK), cutoff)
+    rule = MidpointRule(mu, variance, _tail(variance, cutoff + _SLACK), cutoff)
     least = -largest(-rule.blur)
     faded = 2 * cutoff / (math.pi + sqrt(math.pi**2 + 2 * maximum(least, 0.0) * cutoff))
     rule.last_node.set(minimum(rule.last_node, faded))
@@ -150,7 +150,7 @@ class Average:
     ) -> None:
         self._tile, self._coefficients, self._nodes = tile, coefficients, nodes
         spread = _spread(tile, fma(sums[2], 0.25, variance), cutoff + _SLACK)
-        self.rule = rule = Rule(mu, variance, spread, cutoff)
+        self.rule = rule = MidpointRule(mu, variance, spread, cutoff)
         self._n_nodes = self._start_nodes(self._cumulants(sums))
         large_terms.multiply(tile, nodes, self._n_nodes, rule.period)
         totals = [Cell(splat(0.0)) for _ in range(3)]

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from numba import cfunc, types
 
-from bayesdrop._kernel.numba import careful, exponential, series, softplus
+from bayesdrop._kernel.numba import careful, exp_gap, series, softplus
 from bayesdrop._kernel.numba.caching import cached
-from bayesdrop._kernel.numba.curves import CURVES, FORMS
+from bayesdrop._kernel.numba.calls import CURVES, FORMS
 from bayesdrop._kernel.numba.lanes import in_any, lane_of, libm, maximum, minimum, vector
 from bayesdrop._kernel.numba.large_terms import AT_ONCE
-from bayesdrop._kernel.numba.tile import Matrix, Tile, Workspace
+from bayesdrop._kernel.numba.tile import TermArrays, Tile, Workspace
 from bayesdrop._kernel.numba.tracing import (
     FLOAT,
     INDEX,
@@ -113,7 +113,7 @@ class _Sweep:
         self._highest = series.ECONOMY if curve == "softplus" else series.ORDER
         self._rows, self._weights = (Pointer.on_stack(kind, WIDTH) for kind in (INTEGER, FLOAT))
         self._means = Pointer.on_stack(LANES, 3)
-        self._matrix: Matrix | None = None
+        self._matrix: TermArrays | None = None
         self.n_capped = Cell(0)
 
     @contextmanager
@@ -123,13 +123,10 @@ class _Sweep:
         counts = n_columns if is_dense else by_column, 2 * (softplus.MAX_NODES + AT_ONCE)
         with scratch(by_column, by_column, *counts, *[n_slots] * 8) as found:
             jumps, limits, totals, self._nodes, *floats, homes, busy = found
-            jumps, limits, totals = (
-                jumps.of(FLOAT),
-                limits.of(FLOAT),
-                totals.of(LANES if is_dense else FLOAT),
-            )
+            jumps, limits = jumps.of(FLOAT), limits.of(FLOAT)
+            totals = totals.of(LANES if is_dense else FLOAT)
             self._space = Workspace._make([*floats, homes.of(INTEGER), busy.of(INTEGER)])
-            self._matrix = Matrix(is_dense, *arrays[:3], arrays.rates, jumps, limits, totals)
+            self._matrix = TermArrays(is_dense, *arrays[:3], arrays.rates, jumps, limits, totals)
             # The series' error falls as the 17th power of its terms.
             small = series.SMALL * libm(
                 "exp", (softplus.CUTOFF - self._cutoff) / (series.ORDER + 1)
@@ -158,7 +155,7 @@ class _Sweep:
         sums = series.add_up(tile.space.small, tile.n_slots, self._highest) if tile else {}
 
         if self._curve == "exp_gap":
-            d_sums = exponential.average(tile, sums, self._coefficients, mu, variance, means)
+            d_sums = exp_gap.average(tile, sums, self._coefficients, mu, variance, means)
         else:
             if tile:
                 average = softplus.Average(
@@ -183,24 +180,19 @@ class _Sweep:
                 d_sums = d_sums if self._curve == "exp_gap" else average.differentiate()
                 tile.accumulate(series.slope_coefficients(d_sums, self._highest), self._weights)
 
-    def _to_gap(self, rule: softplus.Rule, lane: Value, is_capped: Cell) -> None:
+    def _to_gap(self, rule: softplus.MidpointRule, lane: Value, is_capped: Cell) -> None:
         arrays, matrix, row = self._arrays, self._matrix, self._rows[lane]
         mu, size, begin = arrays.mu[row], abs(arrays.sizes[row]), arrays.starts[row]
         with when(rule.to_gap(self._means, lane, mu, size)):
             # With no terms, these pointers are never followed.
             by_column = (matrix.jumps, matrix.totals.of(FLOAT)) if matrix else (arrays.w, arrays.w)
+            out = self._means.of(FLOAT) + lane
             is_refined = call(
                 careful.refine,
                 int(matrix is not None and matrix.is_dense),
                 arrays.starts[row + 1] - begin,
                 *(arrays.values + begin, arrays.columns + begin, arrays.rates, *by_column),
-                *(
-                    mu,
-                    arrays.variance[row],
-                    size,
-                    self._weights[lane],
-                    self._means.of(FLOAT) + lane,
-                ),
+                *(mu, arrays.variance[row], size, self._weights[lane], out),
             )
             self._weights[lane] = where(is_refined, 0.0, self._weights[lane])
             is_capped.set(where(is_refined, is_capped, 1))

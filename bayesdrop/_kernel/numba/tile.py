@@ -31,7 +31,7 @@ from bayesdrop._kernel.numba.tracing import (
 )
 
 
-class Matrix(NamedTuple):
+class TermArrays(NamedTuple):
     is_dense: bool
     values: Pointer
     columns: Pointer
@@ -59,7 +59,7 @@ class Workspace(NamedTuple):
 class Tile:
     """The terms of some rows, packed into `space`."""
 
-    def __init__(self, matrix: Matrix, space: Workspace, rows: Pointer) -> None:
+    def __init__(self, matrix: TermArrays, space: Workspace, rows: Pointer) -> None:
         self._matrix, self.space, self._rows = matrix, space, rows
         self.counts = Pointer.on_stack(INTEGER, WIDTH)  # of each lane's large terms
         self.n_slots = self._pack_dense() if matrix.is_dense else self._pack_sparse()

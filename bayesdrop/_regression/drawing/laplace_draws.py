@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayesdrop._numerics.laplace import laplace, standardise
-from bayesdrop._numerics.normal import Normal
+from bayesdrop._numerics.multivariate_normal import Normal
 from bayesdrop._numerics.pareto import PARETO_DRAWS, report_pareto_k
 from bayesdrop._regression.drawing.nested_laplace import draw_nested
 from bayesdrop._regression.drawing.row_sample import RowSample, sample_size

@@ -13,8 +13,8 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from bayesdrop._builders.data.reading import Data
+from bayesdrop._inference.results import has_mark
 
-ATTRIBUTE = "builder_mark"
 _VERSION = "3:"  # of the digest
 
 
@@ -48,10 +48,7 @@ def _summary(value: Any) -> Any:
 
 def check_mark(idata: xr.DataTree, mark: str, y: NDArray) -> None:
     """Draws with no mark, or with one of another version, are known by their observations alone."""
-    theirs = idata["posterior"].attrs.get(ATTRIBUTE)
-    if theirs is not None and theirs.rpartition(":")[0] == mark.rpartition(":")[0]:
-        is_own = all(a == b for a, b in zip(theirs.split("-"), mark.split("-"), strict=False))
-    else:
+    if (is_own := has_mark(idata, mark)) is None:
         groups: Any = idata.children
         observed = np.ravel(groups.get("observed_data", {}).get("y", y))
         # In single precision, as PyTensor may have held them.
