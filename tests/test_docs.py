@@ -57,6 +57,7 @@ def test_a_page_runs_without_error_or_warning(page):
     assert len(run(page)) > 2
 
 
+@pytest.mark.slow  # doctest would report the skip of `--quick` as a failure.
 @pytest.mark.interpreted
 @pytest.mark.parametrize("name", PUBLIC)
 def test_a_public_name_has_an_example_that_holds_and_is_in_the_reference(name):

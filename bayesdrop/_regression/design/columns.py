@@ -116,6 +116,7 @@ def _by_cell(X: Matrix, function: Callable[[NDArray, Any], NDArray]) -> Matrix:
     return sparse.csr_array((function(X.data, X.indices), X.indices, X.indptr), X.shape)
 
 
+@np.errstate(over="ignore", invalid="ignore")  # The caller's setting does not reach Dask's workers.
 def _block_moments(entries: NDArray, X: Matrix, weights: NDArray) -> Moments:
     X, (n, d) = X.astype(float, copy=False), X.shape
     missing, observed, lows, highs = np.zeros(d), np.full(d, n), X, X
