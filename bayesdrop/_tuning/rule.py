@@ -22,7 +22,13 @@ _NARROWING = 0.2  # for each halving of the prior's sd
 
 
 def log_hyperprior(setting: Setting) -> float:
-    others = setting.prior == "sparse", setting.own_units, setting.gain != 1, not setting.averaged
+    # Own units count twice, since they make a fit depend on how each column was measured.
+    others = (
+        setting.prior == "sparse",
+        2 * setting.own_units,
+        setting.gain != 1,
+        not setting.averaged,
+    )
     cost = _DROPPING * ((setting.rate > 0) + len(setting.group_rates)) + DEPARTURE * sum(others)
     # Classes that are separable by luck would widen the prior, or raise the gain, without end.
     doublings = log2(setting.width)
