@@ -203,15 +203,18 @@ class BayesianDropoutRegressor(RegressorMixin, _Estimator):
     rates : sequence of float, optional
         The rates that ``"cv"`` tries.
     never_drop : sequence of str or int, optional
-        The columns of X that keep rate 0, by name or by position.
+        The columns of X that keep rate 0 and the default prior, by name or by position.
     prior : {"auto", "normal", "sparse"}
         ``"sparse"`` suits few true features among many. ``"auto"`` is ``"normal"``, unless a
         search with no `prior_scale` finds the sparse prior clearly better.
     missing : {"raise", "center"}
         With ``"center"``, a missing value or an unseen level takes its column's centre.
-    calibrate : bool
+    calibrate : "auto" or bool
         Whether to multiply the predictor, about the mean of y, by a gain that is fitted to
-        held-out rows. The search then scores folds, in place of leave-one-out.
+        held-out rows. With ``"auto"``, a search takes one if it clearly pays.
+    setting : Setting, optional
+        Another fit's `setting_`, to repeat it with no search. It takes the place of `rate`,
+        `rates`, `prior` and `prior_scale`.
 
     Attributes
     ----------
@@ -224,12 +227,14 @@ class BayesianDropoutRegressor(RegressorMixin, _Estimator):
     feature_importances_ : ndarray of shape (n_features_in_,)
         One for each column of X, for ``SelectFromModel``.
     gain_ : float
-        1 without `calibrate`.
+        1 if there is none.
     prior_ : str
         ``"normal"`` or ``"sparse"``.
     rate_ : float
     rate_selection_ : RateSelection or None
         With ``rate="cv"``, the score of every rate.
+    setting_ : Setting
+        All that was chosen.
 
     See Also
     --------
@@ -275,9 +280,8 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
     With two classes the expectation over masks is exact. With more, each row's predictors are
     taken as jointly normal over the masks, as no exact form is known.
 
-    Probabilities are averaged over the posterior for two classes and no more columns than rows,
-    unless the search finds the mode better, as it is for separable classes. Otherwise they are
-    those of the mode, which predicts better than a wide Laplace Gaussian.
+    Two classes' probabilities are averaged over the posterior, unless there is a gain, or the
+    search finds the mode better, as it is for separable classes. Otherwise they are the mode's.
 
     Parameters
     ----------
@@ -295,15 +299,20 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
     rates : sequence of float, optional
         The rates that ``"cv"`` tries.
     never_drop : sequence of str or int, optional
-        The columns of X that keep rate 0, by name or by position.
+        The columns of X that keep rate 0 and the default prior, by name or by position.
     prior : {"auto", "normal", "sparse"}
         ``"sparse"`` suits few true features among many. ``"auto"`` is ``"normal"``, unless a
         search with no `prior_scale` finds the sparse prior clearly better.
     missing : {"raise", "center"}
         With ``"center"``, a missing value or an unseen level takes its column's centre.
-    calibrate : bool
+    calibrate : "auto" or bool
         Whether to multiply the predictor by a gain that is fitted to held-out rows, since dropout
-        can leave it too flat or too steep. Probabilities are then those of the mode.
+        can leave it too flat or too steep. With ``"auto"``, a search takes one if it clearly pays.
+    setting : Setting, optional
+        Another fit's `setting_`, to repeat it with no search. It takes the place of `rate`,
+        `rates`, `prior` and `prior_scale`.
+    class_weight : dict or "balanced", optional
+        Multiplies each row's weight, as in scikit-learn, after the search has split the rows.
 
     Attributes
     ----------
@@ -320,12 +329,14 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
     feature_importances_ : ndarray of shape (n_features_in_,)
         One for each column of X, for ``SelectFromModel``.
     gain_ : float
-        1 without `calibrate`.
+        1 if there is none.
     prior_ : str
         ``"normal"`` or ``"sparse"``.
     rate_ : float
     rate_selection_ : RateSelection or None
         With ``rate="cv"``, the score of every rate.
+    setting_ : Setting
+        All that was chosen.
 
     See Also
     --------
