@@ -17,6 +17,7 @@ from bayesdrop.sklearn import BayesianDropoutClassifier, BayesianDropoutRegresso
 from tests.builders.data import draws_of, response
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.filterwarnings("ignore:method='laplace' approximates"),
     pytest.mark.filterwarnings("ignore:The categorical likelihood"),
     pytest.mark.usefixtures("_brief_pareto_check"),
