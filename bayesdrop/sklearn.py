@@ -23,7 +23,7 @@ from bayesdrop._families.response import LOGIT
 from bayesdrop._numerics.arguments import check_choice
 from bayesdrop._numerics.extras import needs_extra
 from bayesdrop._regression.design.gaps import fill_gaps
-from bayesdrop._regression.fitting.averaging import averaged_log_odds, precision_at
+from bayesdrop._regression.fitting.averaging import averaged_log_odds
 from bayesdrop._regression.fitting.conjugate import Conjugate
 from bayesdrop._regression.fitting.mode import fit_mode
 from bayesdrop._regression.fitting.objective import LogPosterior
@@ -417,7 +417,7 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
         self.expectation_ = "gaussian" if count > 2 and shrinkage.rates.any() else "exact"
         self._variance = None
         if count == 2 and self.setting_.averaged:
-            self._variance = precision_at(density, mode.at).predictor_variance()
+            self._variance = density.precision(mode.at).predictor_variance()
         return self
 
     def _read_y(self, y: Any) -> NDArray:

@@ -196,30 +196,24 @@ class Builder(ABC):
         check_choice("noise", noise, ("loo", "posterior"))
         draws, rng = self._draws(idata), as_generator(seed)
         predictor, trials, index = read_inputs(self._data, X, **by_row)
-        values = self._responses(predictor, trials, draws, dropout, noise, rng)
+        family, classes = self._family, self.classes or []
+        width = len(classes) if len(classes) > 2 or family.per_class else 1
+        check_rows(len(draws["w"]), predictor.features.design.shape[0], 2 * width)
+        h, unseen = self._predict_h(predictor, draws, dropout, rng)
+        values = self._responses(h, unseen, trials, draws, noise == "loo" and not dropout, rng)
         group = by_chain(idata, values, self._data.positions if X is None else None)
         if index is not None:
             group = group.assign_coords(index=("obs", index.to_numpy()))
         if "class" in group.dims:
-            group = group.assign_coords({"class": np.array(as_coordinate(self.classes or []))})
+            group = group.assign_coords({"class": np.array(as_coordinate(classes))})
         return xr.DataTree.from_dict(
             {"posterior_predictive" if X is None else "predictions": group}
         )
 
     def _responses(
-        self,
-        predictor: Predictor,
-        trials: Any,
-        draws: Variables,
-        dropout: bool,
-        noise: str,
-        rng: Any,
+        self, h: NDArray, unseen: Any, trials: Any, draws: Variables, by_loo: bool, rng: Any
     ) -> Variables:
-        family, classes = self._family, len(self.classes or [])
-        width = classes if classes > 2 or family.per_class else 1
-        check_rows(len(draws["w"]), predictor.features.design.shape[0], 2 * width)
-        h, unseen = self._predict_h(predictor, draws, dropout, rng)
-        rescaled = family.conjugate and noise == "loo" and not dropout
+        family, rescaled = self._family, by_loo and self._family.conjugate
         middle = h.mean(axis=0) + unseen if rescaled else None
         h += unseen
         names = [parameter.argument for parameter in family.parameters(self._data.response)]

@@ -77,6 +77,7 @@ class Parameter:
     mean: float = 0.0
     sd: float = 3.0
     scale: Literal["log", "logit"] = "log"
+    guess: float | None = None  # the free value from which to seek the mode, if not `mean`
 
     def shapes(self) -> Shapes:
         """Its variables in the posterior."""
@@ -89,7 +90,8 @@ class Parameter:
 
     def start(self, response: Response) -> tuple[NDArray, NDArray]:
         """Free values from which to seek the mode, and roughly their precision given the data."""
-        return np.array([self.mean]), np.array([response.weights.sum() / 4])
+        guess = self.mean if self.guess is None else self.guess
+        return np.array([guess]), np.array([response.weights.sum() / 4])
 
     def variables(self, free: NDArray) -> dict[str, NDArray]:
         """From free values along the last axis, which may be complex."""

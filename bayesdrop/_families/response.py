@@ -18,7 +18,7 @@ class Response:
     """y, and what else is known of each row before a fit."""
 
     y: NDArray  # floats; a class is coded by its place in `classes`
-    weights: NDArray  # positive; a row of weight k counts as k rows
+    weights: NDArray  # A row of weight k counts as k rows; only a fold has weights of 0.
     offset: NDArray
     trials: NDArray | None = None
     classes: list[Any] | None = None
@@ -48,8 +48,8 @@ class Response:
     def spread(self) -> float:
         """The sd of y − offset, or its size if it is constant."""
         target = self.y - self.offset
-        if np.ptp(target) == 0:
-            return float(abs(target[0])) or 1.0
+        if np.ptp(held := target[self.weights > 0]) == 0:
+            return float(abs(held[0])) or 1.0
         return self.average((target - self.average(target)) ** 2) ** 0.5
 
 

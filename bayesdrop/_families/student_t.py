@@ -3,9 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from bayesdrop._families.family import Family, Parameter
 from bayesdrop._families.response import IDENTITY, REAL, Response
 
@@ -19,17 +16,13 @@ def _median(response: Response) -> float:
     return response.median(response.y - response.offset)
 
 
-# Outliers make a second mode, in which σ is wide enough to hold them. A start at the median, with
-# its absolute deviation and a Cauchy's tails, withstands up to half the rows.
-class _Sigma(Parameter):
-    def start(self, response: Response) -> tuple[NDArray, NDArray]:
-        deviation = response.median(np.abs(response.y - response.offset - _median(response)))
-        return np.log([deviation or response.spread]), super().start(response)[1]
-
-
-class _Nu(Parameter):
-    def start(self, response: Response) -> tuple[NDArray, NDArray]:
-        return np.zeros(1), super().start(response)[1]
+def _parameters(response: Response) -> list[Parameter]:
+    # Outliers make a second mode, in which σ is wide enough to hold them. A start at the median,
+    # with its absolute deviation and a Cauchy's tails, withstands up to half the rows.
+    deviation = response.median(abs(response.y - response.offset - _median(response)))
+    guess = math.log(deviation or response.spread)
+    sigma = Parameter("sigma", math.log(response.spread), guess=guess)
+    return [sigma, Parameter("nu", math.log(8), sd=1, guess=0.0)]
 
 
 FAMILY = Family(
@@ -39,10 +32,7 @@ FAMILY = Family(
     log_density=_log_density,
     draw=lambda rng, mu, sigma, nu: mu + sigma * rng.standard_t(nu + 0 * mu),
     observe=lambda pm, h, sigma, nu, **data: pm.StudentT("y", nu=nu, mu=h, sigma=sigma, **data),
-    parameters=lambda response: [
-        _Sigma("sigma", math.log(response.spread)),
-        _Nu("nu", math.log(8), sd=1),
-    ],
+    parameters=_parameters,
     start=_median,
     width=lambda sigma, nu: sigma,
 )

@@ -13,7 +13,7 @@ from scipy import special
 from bayesdrop._families.formulas import NUMPY
 from bayesdrop._families.response import LOG
 from bayesdrop._regression.design.row_blocks import Rows
-from bayesdrop._regression.fitting.averaging import averaged_log_odds, precision_at
+from bayesdrop._regression.fitting.averaging import averaged_log_odds
 from bayesdrop._regression.fitting.mode import Start, find_modes
 from bayesdrop._regression.fitting.objective import Likelihood, LogPosterior, evaluate_together
 from bayesdrop._regression.fitting.point_fit import PointFit, fit_point
@@ -109,7 +109,7 @@ class FoldScorer:
         ats = evaluate_together(densities, np.array([mode.point for mode in fits.modes]))
         for density, at, split in zip(densities, ats, self._splits, strict=True):
             tested = replace(design, rows=Rows.split(design.matrix()[split.test]))
-            variance.append(precision_at(density, at).variance(tested))
+            variance.append(density.precision(at).variance(tested))
         h = averaged_log_odds(self._held_out(fits), np.concatenate(variance))
         return self._scored(replace(scored.setting, averaged=True), fits, h, False)
 

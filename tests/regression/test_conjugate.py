@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
+import bayesdrop as bd
 from bayesdrop._families.family import FAMILIES
 from bayesdrop._families.normal import sigma_rate
 from bayesdrop._families.response import Response
@@ -122,6 +123,14 @@ def test_pooled_leverage_agrees_with_each_rows_own(monkeypatch):
     _, own = make_fit(X, y, entries, monkeypatch, precision.Tall)
     nats = len(y) * np.log(pooled.typical_error() / np.sqrt(np.mean(own.loo_errors() ** 2)))
     assert 0 < abs(nats) < 0.5
+
+
+@pytest.mark.parametrize("options", [{}, {"cv": 5}, {"prior": "sparse"}])
+@pytest.mark.filterwarnings("error")
+def test_a_fold_may_train_on_a_constant_response(options):
+    X, *_ = make_data()
+    glm = bd.GLM(X, np.eye(len(X))[0], **options)
+    assert np.isfinite(glm.rate_selection.table["elpd"]).all()
 
 
 def test_unconverged_conjugate_gradients_warn(monkeypatch):

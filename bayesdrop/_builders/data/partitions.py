@@ -76,12 +76,14 @@ def open_partitions(
     rows: Rows = Partitions(blocks, list(map(len, hashes)))
     given, first, sizes = _joined(given, parts), np.concatenate(hashes), rows.sizes
     check_indexes(index, given, _CURE)
-    if (kept := kept_rows(given.get("weights"), rows.count)) is not None:
-        surveys = tuple(rows.map(partial(_survey_again, apart), first, kept))
+    kept = kept_rows(given.get("weights"), rows.count)
+    tables = rows.apply(partial(_restored, apart), first, kept)
+    if kept is not None:
+        surveys = tuple(tables.map(Survey))
         sizes = [int(part.sum()) for part in np.split(kept, np.cumsum(sizes)[:-1])]
         index = None if index is None else index[kept]
     encoding = Survey.merge(surveys).conclude(missing)
-    encoded = rows.apply(partial(_encode, encoding, apart), first, kept).blocks
+    encoded = tables.apply(encoding.encode).blocks
     rows = Partitions(list(compress(encoded, sizes)), list(filter(None, sizes)))
     return encoding, rows, given, index, kept
 
@@ -175,14 +177,6 @@ def _hashes(table: Table) -> NDArray:
     if sparse.issparse(X):
         bits = sparse.csr_array((bits, X.indices, X.indptr), X.shape)
     return bits @ factors
-
-
-def _survey_again(apart: list[str], block: Any, first: NDArray, kept: NDArray) -> Survey:
-    return Survey(_restored(apart, block, first, kept))
-
-
-def _encode(encoding: Encoding, apart: list[str], block: Any, *rows: Any) -> Matrix:
-    return encoding.encode(_restored(apart, block, *rows))
 
 
 def _restored(apart: list[str], block: Any, first: NDArray, kept: NDArray | None) -> Table:

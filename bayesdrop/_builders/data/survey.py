@@ -43,17 +43,14 @@ class _Column:
     declared: bool = False  # categorical
     fault: str = ""
 
-    def __add__(self, other: "_Column") -> "_Column":
-        return _Column(
-            self.title,
-            self.missing + other.missing,
-            self.infinite + other.infinite,
-            self.levels + other.levels,
-            self.has_numbers or other.has_numbers,
-            self.has_blanks or other.has_blanks,
-            self.declared or other.declared,
-            self.fault or other.fault,
-        )
+    def add(self, other: "_Column") -> None:
+        self.missing += other.missing
+        self.infinite += other.infinite
+        self.levels += other.levels
+        self.has_numbers |= other.has_numbers
+        self.has_blanks |= other.has_blanks
+        self.declared |= other.declared
+        self.fault = self.fault or other.fault
 
 
 class Survey:
@@ -107,8 +104,7 @@ class Survey:
         for other in others:
             total._rows += other._rows
             for place, column in other._columns.items():
-                own = total._columns.get(place)
-                total._columns[place] = column if own is None else own + column
+                total._columns.setdefault(place, _Column(column.title)).add(column)
         return total
 
     def conclude(self, missing: str = "raise") -> Encoding:

@@ -1,13 +1,9 @@
 """How much of each column's variance lies between the groups of a factor."""
 
-from functools import partial
-
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
-from bayesdrop._regression.design.matrix import Design
-from bayesdrop._regression.design.row_blocks import Matrix
+from bayesdrop._regression.design.matrix import Design, indicators
 
 
 def share_between(design: Design, groups: NDArray) -> NDArray:
@@ -16,15 +12,10 @@ def share_between(design: Design, groups: NDArray) -> NDArray:
     It is 0 where every group has one row, as a held-out row's group is then new.
     """
     sizes, rows = np.bincount(groups), len(groups)
-    sums = design.rows.sum(partial(_group_sums, len(sizes)), groups)
+    sums = design.rows.sum(lambda Z, part: indicators(len(sizes), part).T @ Z, groups)
     squares = design.penalty(np.ones(rows))[0]
     parts = squares - (1 / sizes) @ sums**2, squares - sums.sum(axis=0) ** 2 / rows
     within, total = (np.bincount(design.entries, part)[design.entries] for part in parts)
     with np.errstate(divide="ignore", invalid="ignore"):
         unexplained = within / total * (rows - 1) / (rows - len(sizes))
     return np.clip(1 - np.nan_to_num(unexplained, nan=1.0, neginf=1.0), 0, 1).round(9)
-
-
-def _group_sums(count: int, Z: Matrix, groups: NDArray) -> Matrix:
-    rows = np.arange(len(groups))
-    return sparse.csr_array((np.ones(len(rows)), (groups, rows)), (count, len(rows))) @ Z

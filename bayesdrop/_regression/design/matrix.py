@@ -167,21 +167,29 @@ def _subtract(center: NDArray, entries: NDArray, X: Matrix) -> Matrix:
     return shifted(fill_gaps(X, center, entries), center)
 
 
-def _append_indicators(count: int, Z: Matrix, codes: NDArray) -> Matrix:
+def indicators(count: int, codes: NDArray) -> Matrix:
+    """Rows × groups."""
     n = len(codes)
-    indicators = sparse.csr_array((np.ones(n), codes, np.arange(n + 1)), shape=(n, count))
-    return sparse.hstack([sparse.csr_array(Z), indicators], format="csr")
+    return sparse.csr_array((np.ones(n), codes, np.arange(n + 1)), shape=(n, count))
+
+
+def uncentred_gram(Z: Matrix, weights: NDArray) -> Matrix:
+    """Of [1, Z], as a sparse matrix."""
+    A = sparse.hstack([sparse.csr_array(np.ones((len(weights), 1))), Z], format="csr")
+    return A.T @ scale_rows(A, weights)
+
+
+def _append_indicators(count: int, Z: Matrix, codes: NDArray) -> Matrix:
+    return sparse.hstack([sparse.csr_array(Z), indicators(count, codes)], format="csr")
 
 
 def _block_gram(shift: NDArray, Z: Matrix, weights: NDArray) -> NDArray:
-    n, root = Z.shape[0], np.sqrt(weights)
     if not sparse.issparse(Z):
-        A = np.hstack([np.ones((n, 1)), Z])
+        A = np.hstack([np.ones((len(Z), 1)), Z])
         A[:, 1:] -= shift
-        A *= root[:, None]
+        A *= np.sqrt(weights)[:, None]
         return A.T @ A
-    A = scale_rows(sparse.hstack([np.ones((n, 1)), Z], format="csr"), root)
-    gram = dense(A.T @ A)
+    gram = uncentred_gram(Z, weights).toarray()
     gram[1:] -= np.outer(shift, gram[0])
     gram[:, 1:] -= np.outer(gram[:, 0], shift)
     return gram

@@ -15,8 +15,7 @@ from bayesdrop._regression.fitting.mode import Mode, fit_mode
 from bayesdrop._regression.fitting.objective import Likelihood, LogPosterior
 from bayesdrop._regression.model.blocks import Variables
 from bayesdrop._regression.model.problem import Problem, Shrinkage
-from bayesdrop._regression.precision.tall import Curvature, Tall
-from bayesdrop._regression.precision.wide import form_for
+from bayesdrop._regression.precision.tall import Tall
 
 MOST_FOR_EXACT_HESSIAN = 400  # Each parameter costs one more gradient.
 _DIFFERENCE_STEP = 1e-4  # in posterior sds
@@ -24,8 +23,6 @@ _FEWEST_PARETO_DRAWS = 200
 _PILOT_DRAWS = 40
 _HOPELESS_SPREAD = 40.0  # nats, from the median log ratio to the largest
 _PARETO_WORK = 2e7  # draws × (rows + parameters)
-
-type Nearby = LogPosterior | RowSample  # the density within a few sds of its mode
 
 
 class Draws(NamedTuple):
@@ -46,35 +43,26 @@ def laplace_draws(
         total, hessian = max(count, pareto_draws(*problem.design.shape)), "exact"
         theta, sigma, ratios = Conjugate(problem, shrinkage).draw_laplace(total, rng)
         draws = problem.coefficients(theta[:count]) | {"sigma": sigma[:count]}
+    elif problem.predictor.factors:
+        likelihood, hessian = Likelihood(problem, shrinkage.rates, gaussian), "row curvature"
+        draws, ratios = _draw_with_groups(likelihood, shrinkage, count, rng)
     else:
-        likelihood = Likelihood(problem, shrinkage.rates, gaussian)
-        if problem.predictor.factors:
-            points, ratios, sds = _draw_with_groups(likelihood, shrinkage, count, rng)
-            hessian = "row curvature"
-        else:
-            # Pareto k is against the exact expectation, even if the mode is the Gaussian one's.
-            target, sds = LogPosterior(problem, shrinkage) if gaussian else None, {}
-            density = LogPosterior(problem, shrinkage, likelihood)
-            points, ratios, hessian = draw_laplace(density, count, rng, target)
-        draws = likelihood.variables(points) | sds
+        density = LogPosterior(problem, shrinkage, Likelihood(problem, shrinkage.rates, gaussian))
+        points, ratios, hessian = draw_laplace(density, count, rng)
+        draws = density.likelihood.variables(points)
     return draws, {"pareto_k": report_pareto_k(ratios, "laplace"), "hessian": hessian}
 
 
-def draw_laplace(
-    density: LogPosterior, count: int, rng: np.random.Generator, target: LogPosterior | None = None
-) -> Draws:
-    """The log ratios are those of `target`, where that is not `density` itself."""
-    mode = fit_mode(density)
+def draw_laplace(density: LogPosterior, count: int, rng: np.random.Generator) -> Draws:
+    mode, likelihood = fit_mode(density), density.likelihood
     scored = pareto_draws(density.design.shape[0], len(mode.point))
-    likelihood = density.likelihood
     coupled = likelihood.drops or likelihood.outputs > 1 or len(density.own_curvature)
     rows_suffice = not coupled and mode.at.curvature.min() >= 0
-    nearby: Nearby = density
-    judge: Nearby = target or density
+    nearby, judge = density, _exact(density)  # Each is needed only within a few sds of the mode.
     if size := len(mode.point) <= MOST_FOR_EXACT_HESSIAN and sample_size(density, mode.at):
-        judge = nearby = RowSample(density, mode.point, mode.at, size)
-        if target:
-            judge = RowSample(target, mode.point, target(mode.point), size)
+        nearby = RowSample(density, mode.point, mode.at, size)
+        is_exact = judge is density
+        judge = nearby if is_exact else RowSample(judge, mode.point, judge(mode.point), size)
     if len(mode.point) <= MOST_FOR_EXACT_HESSIAN and not rows_suffice:
         points, log_q = _exact_normal(density, nearby, mode).draw(max(count, scored), rng)
         hessian = "sampled rows" if size else "exact"
@@ -87,26 +75,25 @@ def draw_laplace(
 
 def _draw_with_groups(
     likelihood: Likelihood, shrinkage: Shrinkage, count: int, rng: np.random.Generator
-) -> tuple[NDArray, NDArray, Variables]:
-    """Points, log ratios and the factors' sds."""
+) -> tuple[Variables, NDArray]:
+    """Draws by name, and log ratios."""
     problem, scored = likelihood.problem, pareto_draws(*likelihood.problem.design.shape)
-    typical, mode, theta, scales, log_q = draw_nested(
-        likelihood, shrinkage, max(count, scored), rng
-    )
-    free, lengths = _draw_own(LogPosterior(problem, typical, likelihood), mode, len(theta), rng)
+    total = max(count, scored)
+    density, mode, theta, scales, log_q = draw_nested(likelihood, shrinkage, total, rng)
+    free, lengths = _draw_own(density, mode, total, rng)
     points = np.hstack([theta, mode.point[theta.shape[1] :] + free])
-    ratios = _log_ratios(
-        LogPosterior(problem, typical), points[:scored], (log_q - lengths / 2)[:scored]
-    )
-    sds = problem.unit * scales[:count].T
-    return (
-        points[:count],
-        ratios,
-        {f.sd: sd for f, sd in zip(problem.predictor.factors, sds, strict=True)},
-    )
+    ratios = _log_ratios(_exact(density), points[:scored], (log_q - lengths / 2)[:scored])
+    sds = zip(problem.predictor.factors, problem.unit * scales[:count].T, strict=True)
+    return likelihood.variables(points[:count]) | {f.sd: sd for f, sd in sds}, ratios
 
 
-def _log_ratios(density: Nearby, points: NDArray, log_q: NDArray) -> NDArray:
+def _exact(density: LogPosterior) -> LogPosterior:
+    """Pareto k is against the exact expectation, even if the mode is the Gaussian one's."""
+    problem = density.likelihood.problem
+    return LogPosterior(problem, density.shrinkage) if density.likelihood.gaussian else density
+
+
+def _log_ratios(density: LogPosterior, points: NDArray, log_q: NDArray) -> NDArray:
     """Each costs a pass over the rows, so a hopeless case stops after the first few."""
     first, rest = np.split(points, [_PILOT_DRAWS])
     ratios = density.at_many(first, gradient=False).value - log_q[:_PILOT_DRAWS]
@@ -116,13 +103,13 @@ def _log_ratios(density: Nearby, points: NDArray, log_q: NDArray) -> NDArray:
     return np.r_[ratios, density.at_many(rest, gradient=False).value - log_q[_PILOT_DRAWS:]]
 
 
-def _exact_normal(density: LogPosterior, nearby: Nearby, mode: Mode) -> Normal:
+def _exact_normal(density: LogPosterior, nearby: LogPosterior, mode: Mode) -> Normal:
     """Differences the gradient along the axes that the rows' curvature makes standard."""
     outputs = density.likelihood.outputs
     axes = np.zeros((len(mode.point), len(mode.point)))
     size = len(mode.point) - len(density.own_curvature)
-    for k, curvature in enumerate(_curvatures(density, mode)):
-        axes[k:size:outputs, k:size:outputs] = Tall(curvature, density.odds, density.prior_sd).root
+    for k in range(outputs):
+        axes[k:size:outputs, k:size:outputs] = density.precision(mode.at, Tall, k).root
     axes[size:, size:] = np.diag(density.own_curvature**-0.5)
     normal, _, uphill = standardise(Normal(mode.point, axes), _curvature_along(nearby, mode, axes))
     # A density that is not log-concave may have led the quick search to a saddle.
@@ -139,9 +126,8 @@ def _draw_from_rows(
     points, lengths = np.empty((count, len(mode.point))), np.zeros(count)
     outputs, own = density.likelihood.outputs, len(density.own_curvature)
     size = len(mode.point) - own
-    for k, curvature in enumerate(_curvatures(density, mode)):
-        precision = form_for(density.design)(curvature, density.odds, density.prior_sd)
-        lengths += precision.draw_into(points[:, k:size:outputs], rng)
+    for k in range(outputs):
+        lengths += density.precision(mode.at, output=k).draw_into(points[:, k:size:outputs], rng)
     points[:, size:], own_lengths = _draw_own(density, mode, count, rng)
     points += mode.point
     return points, -(lengths + own_lengths) / 2
@@ -159,11 +145,7 @@ def _draw_own(
     return noise * sd, np.sum(noise**2, axis=1)
 
 
-def _curvatures(density: LogPosterior, mode: Mode) -> list[Curvature]:
-    return [Curvature(density.design, np.maximum(column, 0.0)) for column in mode.at.curvature.T]
-
-
-def _curvature_along(density: Nearby, mode: Mode, axes: NDArray) -> NDArray:
+def _curvature_along(density: LogPosterior, mode: Mode, axes: NDArray) -> NDArray:
     """Minus the Hessian between the columns of `axes`, from one pass over the rows."""
     gradients = density.at_many(mode.point + _DIFFERENCE_STEP * axes.T).gradient
     result = (mode.at.gradient - gradients) @ axes / _DIFFERENCE_STEP

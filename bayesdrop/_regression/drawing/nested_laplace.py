@@ -15,17 +15,17 @@ from numpy.typing import NDArray
 from bayesdrop._regression.drawing.scale_table import ScaleTable, draws_per_factorisation
 from bayesdrop._regression.fitting.mode import Mode, find_mode, fit_mode
 from bayesdrop._regression.fitting.objective import Likelihood, LogPosterior
-from bayesdrop._regression.fitting.point_fit import fit_point, row_curvature
+from bayesdrop._regression.fitting.point_fit import fit_point
 from bayesdrop._regression.model.problem import GROUP_SD_SCALE, Shrinkage
 from bayesdrop._regression.precision.grouped import Grouped
 
 
 def draw_nested(
     likelihood: Likelihood, shrinkage: Shrinkage, count: int, rng: np.random.Generator
-) -> tuple[Shrinkage, Mode, NDArray, NDArray, NDArray]:
-    """The shrinkage at typical scales, and its mode; then draws of θ and of the scales.
+) -> tuple[LogPosterior, Mode, NDArray, NDArray, NDArray]:
+    """The density at typical scales, and its mode; then draws of θ and of the scales.
 
-    Last comes each draw's log q, less what its own scales add to that one's `LogPosterior`.
+    Last comes each draw's log q, less what its own scales add to that density.
     """
     problem = likelihood.problem
     sizes = np.array([len(factor.labels) for factor in problem.predictor.factors])
@@ -40,15 +40,15 @@ def draw_nested(
 
     def log_marginal(logs: NDArray) -> float:
         at = find_mode(density := density_at(logs), 1e-6, first.point).at
-        precision = Grouped(row_curvature(density, at), density.odds, density.prior_sd)
-        return at.value + log_prior(logs) - precision.log_determinant / 2
+        return at.value + log_prior(logs) - density.precision(at, Grouped).log_determinant / 2
 
     typical, tables = np.log(first.scales), []
     for k, size in enumerate(sizes):
         tables.append(ScaleTable(log_marginal, typical, k, size))
         typical[k] = tables[k].quantile(0.5)
     mode = fit_mode(density := density_at(typical))
-    curvature, peak = row_curvature(density, mode.at), mode.point[: len(density.prior_sd)]
+    curvature = density.precision(mode.at, Grouped).curvature
+    peak = mode.point[: len(density.prior_sd)]
     theta, log_q = np.empty((count, len(peak))), np.empty(count)
     scales, each = np.empty((count, len(sizes))), draws_per_factorisation(problem.design)
     for some in (slice(start, start + each) for start in range(0, count, each)):
@@ -61,4 +61,4 @@ def draw_nested(
         theta[some] += peak + precision.solve(eased * peak)  # Newton's step to this mode
         log_q[some] = (precision.log_determinant - lengths - theta[some] ** 2 @ eased) / 2
         log_q[some] += sum(map(ScaleTable.log_density, tables, logs)) - log_prior(logs)
-    return problem.with_scales(shrinkage, np.exp(typical)), mode, theta, scales, log_q
+    return density, mode, theta, scales, log_q

@@ -6,13 +6,14 @@ few that inform a rare column are all there.
 """
 
 from dataclasses import replace
+from operator import getitem
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bayesdrop._regression.design.row_blocks import Rows, stack
-from bayesdrop._regression.fitting.objective import Evaluation, LogPosterior
-from bayesdrop._regression.precision.tall import Curvature, Tall
+from bayesdrop._regression.fitting.objective import Evaluation, Likelihood, LogPosterior
+from bayesdrop._regression.precision.tall import Tall
 
 _FEWEST_ROWS, _ROWS_PER_PARAMETER = 10_000, 200
 _LEAST_SAVING = 5
@@ -26,44 +27,31 @@ def sample_size(density: LogPosterior, at: Evaluation) -> int | None:
     return size if applies and design.shape[0] >= _LEAST_SAVING * size else None
 
 
-class RowSample:
+class RowSample(LogPosterior):
+    """Its prior also holds the quadratic that the sample misses."""
+
     def __init__(self, density: LogPosterior, point: NDArray, at: Evaluation, size: int) -> None:
         """`at` is the density at `point`."""
-        problem, design, rows = density.likelihood.problem, density.design, at.curvature[:, 0]
-        curvature = Curvature(design, np.maximum(rows, 0.0))
-        leverage = Tall(curvature, density.odds, density.prior_sd).leverage()
+        problem, design = density.likelihood.problem, density.design
+        precision = density.precision(at, Tall)
+        rows, leverage = precision.curvature.weights, precision.leverage()
         # A row without curvature here may have plenty a few sds away.
-        leverage *= curvature.weights + density.weights * rows.sum() / density.weights.sum()
+        leverage *= rows + density.weights * rows.sum() / density.weights.sum()
         chances = np.minimum(size * (leverage / leverage.sum() + 1 / len(rows)) / 2, 1.0)
         taken = np.random.default_rng(0).random(len(rows)) < chances
-        few = replace(design, rows=Rows.split(stack(list(design.rows.map(_take, taken)))))
-        by_row = {name: getattr(problem.response, name) for name in ("y", "offset", "trials")}
-        by_row = {name: values[taken] for name, values in by_row.items() if values is not None}
-        self._weights = (density.weights / chances)[taken]
-        response = replace(problem.response, weights=self._weights, **by_row)
-        self._likelihood = density.likelihood.of(replace(problem, response=response, design=few))
-        self._density, self._point = density, point
-        # The quadratic that the sample misses.
-        own, (prior, slope) = (
-            self._likelihood.evaluate(point[None], self._weights),
-            density.log_prior(point),
-        )
-        self._value, self._slope = (
-            at.value - prior - own.value[0],
-            at.gradient - slope - own.gradient[0],
-        )
-        self._bend = curvature.gram - few.gram((curvature.weights / chances)[taken])
+        few = replace(design, rows=Rows.split(stack(list(design.rows.map(getitem, taken)))))
+        by_row = vars(problem.response) | {"weights": density.weights / chances}
+        names = (name for name in ("y", "weights", "offset", "trials") if by_row[name] is not None)
+        response = replace(problem.response, **{name: by_row[name][taken] for name in names})
+        sample, shrinkage = replace(problem, response=response, design=few), density.shrinkage
+        likelihood = Likelihood(sample, shrinkage.rates, density.likelihood.gaussian)
+        super().__init__(sample, shrinkage, likelihood)
+        own = LogPosterior(sample, shrinkage, likelihood)(point)
+        self._value, self._slope = at.value - own.value, at.gradient - own.gradient
+        self._point = point
+        self._bend = precision.curvature.gram - few.gram((rows / chances)[taken])
 
-    def at_many(self, points: NDArray, gradient: bool = True) -> Evaluation:
-        found = self._likelihood.evaluate(points, self._weights, gradient)
-        for index, point in enumerate(points):
-            (prior, slope), step = self._density.log_prior(point), point - self._point
-            pull = self._bend @ step
-            found.value[index] += prior + self._value + step @ (self._slope - pull / 2)
-            if gradient:
-                found.gradient[index] += slope + self._slope - pull
-        return found
-
-
-def _take(Z: NDArray, taken: NDArray) -> NDArray:
-    return Z[np.flatnonzero(taken)]
+    def log_prior(self, point: NDArray) -> tuple[float, NDArray]:
+        (value, slope), step = super().log_prior(point), point - self._point
+        pull = self._bend @ step
+        return value + self._value + step @ (self._slope - pull / 2), slope + self._slope - pull

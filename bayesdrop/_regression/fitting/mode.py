@@ -6,7 +6,7 @@ that, and it is what makes the search indifferent to units and nearly as short a
 
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,7 +32,7 @@ class Start(NamedTuple):
 
     point: NDArray | None = None
     curvatures: list[Curvature] | None = None
-    floor: float | None = None  # the value with no coefficients, which the point must beat
+    floor: float = np.inf  # the value with no coefficients, which the point must beat
 
 
 class Mode(NamedTuple):
@@ -84,16 +84,14 @@ def find_modes(
 
 
 def _climb(density: LogPosterior, tolerance: float, start: Start) -> Asking[Mode]:
-    point, curvatures, floor = start
-    at = None if point is None else (yield point)
-    if (
-        point is None
-        or at is None
-        or not (_is_finite(at) and floor is not None and at.value > floor)
-    ):
+    point: Any = start.point
+    at: Any = None if point is None else (yield point)
+    curvatures, floor = start.curvatures, start.floor
+    height = at.value if at and _is_finite(at) else -np.inf
+    if height <= floor:
         origin = yield density.start
         floor = origin.value
-        if point is None or at is None or not (_is_finite(at) and at.value > floor):
+        if not height > floor:
             point, at, curvatures = density.start, origin, None
     history: deque[tuple[NDArray, NDArray, float]] = deque(maxlen=_MEMORY)
     refresh = 2 if curvatures is None else 4

@@ -21,6 +21,7 @@ from bayesdrop._kernel.terms import Terms
 from bayesdrop._regression.design.row_blocks import Matrix
 from bayesdrop._regression.model.blocks import Variables
 from bayesdrop._regression.model.problem import Problem, Shrinkage
+from bayesdrop._regression.precision.tall import Curvature
 
 _ROWS_STACKED = 2**15
 
@@ -52,80 +53,65 @@ class _Form:
     def params(self, free: NDArray) -> Variables:
         return {name: p.variables(free[..., place])[name] for p, place, name in self.parameters}
 
-    def expected(self, point: NDArray, gradient: bool, block: Any, *rows: Any) -> Expected:
-        (Z, terms), (y, offset, trials, weights) = block, rows
-        theta, free = self.split(point)
-        theta = theta if self.family.per_class else theta[:, 0]
-        w = theta[1:]
-        mu = Z @ w + (theta[0] - self.shift @ w) + (0.0 if self.family.per_class else offset)
-        params = self.params(free) | ({} if trials is None else {"trials": trials})
-        how = {"row_weights": weights, "gaussian": self.gaussian, "gradient": gradient}
-        return expected_loglik(self.family, y, mu, params, terms, w, rough=self.rough, **how)
-
     def evaluate(self, points: NDArray, gradient: bool, block: Any, *rows: Any) -> Evaluation:
         """As `Likelihood.evaluate`, for one block."""
-        (Z, terms), weights = block, rows[-1]
+        (_, terms), weights = block, rows[-1]
         by_point = np.broadcast_to(weights.T, (len(points), len(weights)))
-        simple = not self.parameters and not self.family.per_class
-        stacks = simple and (terms is None or self.gaussian)
+        # Where only a mean and a variance matter, several points are one long set of rows.
+        stacks = not (self.parameters or self.family.per_class) and (terms is None or self.gaussian)
         step = max(_ROWS_STACKED // len(weights), 1) if stacks else 1
-        evaluate = self._stacked if stacks else self._single
-        values, curvatures, capped = np.empty(len(points)), [], 0
-        gradients = np.empty(points.shape if gradient else 0)
+        # Fits take classes as independent. So scaled, their differences get the right variance.
+        spread = self.outputs / max(self.outputs - 1, 1)
+        values, gradients, curvatures, capped = [], [], [], 0
         with np.errstate(all="ignore"):  # An optimiser backs away from what is not finite.
             for some in (slice(start, start + step) for start in range(0, len(points), step)):
-                found = evaluate(points[some], gradient, Z, terms, *rows[:-1], by_point[some])
-                values[some], capped = found.value, max(capped, found.capped)
+                counts = by_point[some]
+                found = self._expected(points[some], gradient, block, *rows[:-1], counts)
+                values.append(np.vecdot(counts, found.rows.reshape(counts.shape)))
+                capped = max(capped, found.capped)
                 if gradient:
-                    gradients[some] = found.gradient
+                    gradients.append(self._gradient(points[some], found, block[0], counts))
                 if weights.ndim > 1:
-                    curvatures.append(found.curvature)
-        curvature = np.concatenate(curvatures) if curvatures else found.curvature[-1]
-        return Evaluation(values, gradients, curvature, capped)
-
-    def _single(
-        self, points: NDArray, gradient: bool, Z: Any, terms: Any, *rows: Any
-    ) -> Evaluation:
-        [point], [weights] = points, rows[-1]
-        found = self.expected(point, gradient, (Z, terms), *rows[:-1], weights)
-        slope: Any = self._gradient(point, found, Z, weights) if gradient else None
-        curvature = weights[:, None] * found.curvature.reshape(1, len(weights), -1)
-        # Fits take classes as independent. So scaled, their differences get the right variance.
-        curvature *= self.outputs / max(self.outputs - 1, 1)
-        return Evaluation(weights @ found.rows, slope, curvature, found.capped)
-
-    def _stacked(
-        self, points: NDArray, gradient: bool, Z: Any, terms: Any, *rows: Any
-    ) -> Evaluation:
-        """Where only a mean and a variance matter, several points are one long set of rows."""
-        (y, offset, trials, weights), w = rows, points[:, 1:]
-        mu = w @ Z.T + ((points[:, 0] - w @ self.shift)[:, None] + offset)
-        params = {} if trials is None else {"trials": np.tile(trials, len(w))}
-        how = {"row_weights": weights.ravel(), "gaussian": True, "gradient": gradient}
-        y = np.tile(y, len(w))
-        found = expected_loglik(self.family, y, mu.ravel(), params, terms, w.T, **how)
-        values, d_mu, curvature = (weights * part.reshape(mu.shape) for part in found[:3])
-        slope: Any = None
-        if gradient:
-            total = d_mu.sum(axis=1, keepdims=True)
-            slope = np.hstack([total, d_mu @ Z - total * self.shift + found.d_w.T])
-        return Evaluation(values.sum(axis=1), slope, curvature[..., None], found.capped)
+                    curvatures.append(_weighted(found.curvature, spread * counts))
+        value, slope, bend = (np.concatenate(v or [[]]) for v in (values, gradients, curvatures))
+        return Evaluation(value, slope, bend, capped)
 
     def pointwise(self, points: NDArray, block: Any, *rows: Any) -> NDArray:
         with np.errstate(over="ignore", invalid="ignore"):
-            return np.stack(
-                [self.expected(point, False, block, *rows).rows for point in points], axis=1
-            )
+            found = (self._expected(point[None], False, block, *rows).rows for point in points)
+            return np.column_stack(list(found))
 
-    def _gradient(self, point: NDArray, found: Expected, Z: Matrix, weights: NDArray) -> NDArray:
-        d_mu = weights[:, None] * found.d_mu.reshape(len(weights), -1)
+    def _expected(self, points: NDArray, gradient: bool, block: Any, *rows: Any) -> Expected:
+        """Of all the rows at the first point, then at the next, and so on."""
+        (Z, terms), (y, offset, trials, weights), count = block, rows, len(points)
+        theta, free = self.split(points)
+        theta = theta[0] if self.family.per_class else theta[..., 0].T
+        w = theta[1:]  # with a column for each class, or else for each point
+        mu = Z @ w + (theta[0] - self.shift @ w)
+        if not self.family.per_class:
+            mu, w = np.ravel(mu.T + offset), w if count > 1 else w[:, 0]
+        params = self.params(free[0])
+        params |= {} if trials is None else {"trials": np.tile(trials, count)}
+        how = {"row_weights": weights.ravel(), "gaussian": self.gaussian, "gradient": gradient}
+        y = np.tile(y, count)
+        return expected_loglik(self.family, y, mu, params, terms, w, rough=self.rough, **how)
+
+    def _gradient(self, points: NDArray, found: Expected, Z: Matrix, weights: NDArray) -> NDArray:
+        d_mu = _weighted(found.d_mu, weights)
+        d_mu = d_mu[0] if self.family.per_class else d_mu[..., 0].T  # with the columns of w
         total = d_mu.sum(axis=0)
-        d_w = Z.T @ d_mu - self.shift[:, None] * total + found.d_w.reshape(-1, self.outputs)
-        free = self.split(point)[1]
-        d_free = np.zeros(len(free))
+        d_w = Z.T @ d_mu - self.shift[:, None] * total + found.d_w.reshape(-1, len(total))
+        free = self.split(points[0])[1]
+        d_free = np.zeros((len(points), len(free)))
         for name, moved in self.params(free + 1j * COMPLEX_STEP * np.eye(len(free))).items():
             d_free += moved.imag.reshape(len(free), -1) @ np.ravel(found.d_params[name])
-        return np.concatenate([total, d_w.ravel(), d_free / COMPLEX_STEP])
+        d_theta = np.vstack([total, d_w]).reshape(-1, len(points)).T
+        return np.hstack([d_theta, d_free / COMPLEX_STEP])
+
+
+def _weighted(by_row: NDArray, weights: NDArray) -> NDArray:
+    """As (points, rows, outputs)."""
+    return weights[..., None] * by_row.reshape(*weights.shape, -1)
 
 
 class Likelihood:
@@ -135,29 +121,22 @@ class Likelihood:
         self, problem: Problem, rates: NDArray | None, gaussian: bool = False, rough: bool = False
     ) -> None:
         design, response, parameters = problem.design, problem.response, problem.parameters
-        self.problem, self.outputs = problem, problem.outputs
+        self.problem, self.outputs, self.gaussian = problem, problem.outputs, gaussian
         self.starts = [parameter.start(response) for parameter in parameters]
         ends = pairwise(accumulate((len(start) for start, _ in self.starts), initial=0))
-        self.parameters = [
-            (p, slice(*e), p.argument) for p, e in zip(parameters, ends, strict=True)
-        ]
-        self._form = _Form(
-            problem.family, self.parameters, self.outputs, design.shift, gaussian, rough
-        )
+        self._own = [(p, slice(*e), p.argument) for p, e in zip(parameters, ends, strict=True)]
+        self._form = _Form(problem.family, self._own, self.outputs, design.shift, gaussian, rough)
         self.split, self.params = self._form.split, self._form.params
         self.drops = rates is not None and bool(rates.any())
         with_terms = partial(_with_terms, rates if self.drops else None, design.entries)
         self._blocks = design.rows.apply(with_terms)
-        self._by_row, self._rates = (response.y, response.offset, response.trials), rates
-
-    def of(self, problem: Problem) -> "Likelihood":
-        """The same for other rows."""
-        return Likelihood(problem, self._rates, self._form.gaussian)
+        self._by_row = response.y, response.offset, response.trials
 
     def evaluate(self, points: NDArray, weights: NDArray, gradient: bool = True) -> Evaluation:
         """At several points, in one pass over the rows.
 
-        If `weights` has a column for each point, each gets its curvature; otherwise only the last.
+        Curvatures take an array of rows each, so they come only if `weights` has a column for each
+        point.
         """
         block_sums = partial(self._form.evaluate, points, gradient)
         values: Any = 0.0
@@ -167,14 +146,14 @@ class Likelihood:
             values, gradients = values + part.value, gradients + part.gradient
             curvatures.append(part.curvature)
             capped += part.capped
-        return Evaluation(values, gradients, np.concatenate(curvatures, axis=-2), capped)
+        return Evaluation(values, gradients, np.hstack(curvatures), capped)
 
     def variables(self, points: NDArray) -> Variables:
         """Points, as the posterior's variables."""
         theta, free = self.split(points)
         theta = theta if self.problem.family.per_class else theta[..., 0]
         found = self.problem.coefficients(theta)
-        for parameter, place, _ in self.parameters:
+        for parameter, place, _ in self._own:
             found |= parameter.variables(free[:, place])
         return found
 
@@ -199,7 +178,7 @@ class LogPosterior:
         weights: NDArray | None = None,
     ) -> None:
         self.likelihood = likelihood = likelihood or Likelihood(problem, shrinkage.rates)
-        self.design = problem.design
+        self.design, self.shrinkage = problem.design, shrinkage
         self.weights = problem.response.weights if weights is None else weights
         self.odds, self.prior_sd = shrinkage.odds, shrinkage.prior_sd
         sd = np.repeat(self.prior_sd, problem.outputs)
@@ -216,8 +195,7 @@ class LogPosterior:
         self._prior_mean, self._precision = mean, sd**-2.0
 
     def __call__(self, point: NDArray) -> Evaluation:
-        found = self.at_many(point[None])
-        return found._replace(value=found.value[0], gradient=found.gradient[0])
+        return evaluate_together([self], point[None])[0]
 
     def at_many(self, points: NDArray, gradient: bool = True) -> Evaluation:
         found = self.likelihood.evaluate(points, self.weights, gradient)
@@ -238,15 +216,22 @@ class LogPosterior:
         """Of the normal prior that pulls on θ there as this one does."""
         return self.prior_sd
 
+    def precision(self, at: Evaluation, form: Any = None, output: int = 0) -> Any:
+        """The `Precision`, by default in the cheapest form, that the rows' curvature gives.
+
+        Rows whose log density bends upwards are left out.
+        """
+        rows = at.curvature[:, output]
+        curvature = Curvature(self.design, np.maximum(rows, 1e-12 * np.abs(rows)))
+        return (form or self.likelihood.problem.form)(curvature, self.odds, self.prior_sd)
+
 
 def evaluate_together(densities: Sequence[LogPosterior], points: NDArray) -> list[Evaluation]:
     """Each at its own point, in one pass. They differ only in their rows' weights and priors."""
     weights = np.array([density.weights for density in densities]).T
-    found = densities[0].likelihood.evaluate(points, weights)
+    values, gradients, curvatures, capped = densities[0].likelihood.evaluate(points, weights)
     priors = (density.log_prior(point) for density, point in zip(densities, points, strict=True))
     return [
-        Evaluation(
-            found.value[k] + value, found.gradient[k] + slope, found.curvature[k], found.capped
-        )
+        Evaluation(values[k] + value, gradients[k] + slope, curvatures[k], capped)
         for k, (value, slope) in enumerate(priors)
     ]

@@ -14,10 +14,9 @@ from numpy.typing import NDArray
 
 from bayesdrop._regression.fitting.conjugate import Conjugate
 from bayesdrop._regression.fitting.mode import Start, find_mode
-from bayesdrop._regression.fitting.objective import Evaluation, Likelihood, LogPosterior
+from bayesdrop._regression.fitting.objective import Likelihood, LogPosterior
 from bayesdrop._regression.model.blocks import Variables
 from bayesdrop._regression.model.problem import GROUP_SD_SCALE, Problem, Shrinkage
-from bayesdrop._regression.precision.tall import Curvature
 
 LARGEST_SCALE = 1e5  # Past this multiple of σ, the elimination of effects loses its digits.
 _MODE_TOLERANCE = 1e-4
@@ -56,8 +55,7 @@ def fit_point(
         if problem.family.conjugate:
             precision, size = fit.precision, (fit.rate / fit.shape) ** 0.5
         else:
-            precision = problem.form(row_curvature(density, at), density.odds, density.prior_sd)
-            size = problem.unit
+            precision, size = density.precision(at), problem.unit
         learned = 1 - precision.coefficient_variances() / shrinkage.prior_sd**2
         updated = _updated(problem, scales, point, learned, size)
         if np.allclose(updated, scales, _SCALE_TOLERANCE, 0):
@@ -73,12 +71,6 @@ def mode_by_name(problem: Problem, shrinkage: Shrinkage) -> Variables:
     found = {name: values[0] for name, values in likelihood.variables(fit.point[None]).items()}
     sds = zip(problem.predictor.factors, problem.unit * fit.scales, strict=True)
     return found | {factor.sd: sd for factor, sd in sds}
-
-
-def row_curvature(density: LogPosterior, at: Evaluation) -> Curvature:
-    """Without the rows whose log density bends upwards."""
-    rows = at.curvature[:, 0]
-    return Curvature(density.design, np.maximum(rows, 1e-12 * np.abs(rows)))
 
 
 def _updated(

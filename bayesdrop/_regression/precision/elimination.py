@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from bayesdrop._regression.design.matrix import Design
+from bayesdrop._regression.design.matrix import Design, uncentred_gram
 from bayesdrop._regression.design.row_blocks import Matrix, scale_rows
 
 _MOST_PAIRS = 10_000_000
@@ -19,7 +19,7 @@ class Parts:
     """[[inner, crossᵀ], [cross, diag(sizes)]], for the places `rest` and then `own` of θ."""
 
     def __init__(self, design: Design, weights: NDArray) -> None:
-        gram = sparse.csr_array(design.rows.sum(_gram, weights))
+        gram = sparse.csr_array(design.rows.sum(uncentred_gram, weights))
         self.own = slice(design.largest_factor.start + 1, design.largest_factor.stop + 1)
         self.rest = np.delete(np.arange(gram.shape[0]), self.own)
         self.inner = gram[self.rest][:, self.rest].toarray()
@@ -52,8 +52,3 @@ class Parts:
         products = cross.data[first] * cross.data[second]
         indices = places.astype(np.int32), starts.astype(np.int32)
         return sparse.csc_array((products, *indices), shape=(side**2, len(lengths)))
-
-
-def _gram(Z: Matrix, weights: NDArray) -> Matrix:
-    A = sparse.hstack([sparse.csr_array(np.ones((len(weights), 1))), Z], format="csr")
-    return A.T @ scale_rows(A, weights)

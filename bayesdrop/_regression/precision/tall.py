@@ -17,7 +17,7 @@ from bayesdrop._regression.design.row_blocks import Matrix, Rows
 from bayesdrop._regression.precision.elimination import Parts
 
 VALUES_AT_ONCE = 2**22
-VARIANCE_DRAWS = 64
+_VARIANCE_DRAWS = 64
 JITTER = 1e-13  # Relative; keeps duplicated columns factorisable under a very weak prior.
 
 
@@ -58,7 +58,7 @@ class Curvature:
 
 class Precision(ABC):
     def __init__(self, curvature: Curvature, odds: NDArray, prior_sd: NDArray) -> None:
-        self._curvature, self._design = curvature, curvature.design
+        self.curvature, self._design = curvature, curvature.design
         self._weights = curvature.weights
         diagonal, blocks = curvature.penalty
         self._diagonal = prior_sd**-2.0 + np.r_[0.0, odds * diagonal]
@@ -81,8 +81,8 @@ class Precision(ABC):
         return float(np.average(self.leverage(), weights=self._weights))
 
     def coefficient_variances(self) -> NDArray:
-        """The diagonal of Λ⁻¹. Here it is estimated, from the same draws every time."""
-        return np.mean(self.draw(VARIANCE_DRAWS, np.random.default_rng(0))[0] ** 2, axis=0)
+        """The diagonal of Λ⁻¹. Here it is estimated."""
+        return np.mean(self._sample**2, axis=0)
 
     def predictor_variance(self) -> Callable[[Matrix], NDArray]:
         """`variance` as a function of X, which can be pickled."""
@@ -124,6 +124,11 @@ class Precision(ABC):
         for place, block in self._blocks:
             result[place] = block @ x[place]
         return result
+
+    @cached_property
+    def _sample(self) -> NDArray:
+        """The same draws every time, kept so that only the first prediction pays for them."""
+        return self.draw(_VARIANCE_DRAWS, np.random.default_rng(0))[0]
 
     @cached_property
     def _root(self) -> Matrix:

@@ -10,7 +10,6 @@ from bayesdrop._regression.precision.grouped import Grouped
 from bayesdrop._regression.precision.tall import (
     JITTER,
     VALUES_AT_ONCE,
-    VARIANCE_DRAWS,
     Curvature,
     Precision,
     Tall,
@@ -97,7 +96,7 @@ class Iterative(Precision):
 
     def _iterate(self, residual: NDArray, tolerance: float, steps: int) -> tuple[NDArray, bool]:
         """SciPy's takes one column at a time; many at once share each pass over Z."""
-        scales = (self._curvature.gram_diagonal + self._diagonal)[:, None]
+        scales = (self.curvature.gram_diagonal + self._diagonal)[:, None]
         x, direction = np.zeros_like(residual), residual / scales
         size = np.einsum("jk,jk->k", residual, direction)
         goal = tolerance**2 * size
@@ -118,8 +117,7 @@ class Iterative(Precision):
 
     def variance(self, new: Design) -> NDArray:
         """Estimated from draws, to about 18%."""
-        draws, _ = self.draw(VARIANCE_DRAWS, np.random.default_rng(0))
-        return np.mean(new.dot(draws.T) ** 2, axis=1)
+        return np.mean(new.dot(self._sample.T) ** 2, axis=1)
 
     def leverage(self) -> NDArray:
         """Every row's own would take a solve each, so all get the mean."""
