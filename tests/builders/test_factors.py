@@ -256,8 +256,8 @@ def test_both_rates_are_chosen_together():
     x, y, arguments = panel("normal")
     glm = bd.GLM(x, y, group_rate="cv", cv=GroupKFold(4), **arguments)
     assert (glm.rate, glm.group_rate) == (glm.rate_selection.rate, glm.group_rate_selection.rate)
-    best = [each.table.elpd.max() for each in (glm.rate_selection, glm.group_rate_selection)]
-    assert best[0] == pytest.approx(best[1], abs=0.5)
+    chosen = [s.table.elpd[s.rate] for s in (glm.rate_selection, glm.group_rate_selection)]
+    assert chosen[0] == pytest.approx(chosen[1], abs=0.5)
 
 
 @pytest.mark.parametrize("family", ["normal", "bernoulli"])

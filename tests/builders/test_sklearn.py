@@ -63,6 +63,7 @@ def test_the_regressor_agrees_with_glm(columns):
     np.testing.assert_allclose(draws.std(axis=0), sd, rtol=0.05)
 
 
+@pytest.mark.filterwarnings("ignore:method='laplace' approximates")
 @pytest.mark.parametrize(("rate", "columns"), [(0.1, 3), (0, 300)])
 def test_the_classifier_averages_over_laplace_at_any_width(rate, columns):
     X, y, _ = table("bernoulli", rows=30, columns=columns)

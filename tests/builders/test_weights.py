@@ -207,7 +207,8 @@ def test_a_file_keeps_the_weights_and_the_mark_knows_them(tmp_path):
         (0 * WEIGHTS, "zero in every row"),
         (WEIGHTS[1:], "each of the 60 rows"),
         (np.where(WEIGHTS, WEIGHTS, np.nan), "weights is missing"),
-        ("count", "weights must be real numbers"),
+        (["many"] * 60, "weights must be real numbers"),
+        ("count", "values and not its name"),
     ],
 )
 def test_bad_weights_are_named(weights, message):
