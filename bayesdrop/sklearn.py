@@ -1,6 +1,6 @@
 """scikit-learn estimators over the same numerics as `bayesdrop.GLM`. They do not import PyMC."""
 
-import sys
+import inspect
 from dataclasses import replace
 from typing import Any, Self
 
@@ -90,7 +90,8 @@ class _Estimator(BaseEstimator):
         """One for each of `coef_names_`."""
         # scikit-learn's selectors take each entry for a column of X, and offer no hook to say
         # otherwise. Without `coef_` they use `feature_importances_`.
-        caller = sys._getframe(1).f_globals.get("__name__", "")
+        frame: Any = inspect.currentframe()
+        caller = frame.f_back.f_globals.get("__name__", "")
         if caller.startswith("sklearn.feature_selection") and self._encoding.levels:
             raise AttributeError(
                 "coef_ has an entry for each level of a categorical column, so it cannot select "
@@ -381,12 +382,14 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
     ) -> Self:
         """Fit the model. A row of weight k counts as k rows; `groups` go to the splitter `cv`."""
         table, codes, weights, groups = self._training_rows(X, y, sample_weight, groups)
-        by_class = compute_class_weight(
-            self.class_weight, classes=self.classes_, y=self.classes_[codes], sample_weight=weights
-        )
-        stress = read_weights(
-            np.where(weights > 0, by_class[codes], 0.0), len(codes), "class_weight"
-        )
+        with np.errstate(divide="ignore"):  # A class may have no weight to balance.
+            by_class = compute_class_weight(
+                self.class_weight,
+                classes=self.classes_,
+                y=self.classes_[codes],
+                sample_weight=weights,
+            )
+        stress = read_weights(np.where(weights > 0, by_class[codes], 0), len(codes), "class_weight")
         weighted = np.unique(codes[stress > 0])
         count = len(weighted)
         if count < 2:

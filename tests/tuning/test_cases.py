@@ -107,8 +107,11 @@ def test_whole_weights_of_unique_rows_are_not_split_across_folds(estimator, by_c
     else:
         whole, near = (np.array(fit.predict(X_new, return_std=True)) for fit in fits)
         np.testing.assert_allclose(whole, near, atol=0.01 * whole[1].mean())
-        # An sd from 100 rows errs by 7%, which moves the coverage by 0.024.
-        assert np.mean(abs(y_new - whole[0]) < 1.645 * whole[1]) == pytest.approx(0.9, abs=0.075)
+        # In the population that the weights describe. An sd from 100 rows errs by 7 to 9%, which
+        # moves the coverage by up to 0.03.
+        inside = abs(y_new - whole[0]) < 1.645 * whole[1]
+        covered = np.average(inside, weights=np.where(y_new > 0, *by_class))
+        assert covered == pytest.approx(0.9, abs=0.09)
 
 
 def test_class_weights_are_sample_weights_that_count_no_rows():
@@ -119,10 +122,13 @@ def test_class_weights_are_sample_weights_that_count_no_rows():
     np.testing.assert_allclose(weighted.predict_proba(X_new), by_row.predict_proba(X_new))
     balanced = BayesianDropoutClassifier(class_weight="balanced").fit(np.zeros((100, 1)), labels)
     np.testing.assert_allclose(balanced.predict_proba([[0]]), 0.5, atol=1e-3)
-    # Rows that recur are no table of counts for the sake of their class's weight.
-    twice = BayesianDropoutClassifier(class_weight={"rare": 5}, cv=150)
-    with pytest.raises(ValueError, match="from 2 to 100"):
-        twice.fit(X.round(), labels)
+    # Among rows that recur, a class's weight is not dealt out as if it were a count.
+    X = X[np.arange(100) // 2]
+    stressed, counted = (
+        BayesianDropoutClassifier(class_weight=c, rates=[0]).fit(X, labels, w).rate_selection_.table
+        for c, w in (({"rare": 5}, None), (None, np.where(y > 1, 5, 1)))
+    )
+    assert stressed["elpd"][0.0] < counted["elpd"][0.0]
 
 
 @pytest.mark.parametrize("extra", [0, 1e-4])
