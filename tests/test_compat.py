@@ -99,7 +99,6 @@ def test_a_registered_op_has_our_density_starting_point_and_name():
     assert pm.logp(rv, 1.5).eval(mode="FAST_COMPILE") == 3
     assert model.initial_point() == {"odd": 7}
     assert "odd ~ Odd" in model.str_repr()
-    assert compat.printed_name(pm.StudentT.dist(3).owner.op) == "StudentT"
 
 
 def test_the_log_likelihood_is_told_from_other_uses_of_a_density():

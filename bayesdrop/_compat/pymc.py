@@ -27,10 +27,6 @@ class NamedRV(pm.SymbolicRandomVariable):
         cls._print_name = cls.label, f"\\operatorname{{{cls.label}}}"
 
 
-def printed_name(op: Any) -> str:
-    return getattr(op, "_print_name", [str(op)])[0]
-
-
 def is_computing_log_likelihood() -> bool:
     """PyMC then asks a plain copy of the model, as a sampler might, so only the caller shows it."""
     return any(f.f_code.co_name == "compute_log_likelihood" for f, _ in traceback.walk_stack(None))

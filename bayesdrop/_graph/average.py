@@ -6,11 +6,9 @@ where q is the user's model and E averages over the masks, drawn from their own 
 term that a mask reaches is replaced by its expectation, and the rest of the model stays as it is.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
-import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.model.fgraph import model_potential
@@ -21,28 +19,11 @@ from bayesdrop._graph.averaged_model import AveragedModel, AveragedRV
 from bayesdrop._graph.choices import EXPECTATIONS
 from bayesdrop._graph.density import DensityTerm, MaskedDensity
 from bayesdrop._graph.evaluation import NotApplicable, substitute
-from bayesdrop._graph.expectations.kernel_op import RowMeans
-from bayesdrop._graph.expectations.strategies import (
-    CHEAP_WORK,
-    enumerated_logp,
-    exact_logp,
-    gaussian_logp,
-    monte_carlo_logp,
-    rough_logp,
-    sobol_masks,
-)
 from bayesdrop._graph.expectations.summed import summed_logp
 from bayesdrop._graph.model_graph import named_outputs, remove_nodes, resolve_model, to_model
+from bayesdrop._graph.plan import N_MASKS, Plan, expected_logp
 from bayesdrop._numerics.arguments import check_choice, check_n_masks
-from bayesdrop.exceptions import ApproximationWarning, UnsupportedModelError, _warn
-
-N_MASKS = 1024
-_BUILDERS: dict[str, Callable[..., Variable]] = {
-    "exact": exact_logp,
-    "gaussian": gaussian_logp,
-    "enumerate": enumerated_logp,
-    "rough": rough_logp,
-}
+from bayesdrop.exceptions import ApproximationWarning, _warn
 
 
 def average_masks(
@@ -102,9 +83,9 @@ def average_masks(
     """
     check_choice("expectation", expectation, EXPECTATIONS)
     check_n_masks(n_masks)
-    density = MaskedDensity(resolve_model(model))
-    averaged = build_average(density, expectation, n_masks)
-    if expectation == "auto" and (reasons := fallback_reasons(density)):
+    plan = Plan(MaskedDensity(resolve_model(model)), expectation)
+    averaged = build_average(plan, n_masks)
+    if expectation == "auto" and (reasons := plan.fallback_reasons()):
         _warn(
             f"{reasons} The averaged model uses {n_masks} fixed Sobol masks (monte_carlo), and its "
             "`expectation_error(point)` gives their error. `bd.sample()` needs no such "
@@ -114,77 +95,19 @@ def average_masks(
     return averaged
 
 
-def best_expectations(density: MaskedDensity) -> dict[str, str]:
-    """What "auto" picks for each term: "exact", "enumerate" or "monte_carlo"."""
-    return {term.name: _best(density, term)[0] for term in density.terms}
-
-
-def fallback_reasons(density: MaskedDensity) -> str:
-    """A sentence for each term that "auto" must approximate; empty if there is none."""
-    best = {term.name: _best(density, term) for term in density.terms}
-    return " ".join(
-        f"{name!r} has no exact expectation: {why}."
-        for name, (how, why) in best.items()
-        if how == "monte_carlo"
-    )
-
-
-def terms_using(
-    kernel: type[RowMeans], density: MaskedDensity, expectations: Mapping[str, str]
-) -> list[DensityTerm]:
-    """The terms whose exact expectation calls a kernel of this kind, and so is costly."""
-    exact = (term for term in density.terms if expectations[term.name] == "exact")
-    return [term for term in exact if kernel.calls_in([expected_logp(density, term, "exact")])]
-
-
-def build_average(
-    density: MaskedDensity,
-    expectation: str | Mapping[str, str],
-    n_masks: int = N_MASKS,
-    *,
-    summed: bool = False,
-) -> AveragedModel:
-    """The averaged model, by one expectation or one for each term. This never warns.
-
-    With `summed` a term may give only its total, where that is faster.
-    """
-    used, logps = {}, {}
-    for term in density.terms:
-        how = expectation if isinstance(expectation, str) else expectation[term.name]
-        used[term.name] = how = _best(density, term)[0] if how == "auto" else how
-        logps[term.name] = expected_logp(density, term, how, n_masks)
+def build_average(plan: Plan, n_masks: int = N_MASKS, *, summed: bool = False) -> AveragedModel:
+    """This never warns. With `summed` a term may give only its total, where that is faster."""
+    logps = {}
+    for term in plan.density.terms:
+        how = plan.expectations[term.name]
+        logps[term.name] = expected_logp(term, how, n_masks)
         if summed and how == "exact":
             with suppress(NotApplicable):
-                logps[term.name] = summed_logp(term, density.affine)
-    model = with_logps(density, logps)
+                logps[term.name] = summed_logp(term)
+    model = with_logps(plan.density, logps)
     model.__class__ = AveragedModel
-    model._density, model._n_masks = density, n_masks
-    model._expectations, model._logps = used, logps
+    model._plan, model._n_masks, model._logps = plan, n_masks, logps
     return model
-
-
-def expected_logp(
-    density: MaskedDensity, term: DensityTerm, expectation: str, n_masks: int = N_MASKS
-) -> Variable:
-    """One term's log density averaged over its masks, as a graph of the stand-ins."""
-    if expectation == "exact":
-        _best(density, term)  # It is asked for often, and this keeps it.
-    best, found = density.best.get(term, (None, None))
-    if expectation == best and isinstance(found, Variable):
-        return found
-    try:
-        if expectation == "monte_carlo":
-            return monte_carlo_logp(term, sobol_masks(term, n_masks, np.random.default_rng(0)))
-        return _BUILDERS[expectation](term, density.affine)
-    except NotApplicable as why:
-        raise refusal(expectation, term.name, why) from None
-
-
-def refusal(expectation: str, name: str, why: object) -> UnsupportedModelError:
-    return UnsupportedModelError(
-        f"expectation={expectation!r} does not apply to {name!r}: {why}. With expectation='auto', "
-        "`bd.sample()` finds a route that does."
-    )
 
 
 def with_logps(density: MaskedDensity, logps: Mapping[str, Variable]) -> pm.Model:
@@ -193,22 +116,18 @@ def with_logps(density: MaskedDensity, logps: Mapping[str, Variable]) -> pm.Mode
     parents = {stand_in: twins[var] for stand_in, var in density.parents.items()}
     for term in density.terms:
         # Inputs that lend only their shape may still name a mask.
-        _install(graph, density, term, density.affine.at_test_stage(logps[term.name]), parents)
+        _install(graph, term, density.affine.at_test_stage(logps[term.name]), parents)
     remove_nodes(graph)
     return to_model(graph, density.model)
 
 
 def _install(
-    graph: FunctionGraph,
-    density: MaskedDensity,
-    term: DensityTerm,
-    logp: Variable,
-    parents: dict[Variable, Variable],
+    graph: FunctionGraph, term: DensityTerm, logp: Variable, parents: dict[Variable, Variable]
 ) -> None:
     marker = named_outputs(graph)[term.name].owner
     if term.kind == "latent":
         # The variable keeps its own prior, hence its transform, and a Potential adds the rest.
-        plain = density.affine.at_test_stage(term.logp)
+        plain = term.density.affine.at_test_stage(term.logp)
         penalty = substitute(pt.where(pt.isinf(plain), 0, logp - plain), parents)
         graph.add_output(
             model_potential(penalty, f"{term.name}_dropout_penalty"), import_missing=True
@@ -220,21 +139,3 @@ def _install(
     else:
         new = AveragedRV.wrap(old, logp, term.value, parents)
     graph.change_node_input(marker, 0, new, import_missing=True)
-
-
-def _best(density: MaskedDensity, term: DensityTerm) -> tuple[str, Any]:
-    """An exact expectation's name and graph, or "monte_carlo" and why there is none."""
-    if term not in density.best:
-        try:
-            density.best[term] = "exact", exact_logp(term, density.affine)
-        except NotApplicable as no_formula:
-            rule_out_exact(density, term, str(no_formula))
-    return density.best[term]
-
-
-def rule_out_exact(density: MaskedDensity, term: DensityTerm, why: str) -> None:
-    """From now on "auto" takes the next best expectation of the term."""
-    try:
-        density.best[term] = "enumerate", enumerated_logp(term, density.affine, CHEAP_WORK)
-    except NotApplicable as no_table:
-        density.best[term] = "monte_carlo", f"{why}, and {no_table}"

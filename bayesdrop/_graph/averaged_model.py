@@ -11,13 +11,13 @@ from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
 
 from bayesdrop._compat import pymc as compat
-from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import substitute
 from bayesdrop._graph.expectations.kernel_op import RowMeans
 from bayesdrop._graph.expectations.strategies import monte_carlo_logp, sobol_masks
+from bayesdrop._graph.plan import Plan
 from bayesdrop.exceptions import _warn
 
-type Point = Mapping[str, np.ndarray]
+type Point = dict[str, np.ndarray]
 
 _SCRAMBLES = 8
 
@@ -67,15 +67,14 @@ def _test_stage_point(op: AveragedRV, out: Variable, rv: Variable, *parents: Any
 class AveragedModel(pm.Model):
     """A `pm.Model` whose posterior is the dropout posterior. Made by `average_masks`."""
 
-    _density: MaskedDensity
-    _expectations: dict[str, str]
+    _plan: Plan
     _logps: dict[str, Variable]
     _n_masks: int
 
     @property
     def expectations(self) -> dict[str, str]:
         """For each density term downstream of a mask, the expectation that it uses."""
-        return dict(self._expectations)
+        return dict(self._plan.expectations)
 
     def expectation_error(self, point: Point) -> float:
         """The Monte Carlo standard error of the log density at `point`; 0 without Monte Carlo.
@@ -99,17 +98,10 @@ class AveragedModel(pm.Model):
             "the generative model and call `bd.average_masks` again, or use `bd.predict(data=...)`."
         )
 
-    def _describe(self) -> str:
-        """One name if every term agrees, else a name for each term."""
-        used = set(self._expectations.values()) or {"exact"}
-        by_term = ", ".join(f"{name}: {how}" for name, how in self._expectations.items())
-        return used.pop() if len(used) == 1 else by_term
-
     def _replicates(self, points: Sequence[Point]) -> np.ndarray:
         """The Monte Carlo terms' sum, (scramble, point), on masks that the model does not use."""
-        terms = [t for t in self._density.terms if self._expectations[t.name] == "monte_carlo"]
         found = np.zeros((_SCRAMBLES, len(points)))
-        for term in terms:
+        for term in self._plan.sampled:
             rngs = np.random.default_rng(1).spawn(_SCRAMBLES)
             first = sobol_masks(term, self._n_masks, np.random.default_rng(1))
             inputs = {v: pt.tensor(dtype=m.dtype, shape=m.shape) for v, m in first.items()}
@@ -121,11 +113,10 @@ class AveragedModel(pm.Model):
 
     def _reaches_cap(self, points: Sequence[Point], kernel: type[RowMeans]) -> dict[str, int]:
         """For each term that calls this kind of kernel, at how many points a row is not exact."""
-        calls = {name: kernel.calls_in([logp]) for name, logp in self._logps.items()}
         counts = {
             name: pt.add(0, *(node.outputs[-1] for node in nodes))
-            for name, nodes in calls.items()
-            if nodes
+            for name, logp in self._logps.items()
+            if (nodes := kernel.calls_in([logp]))
         }
         if not counts:
             return {}
@@ -135,7 +126,7 @@ class AveragedModel(pm.Model):
 
     def _compile(self, graph: Variable, inputs: list[Variable]) -> Any:
         # Run a few times only, so NumPy beats waiting for numba.
-        [graph] = self._density.on_values([graph], self)
+        [graph] = self._plan.density.on_values([graph], self)
         return pm.compile(
             inputs + self.value_vars, graph, mode="FAST_COMPILE", on_unused_input="ignore"
         )

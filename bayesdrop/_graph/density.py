@@ -1,6 +1,6 @@
 """A model's density terms that lie downstream of a mask, as graphs of plain inputs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -19,14 +19,7 @@ from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RandomVariable
 
 from bayesdrop._graph.affine.analysis import AffineAnalysis, Mask
-from bayesdrop._graph.evaluation import (
-    constant_value,
-    downstream,
-    joint_shape,
-    shape_of,
-    shapes_of,
-    substitute,
-)
+from bayesdrop._graph.evaluation import constant_value, joint_shape, shape_of, shapes_of, substitute
 from bayesdrop._graph.indices import check_indices
 from bayesdrop._graph.mask import SUFFIX
 from bayesdrop._graph.model_graph import mask_outputs, named_outputs, to_graph
@@ -38,18 +31,16 @@ from bayesdrop.exceptions import UnsupportedModelError
 class DensityTerm:
     """One variable's log density, as a function of the masks and of the other variables."""
 
+    density: "MaskedDensity"
     name: str
     kind: Literal["observed", "latent", "potential"]
     # The random variable on stand-ins for its parents, or the Potential's expression.
     variable: Variable
-    # The stand-in for its own value, and the observations if they are constant.
-    value: Variable | None
-    data: np.ndarray | None
     masks: list[Mask]
-    # Gives plausible values of the stand-ins, at which the density can be examined.
-    probes: Callable[[], Iterator[dict[Variable, Variable]]]
-    # Whether `bd.sample` will check the accuracy of its expectation on the draws that are kept.
-    is_checked: bool
+    # The stand-in for its own value, and the observations if they are constant.
+    value: Variable | None = None
+    data: np.ndarray | None = None
+    # What has been found of it, since an analysis may build a whole expectation.
     analyses: dict[str, Any] = field(default_factory=dict)
 
     @cached_property
@@ -74,42 +65,40 @@ class MaskedDensity:
 
     Every variable of the model appears in the terms as a stand-in: an input of the same name
     and shape, on its natural scale. A mask whose rates are all 0 is the constant 1.
+    `is_checked` says that `bd.sample` will check each expectation's accuracy on the kept draws.
     """
 
     def __init__(self, model: pm.Model, *, is_checked: bool = False) -> None:
-        self.model, self._is_checked = model, is_checked
+        self.model, self.is_checked = model, is_checked
         check_indices(model)
         for rv in model.observed_RVs:
             _check_shape(rv, model.rvs_to_values[rv])
         self.graph = to_graph(model, frozen=True)
-        outputs = named_outputs(self.graph)
         masks, self._cuts = self._find_masks()
         self.affine = AffineAnalysis(masks)
         # stand-in -> the variable of `graph` that it stands for
         self.parents = {
             _stand_in(var): var
             for var in self.graph.variables
-            if var.owner and isinstance(var.owner.op, ModelValuedVar | MinibatchOp)
+            if isinstance(var.owner_op, ModelValuedVar | MinibatchOp)
             if isinstance(var, pt.TensorVariable) and var not in self._cuts
         }
         self._cuts |= {var: stand_in for stand_in, var in self.parents.items()}
-        terms = (self._term(name, var, outputs) for name, var in outputs.items())
+        terms = (self._term(name, var) for name, var in named_outputs(self.graph).items())
         self.terms = [term for term in terms if term is not None]
-        # What "auto" has found for each term, since finding it builds the whole expectation.
-        self.best: dict[DensityTerm, tuple[str, Any]] = {}
 
     def on_values(self, graphs: list[Variable], model: pm.Model) -> list[Variable]:
         """`graphs` in terms of the value variables of `model`, an average of this density."""
         named = {v: model[v.name] for v in self.parents if v.name in model.named_vars}
         return model.replace_rvs_by_values([substitute(graph, named) for graph in graphs])
 
-    def _probes(self) -> Iterator[dict[Variable, Variable]]:
-        """The model's starting point; then, since flat priors start at 0, values that suit most."""
-        starts: list[Any] = [
-            make_initial_point_fn(model=self.model, return_transformed=False)(0),
-            {},
-        ]
-        for start in starts:
+    def probes(self) -> Iterator[dict[Variable, Variable]]:
+        """Plausible values of the stand-ins, at which the density can be examined.
+
+        First the model's starting point; then, since flat priors start at 0, values that suit most.
+        """
+        first: dict = make_initial_point_fn(model=self.model, return_transformed=False)(0)
+        for start in (first, {}):
             point = {}
             for stand_in, var in self.parents.items():
                 shape, value = stand_in.type.shape, start.get(stand_in.name)
@@ -133,28 +122,24 @@ class MaskedDensity:
                 offset += rates.size
         return masks, cuts
 
-    def _term(self, name: str, var: Variable, outputs: dict[str, Variable]) -> DensityTerm | None:
+    def _term(self, name: str, var: Variable) -> DensityTerm | None:
         op = var.owner.op
         if not isinstance(op, ModelValuedVar | ModelPotential) or name in mask_outputs(self.graph):
             return None
         variable = _with_plain_infinities(substitute(var.owner.inputs[0], self._cuts))
-        masks = [m for v, m in self.affine.masks.items() if variable in downstream([v], [variable])]
-        if not masks:
+        if not (masks := self.affine.masks_of(variable)):
             return None
-        rest = self._probes, self._is_checked
         if isinstance(op, ModelPotential):
-            return DensityTerm(name, "potential", variable, None, None, masks, *rest)
+            return DensityTerm(self, name, "potential", variable, masks)
         if isinstance(op, ModelFreeRV):
-            self._check_latent(name, variable, var, outputs)
-            return DensityTerm(name, "latent", variable, self._cuts[var], None, masks, *rest)
+            self._check_latent(name, variable, var)
+            return DensityTerm(self, name, "latent", variable, masks, self._cuts[var])
         data = constant_value(var.owner.inputs[1])
-        return DensityTerm(name, "observed", variable, self._cuts[var], data, masks, *rest)
+        return DensityTerm(self, name, "observed", variable, masks, self._cuts[var], data)
 
-    def _check_latent(
-        self, name: str, rv: Variable, marked: Variable, outputs: dict[str, Variable]
-    ) -> None:
+    def _check_latent(self, name: str, rv: Variable, marked: Variable) -> None:
         response = name.removesuffix("_unobserved")
-        if response != name and f"{response}_observed" in outputs:
+        if response != name and f"{response}_observed" in self.model.named_vars:
             raise UnsupportedModelError(
                 f"{response!r} has missing values, and under dropout each imputed one would add "
                 "a penalty of its own. Drop those rows from the data."
@@ -169,7 +154,7 @@ class MaskedDensity:
 
 def _with_plain_infinities(x: Variable) -> Variable:
     """PyMC leaves an infinite bound out of a density only if it is a bare constant."""
-    padded = (v for v in ancestors([x]) if v.owner and isinstance(v.owner.op, DimShuffle))
+    padded = (v for v in ancestors([x]) if isinstance(v.owner_op, DimShuffle))
     fixed = (v for v in padded if isinstance(v.owner.inputs[0], Constant))
     values = {v: constant_value(v) for v in fixed}
     return substitute(

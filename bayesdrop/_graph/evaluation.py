@@ -21,8 +21,7 @@ class NotApplicable(Exception):
 
 
 def is_elemwise(var: Variable, *scalar_ops: type) -> bool:
-    op = var.owner.op if var.owner else None
-    return isinstance(op, Elemwise) and isinstance(op.scalar_op, scalar_ops)
+    return isinstance(var.owner_op, Elemwise) and isinstance(var.owner_op.scalar_op, scalar_ops)
 
 
 def value_inputs(node: Apply) -> Sequence[Variable]:
@@ -41,9 +40,12 @@ def downstream(sources: Iterable[Variable], outputs: Sequence[Variable]) -> set[
     return found
 
 
+def is_draw(var: Variable) -> bool:
+    return isinstance(var.owner_op, RNGConsumerOp)
+
+
 def is_random(var: Variable) -> bool:
-    draws = [v for v in ancestors([var]) if v.owner and isinstance(v.owner.op, RNGConsumerOp)]
-    return var in downstream(draws, [var])
+    return var in downstream(filter(is_draw, ancestors([var])), [var])
 
 
 def substitute(var: Variable, replacements: dict[Variable, Any]) -> Variable:

@@ -32,7 +32,7 @@ def check_indices(model: pm.Model) -> None:
 
 def _check(node: Apply, model: pm.Model) -> None:
     indexed, inputs = node.inputs[0], node.inputs[1 if isinstance(node.op, _READS) else 2 :]
-    if indexed.owner and isinstance(indexed.owner.op, Shape):
+    if isinstance(indexed.owner_op, Shape):
         return
     axis = 0
     for index in st.indices_from_subtensor(inputs, node.op.idx_list):

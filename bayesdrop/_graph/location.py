@@ -8,10 +8,9 @@ from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.scalar import Add, Exp, Sub
 from pytensor.tensor.elemwise import Elemwise
-from pytensor.tensor.random.op import RNGConsumerOp
 
 from bayesdrop._graph.affine.linear_ops import rule_for
-from bayesdrop._graph.evaluation import NotApplicable, is_elemwise, is_random, shapes_of
+from bayesdrop._graph.evaluation import is_draw, is_elemwise, is_random, shapes_of
 from bayesdrop._graph.mask import is_mask
 
 # Which parameter of PyMC's random Op is its location.
@@ -36,7 +35,7 @@ def parent_of(x: Variable) -> Variable | None:
     is_sum = is_elemwise(x, Add, Sub) and len(random) > 1
     if is_sum:
         random = [_deviation(x, random)]
-    elif not random or not (is_elemwise(x, Exp) or _is_linear(x, random)):
+    elif not random or not (is_elemwise(x, Exp) or rule_for(x, random)):
         return None
     parents = {k: parent_of(inputs[k]) for k in random}
     if not is_sum and all(parent is None for parent in parents.values()):
@@ -47,14 +46,6 @@ def parent_of(x: Variable) -> Variable | None:
             parent = pt.broadcast_to(parent, constant_fold(list(inputs[k].shape), False))
         inputs[k] = parent
     return op.make_node(*inputs).outputs[x.index]
-
-
-def _is_linear(x: Variable, random: list[int]) -> bool:
-    try:
-        rule_for(x, random)
-    except NotApplicable:
-        return False
-    return True
 
 
 def _deviation(total: Variable, random: list[int]) -> int:
@@ -76,5 +67,5 @@ def _deviation(total: Variable, random: list[int]) -> int:
 
 
 def _nearest_draws(x: Variable) -> list[Variable]:
-    draws = {v for v in ancestors([x]) if v.owner and isinstance(v.owner.op, RNGConsumerOp)}
+    draws = set(filter(is_draw, ancestors([x])))
     return [v for v in ancestors([x], draws) if v in draws and v.name and not is_mask(v)]

@@ -27,7 +27,7 @@ from bayesdrop._graph.evaluation import (
     shapes_of,
     substitute,
 )
-from bayesdrop._graph.mask import SUFFIX, is_mask
+from bayesdrop._graph.mask import SUFFIX, is_mask, parameters_of, rates_of
 
 NO_DROPOUT = "rate 0"
 UNSCALED = ", not rescaled"
@@ -57,8 +57,8 @@ def nodes_of(model: pm.Model) -> dict[str, str]:
     """Each dropout node's settings, in words."""
     nodes = {}
     for mask in filter(is_mask, model.free_RVs):
-        name, rates = mask.name.removesuffix(SUFFIX), np.unique(_rates(mask))
-        words = f"rate {rates[0]:.9g}" if len(rates) == 1 else f"rates #{digest(_rates(mask))}"
+        name, rates = mask.name.removesuffix(SUFFIX), np.unique(rates_of(mask))
+        words = f"rate {rates[0]:.9g}" if len(rates) == 1 else f"rates #{digest(rates_of(mask))}"
         if rates.any():
             quotients = (v for v in ancestors([model[name]]) if is_elemwise(v, ps.TrueDiv))
             words += "" if mask.owner.op.law.two_point else f", {mask.owner.op.noise} noise"
@@ -67,16 +67,11 @@ def nodes_of(model: pm.Model) -> dict[str, str]:
     return nodes
 
 
-def _rates(mask: Variable) -> np.ndarray:
-    return np.asarray(current_value(mask.owner.inputs[2]))
-
-
 def outline(model: pm.Model, rv: Variable) -> str:
     """What new data and the test stage leave alone: distribution, links and parameters."""
-    free = [var for var in model.free_RVs if not is_mask(var)]
     others = [var for var in model.basic_RVs if var is not rv]
     parts = set()
-    for var in downstream(free, [rv]) & set(ancestors([rv], blockers=others)):
+    for var in downstream(parameters_of(model), [rv]) & set(ancestors([rv], blockers=others)):
         op = var.owner.op
         if var in others:
             parts.add("" if is_mask(var) else var.name)
@@ -99,7 +94,7 @@ def likelihood_values(model: pm.Model, rv: Variable, draw: Mapping[str, Any]) ->
     inputs, given = {}, []
     for var, shape in zip(parents, shapes_of(parents), strict=True):
         if is_mask(var):
-            rates, entries = _rates(var), np.arange(np.prod(shape)).reshape(shape)
+            rates, entries = rates_of(var), np.arange(np.prod(shape)).reshape(shape)
             values = [(1 - rates) * (1 + k * rates * np.cos(entries)) for k in (0, 1)]
         elif var in model.observed_RVs:
             values = [current_value(model.rvs_to_values[var])] * 2

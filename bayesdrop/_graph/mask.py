@@ -3,12 +3,15 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import pytensor.tensor as pt
+from pymc import Model
 from pymc.pytensorf import normalize_rng_param
 from pytensor.graph import Variable
 from pytensor.tensor.random.utils import normalize_size_param
 
 from bayesdrop._compat.pymc import NamedRV, register_logp, register_support_point
+from bayesdrop._graph.evaluation import current_value
 from bayesdrop._kernel.laws import MASK_LAWS, MaskLaw
 from bayesdrop.exceptions import UnaveragedMaskError
 
@@ -41,7 +44,16 @@ class MaskRV(NamedRV):
 
 
 def is_mask(var: Variable) -> bool:
-    return var.owner is not None and isinstance(var.owner.op, MaskRV)
+    return isinstance(var.owner_op, MaskRV)
+
+
+def parameters_of(model: Model) -> list[Variable]:
+    """The free variables, less the masks."""
+    return [rv for rv in model.free_RVs if not is_mask(rv)]
+
+
+def rates_of(mask: Variable) -> np.ndarray:
+    return np.asarray(current_value(mask.owner.inputs[2]))
 
 
 def node_names(variables: Iterable[Variable]) -> set[str]:

@@ -11,9 +11,9 @@ from pytensor.graph.fg import Output
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.basic import tensor_copy
 
-from bayesdrop._graph.evaluation import current_value, shape_of
+from bayesdrop._graph.evaluation import shape_of
 from bayesdrop._graph.mark import nodes_of
-from bayesdrop._graph.mask import is_mask, mask_mean
+from bayesdrop._graph.mask import is_mask, mask_mean, rates_of
 from bayesdrop._graph.model_graph import (
     mask_outputs,
     named_outputs,
@@ -94,7 +94,7 @@ def learn_masks(model: pm.Model | None = None) -> pm.Model:
     for name, marked in mask_outputs(graph).items():
         mask = marked.owner.inputs[0]
         _, size, rate = mask.owner.inputs
-        varies = current_value(model[name].owner.inputs[2]) > 0
+        varies = rates_of(model[name]) > 0
         rv = mask.owner.op.law.distribution(pm, rate, size)
         learnt = model_free_rv(rv, rv.type(name=name), None, name, *marked.owner.op.dims)
         graph.remove_output(graph.outputs.index(marked))
@@ -162,7 +162,7 @@ def _with_distinct_aliases(model: pm.Model, names: Collection[str]) -> pm.Model:
         if not isinstance(marked.owner.op, ModelDeterministic):
             continue
         inner = marked.owner.inputs[0]
-        is_alias = bool(inner.owner) and isinstance(inner.owner.op, ModelVar)
+        is_alias = isinstance(inner.owner_op, ModelVar)
         is_used = any(not isinstance(node.op, Output) for node, _ in graph.clients[marked])
         if is_used and (is_alias or len(graph.clients[inner]) > 1):
             graph.change_node_input(marked.owner, 0, tensor_copy(inner))

@@ -63,15 +63,14 @@ def _separate_namesakes(graph: FunctionGraph) -> None:
     for node in markers:
         if isinstance(node.op, ModelDeterministic):
             inner = node.inputs[0]
-            if inner in named or (inner.owner and isinstance(inner.owner.op, ModelVar)):
+            if inner in named or isinstance(inner.owner_op, ModelVar):
                 graph.change_node_input(node, 0, view_op(inner))
             named.add(inner)
 
 
 def named_outputs(graph: FunctionGraph) -> dict[str, Variable]:
     """The model's variables by name, each inside the marker that says what it is."""
-    marked = [var for var in graph.outputs if var.owner and isinstance(var.owner.op, ModelVar)]
-    return {var.owner.op.name: var for var in marked}
+    return {var.owner.op.name: var for var in graph.outputs if isinstance(var.owner_op, ModelVar)}
 
 
 def mask_outputs(graph: FunctionGraph) -> dict[str, Variable]:

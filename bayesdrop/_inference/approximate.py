@@ -8,12 +8,10 @@ from numpy.typing import NDArray
 from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
 from xarray import DataTree
 
-from bayesdrop._graph.average import best_expectations
-from bayesdrop._graph.density import MaskedDensity
+from bayesdrop._graph.plan import Plan
 from bayesdrop._inference.advi import advi
 from bayesdrop._inference.checks import report_mask_error, telling_draws, warn_if_capped
 from bayesdrop._inference.flat import FlatDensity
-from bayesdrop._inference.memory import check_memory
 from bayesdrop._inference.options import take
 from bayesdrop._inference.results import make_result
 from bayesdrop._numerics.laplace import LogDensity, laplace, search_mode
@@ -29,14 +27,11 @@ _FULL_AT_MOST = 10_000
 _CHECKED_POINTS = 16
 
 
-def approximate(
-    method: str, density: MaskedDensity, expectations: dict[str, str], options: dict[str, Any]
-) -> DataTree:
+def approximate(method: str, plan: Plan, options: dict[str, Any]) -> DataTree:
     rng, chains = options["random_seed"], options["chains"]
     if not isinstance(options.get("initvals", {}), dict):
         raise TypeError(f"method={method!r} starts from one point: `initvals` must be a dict.")
-    check_memory(density.model, options, mcmc=False)
-    flat = FlatDensity(density, expectations)
+    flat = FlatDensity(plan)
     diagonal = is_diagonal(method, options.get("covariance"), flat.size)
     count = options.get("n_masks") or _default_count(flat)
     flat.compile()
@@ -44,7 +39,7 @@ def approximate(
         normal = fit_normal(method, flat, count, diagonal, options)
         points, _ = normal.draw(chains * options["draws"], rng)
         attrs: dict[str, Any] = {"covariance": "diagonal" if diagonal else "full"}
-        attrs["pareto_k"] = report_pareto_k(_log_ratios(normal, density, flat, count, rng), method)
+        attrs["pareto_k"] = report_pareto_k(_log_ratios(normal, flat, count, rng), method)
     warn_if_capped(flat.model, [flat.unravel(point) for point in points[telling_draws([points])]])
     if flat.sampled and method != "regression_vb":
         attrs["expectation_error"] = _mask_error(flat, count, normal, rng)
@@ -53,7 +48,7 @@ def approximate(
         _variables(flat, points, options.get("var_names")),
         chains=chains,
         method=method,
-        expectation=flat.model._describe(),
+        expectation=plan.describe(),
         observed_data=find_observations(flat.model),
         constant_data=find_constants(flat.model),
         dims=dims,
@@ -113,16 +108,14 @@ def _first_normal(log_density: LogDensity, start: NDArray, diagonal: bool) -> No
     return Normal(start, 0.1 * (np.ones(len(start)) if diagonal else np.eye(len(start))))
 
 
-def _log_ratios(
-    normal: Normal, density: MaskedDensity, flat: FlatDensity, count: int, rng: np.random.Generator
-) -> NDArray:
+def _log_ratios(normal: Normal, flat: FlatDensity, count: int, rng: np.random.Generator) -> NDArray:
     """log p − log normal at fresh draws. p uses the best expectation, whichever the fit used."""
-    best = best_expectations(density)
+    best = Plan(flat.plan.density)
     is_best = all(
-        used in ("exact", "enumerate") or used == best[name]
-        for name, used in flat.expectations.items()
+        used in ("exact", "enumerate") or used == best.expectations[name]
+        for name, used in flat.plan.expectations.items()
     )
-    truth = flat if is_best else FlatDensity(density, best)
+    truth = flat if is_best else FlatDensity(best)
     log_density = truth.under(truth.draw_masks(rng, count if is_best else _default_count(truth)))
     points, log_q = normal.draw(PARETO_DRAWS, rng)
     return np.array([log_density(point)[0] for point in points]) - log_q

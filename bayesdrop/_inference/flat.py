@@ -8,18 +8,18 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from numpy.typing import NDArray
-from pymc.blocking import DictToArrayBijection, RaveledVars
 from pymc.data import MinibatchOp
 from pymc.initial_point import make_initial_point_fn
 from pymc.pytensorf import join_nonshared_inputs, rewrite_pregrad
 from pytensor.graph import Variable
 
-from bayesdrop._graph.average import best_expectations, build_average, terms_using, with_logps
+from bayesdrop._graph.average import build_average, with_logps
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import shape_of, substitute
 from bayesdrop._graph.expectations.kernel_op import CurveMean
 from bayesdrop._graph.expectations.rowwise.quadrature_op import Quadrature, pooled
 from bayesdrop._graph.expectations.sampled import Masks, SampledTerms
+from bayesdrop._graph.plan import Plan
 from bayesdrop._numerics.laplace import LogDensity
 from bayesdrop._numerics.waiting import waiting
 from bayesdrop.exceptions import UnsupportedModelError
@@ -31,52 +31,51 @@ _QUICK_SLACK = 10
 _ZERO, _ONE = np.array(0.0), np.array(1.0)
 
 
-def term_expectations(density: MaskedDensity, expectation: str) -> dict[str, str]:
-    if expectation == "auto":
-        return best_expectations(density)
-    return {term.name: expectation for term in density.terms}
-
-
-def refuse_minibatches(density: MaskedDensity) -> None:
+def plan_fit(model: pm.Model, expectation: str, *, is_checked: bool = False) -> Plan:
+    density = MaskedDensity(model, is_checked=is_checked)
     if any(isinstance(var.owner.op, MinibatchOp) for var in density.parents.values()):
         raise UnsupportedModelError(
             "This method needs all the data at once, and the model draws minibatches. Use "
             "`pm.fit(model=bd.average_masks(model))`, or remove `pm.Minibatch`."
         )
+    return Plan(density, expectation)
 
 
 class FlatDensity:
-    """ℓ(θ) = log q(θ) + E log q(y | θ̃), with each term averaged as `expectations` says.
+    """ℓ(θ) = log q(θ) + E log q(y | θ̃), with each term averaged as the `plan` says.
 
     The "monte_carlo" terms take their masks as an argument, and are held in `sampled`. `model` has
     the variables of the result. If there are sampled terms, its own log density is not ℓ.
     """
 
-    def __init__(self, density: MaskedDensity, expectations: Mapping[str, str]) -> None:
-        self.expectations = dict(expectations)
-        self.model = self._fixed = build_average(density, expectations, n_masks=2, summed=True)
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.model = self._fixed = build_average(plan, n_masks=2, summed=True)
         if discrete := [var.name for var in self.model.discrete_value_vars]:
             raise UnsupportedModelError(
                 f"This method needs continuous variables, and {discrete[0]!r} is discrete. Sum it "
                 "out, as `pm.Mixture` does, or use `bd.sample(method='nuts')`, which gives "
                 "discrete variables to PyMC's own steps."
             )
-        terms = [term for term in density.terms if expectations[term.name] == "monte_carlo"]
-        self.sampled = SampledTerms(terms, density.affine) if terms else None
-        if terms:
-            nothing = {term.name: pt.zeros(shape_of(term.logp)) for term in terms}
-            self._fixed = with_logps(density, self.model._logps | nothing)
-        self.by_quadrature = bool(terms_using(Quadrature, density, expectations))
-        self._density = density
+        self.sampled = SampledTerms(plan.sampled) if plan.sampled else None
+        if plan.sampled:
+            nothing = {term.name: pt.zeros(shape_of(term.logp)) for term in plan.sampled}
+            self._fixed = with_logps(plan.density, self.model._logps | nothing)
+        self.by_quadrature = bool(plan.terms_using(Quadrature))
         self.template = self.model.initial_point(0)
-        vector, self._places = DictToArrayBijection.map(self.template)
-        self.size = len(vector)
+        self._ends = np.cumsum([like.size for like in self.template.values()]).tolist()
+        self.size = self._ends[-1]
 
     def ravel(self, point: Mapping[str, NDArray]) -> NDArray:
         return np.concatenate([np.ravel(point[name]) for name in self.template], dtype=float)
 
-    def unravel(self, vector: NDArray) -> dict[str, NDArray]:
-        return DictToArrayBijection.rmap(RaveledVars(vector, self._places))
+    def unravel(self, vectors: Any) -> dict[str, Any]:
+        """The value variables, from one vector, a symbolic one, or an array of many."""
+        batch = () if vectors.ndim == 1 else vectors.shape[:-1]
+        return {
+            name: vectors[..., end - x.size : end].reshape((*batch, *x.shape)).astype(x.dtype.name)
+            for (name, x), end in zip(self.template.items(), self._ends, strict=True)
+        }
 
     def start(self, initvals: Mapping[str, Any] | None, rng: np.random.Generator) -> NDArray:
         make_point = make_initial_point_fn(model=self.model, overrides=initvals)
@@ -126,7 +125,7 @@ class FlatDensity:
     def _graph(self) -> tuple[Variable, Variable]:
         logp = self._fixed.logp()
         if self.sampled:
-            logp = logp + self._density.on_values([self.sampled.estimates], self._fixed)[0]
+            logp = logp + self.plan.density.on_values([self.sampled.estimates], self._fixed)[0]
         by_name = {var.name: var for var in self._fixed.value_vars}
         inputs = [by_name[name] for name in self.template]
         [logp], joined = join_nonshared_inputs(self.template, [logp], inputs)

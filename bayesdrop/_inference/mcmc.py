@@ -11,14 +11,13 @@ import pymc as pm
 from threadpoolctl import ThreadpoolController
 from xarray import DataTree
 
-from bayesdrop._graph.average import N_MASKS, build_average
+from bayesdrop._graph.average import build_average
 from bayesdrop._graph.averaged_model import AveragedModel
-from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import substitute
+from bayesdrop._graph.plan import N_MASKS, Plan
 from bayesdrop._inference.chain import Settings
 from bayesdrop._inference.checks import report_mask_error, telling_draws, warn_if_capped
 from bayesdrop._inference.interrupt import sample_interruptibly
-from bayesdrop._inference.memory import check_memory
 from bayesdrop._inference.options import take
 from bayesdrop._inference.step import DropoutStep
 from bayesdrop._numerics.waiting import waiting
@@ -27,11 +26,8 @@ from bayesdrop.exceptions import ConvergenceWarning, _warn
 _ERROR_POINTS = 16
 
 
-def run_nuts(
-    density: MaskedDensity, expectations: dict[str, str], options: dict[str, Any]
-) -> DataTree:
-    check_memory(density.model, options, mcmc=True)
-    model = build_average(density, expectations, options.pop("n_masks", N_MASKS), summed=True)
+def run_nuts(plan: Plan, options: dict[str, Any]) -> DataTree:
+    model = build_average(plan, options.pop("n_masks", N_MASKS), summed=True)
     if tuning := take(options, "target_accept", "max_treedepth"):
         if twice := tuning.keys() & options.get("nuts", {}).keys():
             raise TypeError(f"{twice.pop()!r} is given both by itself and inside `nuts`.")
@@ -39,12 +35,9 @@ def run_nuts(
     return run_chains(model, "nuts", options)
 
 
-def run_step(
-    density: MaskedDensity, expectations: dict[str, str], options: dict[str, Any]
-) -> DataTree:
-    check_memory(density.model, options, mcmc=True)
+def run_step(plan: Plan, options: dict[str, Any]) -> DataTree:
     settings = Settings(**take(options, *Settings._fields))
-    step, model = DropoutStep._at_test_stage(density, expectations, settings)
+    step, model = DropoutStep._at_test_stage(plan, settings)
     return run_chains(model, "step", options | {"step": step})
 
 
@@ -58,13 +51,13 @@ def run_chains(model: AveragedModel, method: str, options: dict[str, Any]) -> Da
         idata = sample_interruptibly(model, options)
 
     posterior = idata.posterior.to_dataset()
-    attrs: dict[str, Any] = {"method": method, "expectation": model._describe()}
+    attrs: dict[str, Any] = {"method": method, "expectation": model._plan.describe()}
     draws = {name: np.concatenate(posterior[name].values) for name in free}
     checked = telling_draws(draws.values())
     points = _value_points(model, {name: values[checked] for name, values in draws.items()})
     with waiting("Checking the draws"):
         warn_if_capped(model, points)
-    if method == "nuts" and "monte_carlo" in model.expectations.values():
+    if method == "nuts" and model._plan.sampled:
         chosen = points[:: max(1, len(points) // _ERROR_POINTS)]
         attrs["expectation_error"] = report_mask_error(model._replicates(chosen))
     if options.get("compute_convergence_checks", True):

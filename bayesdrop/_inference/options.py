@@ -10,6 +10,7 @@ from pymc.util import get_untransformed_name, is_transformed_name
 
 from bayesdrop._graph.choices import EXPECTATIONS
 from bayesdrop._graph.mask import node_names
+from bayesdrop._graph.plan import Plan
 from bayesdrop._inference.methods import OPTIONS
 from bayesdrop._inference.surrogate import BATCHES
 from bayesdrop._numerics.arguments import check_choice, check_count, check_n_masks
@@ -64,8 +65,8 @@ def take(options: dict[str, Any], *names: str) -> dict[str, Any]:
     return {name: options.pop(name) for name in names if name in options}
 
 
-def warn_of_unused_masks(n_masks: int | None, expectations: Mapping[str, str]) -> None:
-    if n_masks is not None and "monte_carlo" not in expectations.values():
+def warn_of_unused_masks(n_masks: int | None, plan: Plan) -> None:
+    if n_masks is not None and not plan.sampled:
         _warn("`n_masks` has no effect, since no term of this model is averaged by sampling.")
 
 

@@ -6,21 +6,16 @@ from typing import Any
 import pymc as pm
 from xarray import DataTree
 
-from bayesdrop._graph.average import (
-    N_MASKS,
-    fallback_reasons,
-    refusal,
-    rule_out_exact,
-)
-from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.mark import mark_of
 from bayesdrop._graph.model_graph import resolve_model
+from bayesdrop._graph.plan import N_MASKS, Plan
 from bayesdrop._inference.approximate import approximate
 from bayesdrop._inference.checks import InexactDrawsError
 from bayesdrop._inference.choice import methods_to_try
-from bayesdrop._inference.flat import refuse_minibatches, term_expectations
+from bayesdrop._inference.flat import plan_fit
 from bayesdrop._inference.interrupt import plain_interrupts
 from bayesdrop._inference.mcmc import run_nuts, run_step
+from bayesdrop._inference.memory import check_memory
 from bayesdrop._inference.methods import METHODS
 from bayesdrop._inference.options import check_expectation, check_options, warn_of_unused_masks
 from bayesdrop._inference.results import BUILDER_MARK, Seed, as_generator, chain_count
@@ -133,8 +128,9 @@ def sample(
     }
     model = resolve_model(model)
     with announcing(bool(progressbar) and not kwargs.get("quiet")):
-        given = kwargs | {"tune": tune, "covariance": covariance}
-        idata = _fit_until_exact(model, method, expectation, given, common)
+        with waiting("Analysing the model"):
+            plan = plan_fit(model, expectation, is_checked=True)
+        idata = _fit(plan, method, kwargs | {"tune": tune, "covariance": covariance}, common)
     mark = mark_of(model, idata["posterior"].to_dataset())
     mark["n_masks"] = int(kwargs.get("n_masks") or N_MASKS)
     idata.posterior.attrs["model_mark"] = json.dumps(mark)
@@ -143,56 +139,31 @@ def sample(
     return idata
 
 
-def _fit_until_exact(
-    model: pm.Model, method: str, expectation: str, given: dict[str, Any], common: dict[str, Any]
-) -> DataTree:
-    with waiting("Analysing the model"):
-        density = MaskedDensity(model, is_checked=True)
-        refuse_minibatches(density)
-        term_expectations(density, expectation)  # The density keeps what this finds.
-    while True:
-        try:
-            return _fit(density, method, expectation, given, common)
-        except InexactDrawsError as error:
-            name, why = error.args
-            if expectation != "auto":
-                raise refusal(expectation, name, why) from None
-            rule_out_exact(density, next(t for t in density.terms if t.name == name), why)
-
-
-def _fit(
-    density: MaskedDensity,
-    method: str,
-    expectation: str,
-    given: dict[str, Any],
-    common: dict[str, Any],
-) -> DataTree:
-    expectations = term_expectations(density, expectation)
-    is_sampled = "monte_carlo" in expectations.values()
-    methods = methods_to_try(density, expectations, given) if method == "auto" else [method]
-    options = check_options(methods[0], given, density.model)
-    warn_of_unused_masks(options.get("n_masks"), expectations)
+def _fit(plan: Plan, method: str, given: dict[str, Any], common: dict[str, Any]) -> DataTree:
+    """If the draws show that a term was not exact, this fits again without that expectation."""
+    methods = methods_to_try(method, plan, given)
+    options = check_options(methods[0], given, plan.density.model)
+    warn_of_unused_masks(options.get("n_masks"), plan)
     # Whoever names the step or regression VB has asked for fresh masks, which carry no bias.
-    if is_sampled and expectation == "auto" and method not in ("step", "regression_vb"):
-        _warn(
-            f"{fallback_reasons(density)} {_FALLBACKS[methods == ['step']]}", ApproximationWarning
-        )
-    with plain_interrupts():
-        return _run(methods, density, expectations, options | common)
+    if plan.sampled and plan.asked == "auto" and method not in ("step", "regression_vb"):
+        _warn(f"{plan.fallback_reasons()} {_FALLBACKS[methods == ['step']]}", ApproximationWarning)
+    try:
+        with plain_interrupts():
+            return _run(methods, plan, options | common)
+    except InexactDrawsError as error:
+        plan = plan.without_exact(*error.args)
+    return _fit(plan, method, given, common)
 
 
-def _run(
-    methods: list[str],
-    density: MaskedDensity,
-    expectations: dict[str, str],
-    options: dict[str, Any],
-) -> DataTree:
-    if methods[0] not in ("nuts", "step", "split_hmc"):
-        return approximate(methods[0], density, expectations, options)
+def _run(methods: list[str], plan: Plan, options: dict[str, Any]) -> DataTree:
+    is_mcmc = methods[0] in ("nuts", "step", "split_hmc")
+    check_memory(plan.density.model, options, mcmc=is_mcmc)
+    if not is_mcmc:
+        return approximate(methods[0], plan, options)
     # PyMC copies a generator, and so would repeat itself when handed the same one twice.
     options["random_seed"] = int(options["random_seed"].integers(2**62))
     if methods[0] == "split_hmc":
-        idata = run_split_hmc(density, expectations, options, insist=len(methods) == 1)
+        idata = run_split_hmc(plan, options, insist=len(methods) == 1)
         if idata is not None:
             return idata
-    return (run_step if methods[-1] == "step" else run_nuts)(density, expectations, options)
+    return (run_step if methods[-1] == "step" else run_nuts)(plan, options)

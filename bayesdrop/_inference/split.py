@@ -2,21 +2,16 @@
 
 import time
 from dataclasses import replace
-from math import prod
 from typing import Any, ClassVar
 
 import numpy as np
 from xarray import DataTree
 
 from bayesdrop._compat.pymc import Step
-from bayesdrop._graph.average import terms_using
-from bayesdrop._graph.density import MaskedDensity
-from bayesdrop._graph.evaluation import shape_of
-from bayesdrop._graph.expectations.kernel_op import RowMeans
-from bayesdrop._graph.mask import node_names
+from bayesdrop._graph.plan import Plan
+from bayesdrop._inference.choice import MOST_PARAMETERS, is_large_and_wide
 from bayesdrop._inference.flat import FlatDensity
 from bayesdrop._inference.mcmc import run_chains
-from bayesdrop._inference.memory import check_memory
 from bayesdrop._inference.surrogate import Surrogate, surrogate_density
 from bayesdrop._numerics.laplace import LogDensity, climb, search_mode
 from bayesdrop._numerics.multivariate_normal import Normal, SinglePrecisionNormal
@@ -31,9 +26,6 @@ from bayesdrop._numerics.split_hmc import (
 from bayesdrop._numerics.waiting import waiting
 from bayesdrop.exceptions import UnsupportedModelError
 
-# A model with fewer rows for each parameter is wide. From this many dropout terms it is guided.
-ROWS_PER_PARAMETER, FEWEST_WIDE_TERMS = 10, 20_000
-MOST_PARAMETERS = 2000
 _OTHER_STARTS = 3
 _TILT_ROUNDS, _TILT_PAIRS = 2, 3
 # Below this the surrogate is too poor, and NUTS or the step does better.
@@ -41,26 +33,9 @@ _GUIDED_ACCEPTANCE = 0.7
 _DIVERGENCE = 1000.0
 
 
-def extent(density: MaskedDensity, expectations: dict[str, str]) -> tuple[int, int, int]:
-    """The number of parameters, and of the rows and dropout terms that need a kernel."""
-    costly = terms_using(RowMeans, density, expectations)
-    rows = [prod(shape_of(term.logp if term.value is None else term.value)) for term in costly]
-    entries = [sum(np.count_nonzero(mask.rates) for mask in term.masks) for term in costly]
-    size = sum(prod(shape_of(rv)) for rv in parameters_of(density))
-    return size, sum(rows), int(np.array(rows) @ np.array(entries))
-
-
-def parameters_of(density: MaskedDensity) -> list[Any]:
-    masks = node_names(density.model.free_RVs)
-    return [rv for rv in density.model.free_RVs if rv.name not in masks]
-
-
-def run_split_hmc(
-    density: MaskedDensity, expectations: dict[str, str], options: dict[str, Any], *, insist: bool
-) -> DataTree | None:
+def run_split_hmc(plan: Plan, options: dict[str, Any], *, insist: bool) -> DataTree | None:
     """The draws, or None if the posterior does not suit the method and we need not `insist`."""
-    check_memory(density.model, options, mcmc=True)
-    flat = FlatDensity(density, expectations)
+    flat = FlatDensity(plan)
     if flat.sampled or flat.size > MOST_PARAMETERS:
         raise UnsupportedModelError(
             f"method='split_hmc' needs at most {MOST_PARAMETERS:,} parameters and an expectation "
@@ -68,9 +43,7 @@ def run_split_hmc(
         )
     # Quadrature is too slow to steer by, and so is the kernel over the many steps of a wide model.
     # Then they only judge where each trajectory ends.
-    size, rows, terms = extent(density, expectations)
-    is_wide = size * ROWS_PER_PARAMETER > rows and terms >= FEWEST_WIDE_TERMS
-    guide = surrogate_density(density, flat) if flat.by_quadrature or is_wide else flat
+    guide = surrogate_density(flat) if flat.by_quadrature or is_large_and_wide(plan) else flat
     flat.compile(quick_value=flat.by_quadrature)
     guide.compile()
     began, rng = time.perf_counter(), np.random.default_rng(options["random_seed"])

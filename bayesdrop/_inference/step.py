@@ -7,17 +7,16 @@ import numpy as np
 import pymc as pm
 
 from bayesdrop._compat.pymc import Step
-from bayesdrop._graph.density import MaskedDensity
+from bayesdrop._graph.averaged_model import Point
 from bayesdrop._graph.evaluation import current_value
 from bayesdrop._graph.mark import digest
 from bayesdrop._graph.model_graph import resolve_model
+from bayesdrop._graph.plan import Plan
 from bayesdrop._inference.chain import NUTS_STATS, Chain, Settings
-from bayesdrop._inference.flat import FlatDensity, refuse_minibatches, term_expectations
+from bayesdrop._inference.flat import FlatDensity, plan_fit
 from bayesdrop._inference.options import check_expectation, check_options, warn_of_unused_masks
 from bayesdrop._inference.surrogate import Surrogate, surrogate_density
 from bayesdrop.exceptions import ConvergenceWarning, _warn
-
-type Point = dict[str, np.ndarray]
 
 
 class DropoutStep(Step):
@@ -106,30 +105,25 @@ class DropoutStep(Step):
         check_expectation(expectation, "step")
         model, given = resolve_model(model), Settings(target_accept, max_treedepth, n_masks)
         settings = Settings(**check_options("step", given._asdict(), model))
-        density = MaskedDensity(model)
-        refuse_minibatches(density)
-        self._prepare(density, term_expectations(density, expectation), settings)
-        warn_of_unused_masks(n_masks, self._target.expectations)
+        plan = plan_fit(model, expectation)
+        self._prepare(plan, settings)
+        warn_of_unused_masks(n_masks, plan)
         self.vars = model.value_vars
-        self._masks = list(density.affine.masks.values())
+        self._masks = list(plan.density.affine.masks.values())
         data = (*model.data_vars, *model.dim_lengths.values())
         self._data = {var: digest(current_value(var)) for var in data}
 
     @classmethod
-    def _at_test_stage(
-        cls, density: MaskedDensity, expectations: dict[str, str], settings: Settings
-    ) -> tuple["DropoutStep", pm.Model]:
+    def _at_test_stage(cls, plan: Plan, settings: Settings) -> tuple["DropoutStep", pm.Model]:
         """The step for a model with neither masks nor thinned variables, and that model."""
-        step = pm.step_methods.BlockedStep.__new__(cls, model=density.model)
-        step._prepare(density, expectations, settings)
+        step = pm.step_methods.BlockedStep.__new__(cls, model=plan.density.model)
+        step._prepare(plan, settings)
         step.vars, step._masks, step._data = step._target.model.value_vars, [], {}
         return step, step._target.model
 
-    def _prepare(
-        self, density: MaskedDensity, expectations: dict[str, str], settings: Settings
-    ) -> None:
-        self._target = FlatDensity(density, expectations)
-        self._base = surrogate_density(density, self._target)
+    def _prepare(self, plan: Plan, settings: Settings) -> None:
+        self._target = FlatDensity(plan)
+        self._base = surrogate_density(self._target)
         self._target.compile(estimates=True)
         self._base.compile()
         self._settings, self._process = settings, os.getpid()

@@ -9,10 +9,10 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from bayesdrop._graph.average import expected_logp, terms_using
-from bayesdrop._graph.density import DensityTerm, MaskedDensity
+from bayesdrop._graph.density import DensityTerm
 from bayesdrop._graph.expectations.kernel_op import RowMeans
 from bayesdrop._graph.expectations.rowwise.quadrature_op import Quadrature
+from bayesdrop._graph.plan import Plan, expected_logp
 from bayesdrop._inference.flat import FlatDensity
 from bayesdrop._numerics.penalty import Correction
 from bayesdrop.exceptions import UnsupportedModelError
@@ -23,21 +23,20 @@ _TILT_POINTS = 16
 _MOST_MASK_ELEMENTS = 2**22
 
 
-def surrogate_density(density: MaskedDensity, target: FlatDensity) -> FlatDensity:
+def surrogate_density(target: FlatDensity) -> FlatDensity:
     """A normal predictor for each costly term that has one, and a few fixed masks for the rest."""
-    cheap = {t.name: _cheap(density, t, target.expectations) for t in density.terms}
-    return target if cheap == target.expectations else FlatDensity(density, cheap)
+    plan = target.plan
+    cheap = Plan(plan.density, {term.name: _cheap(plan, term) for term in plan.density.terms})
+    return target if cheap.expectations == plan.expectations else FlatDensity(cheap)
 
 
-def _cheap(density: MaskedDensity, term: DensityTerm, expectations: dict[str, str]) -> str:
-    if term in terms_using(Quadrature, density, expectations):
+def _cheap(plan: Plan, term: DensityTerm) -> str:
+    if term in plan.terms_using(Quadrature):
         return "rough"
-    if expectations[term.name] == "exact" and term not in terms_using(
-        RowMeans, density, expectations
-    ):
+    if term in plan.terms_by("exact") and term not in plan.terms_using(RowMeans):
         return "exact"
     with suppress(UnsupportedModelError):
-        expected_logp(density, term, "gaussian")
+        expected_logp(term, "gaussian")
         return "gaussian"
     return "monte_carlo"
 

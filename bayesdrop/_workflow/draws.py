@@ -9,14 +9,14 @@ from pytensor.graph.traversal import ancestors
 
 from bayesdrop._graph.averaged_model import AveragedModel
 from bayesdrop._graph.evaluation import shapes_of
-from bayesdrop._graph.mask import is_mask
+from bayesdrop._graph.mask import parameters_of
 from bayesdrop._graph.model_graph import resolve_model
 
 
 def generative_model(model: pm.Model | None) -> pm.Model:
     """`model` or the enclosing one; for an averaged model, the one that it was made from."""
     model = resolve_model(model)
-    return model._density.model if isinstance(model, AveragedModel) else model
+    return model._plan.density.model if isinstance(model, AveragedModel) else model
 
 
 def posterior_of(idata: Any) -> xr.Dataset:
@@ -38,7 +38,7 @@ def parameter_draws(posterior: xr.Dataset, model: pm.Model) -> xr.Dataset:
     A variable that no observation depends on may have been added since the fit, and is left out.
     """
     fitted = set(ancestors(model.observed_RVs + model.potentials))
-    free = [v for v in model.free_RVs if not is_mask(v) and (v in fitted or v.name in posterior)]
+    free = [rv for rv in parameters_of(model) if rv in fitted or rv.name in posterior]
     if not free:
         raise ValueError("`idata` has no draws of this model's variables. Pass its own result.")
     draws = {}

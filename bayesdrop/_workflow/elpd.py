@@ -43,8 +43,7 @@ def leave_one_out(expected: xr.DataArray, test_stage: xr.DataArray, weights: Any
     import arviz_stats as azs
 
     expected, test_stage = (a.transpose(*_SAMPLE_DIMS, ...) for a in (expected, test_stage))
-    relative_ess = _relative_ess(expected, weights)
-    log_weights, pareto_k = _smoothed_weights(expected, relative_ess, weights)
+    log_weights, pareto_k, relative_ess = _smoothed_weights(expected, weights)
     name = str(test_stage.name or "y")
     tree = xr.DataTree.from_dict({"log_likelihood": test_stage.to_dataset(name=name)})
     result = azs.loo(
@@ -85,7 +84,7 @@ def leave_one_out_pit(
     expected = expected.transpose(*_SAMPLE_DIMS, ...)
     name = str(predicted.name or "y")
     predicted = expected.copy(data=predicted.transpose(*_SAMPLE_DIMS, ...).to_numpy())
-    log_weights, pareto_k = _smoothed_weights(expected, _relative_ess(expected, weights), weights)
+    log_weights, pareto_k, _ = _smoothed_weights(expected, weights)
     # Smoothing the tails keeps a PIT off 0 and 1, which ArviZ's test of uniformity needs. It would
     # also replace the uniform draw that breaks a tie, so it is for continuous responses only.
     is_continuous = bool((predicted % 1 != 0).any())
@@ -129,23 +128,21 @@ def _copies(weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return np.repeat(np.arange(len(weights)), counts)
 
 
-def _relative_ess(expected: xr.DataArray, weights: Any) -> float:
+def _smoothed_weights(expected: xr.DataArray, weights: Any) -> tuple[Any, Any, float]:
+    """The log weights, each row's Pareto k, and the relative ESS of the draws."""
     import arviz_stats  # noqa: F401  (it adds `.azstats` to arrays)
 
     draws = expected.sizes["chain"] * expected.sizes["draw"]
     if draws < _FEWEST_DRAWS:
         raise ValueError(f"Leave-one-out needs at least {_FEWEST_DRAWS} draws; idata has {draws}.")
-    expected = expected if weights is None else expected * weights
-    total = expected.sum([dim for dim in expected.dims if dim not in _SAMPLE_DIMS])
+    counts = 1.0 if weights is None else weights
+    total = (expected * counts).sum([dim for dim in expected.dims if dim not in _SAMPLE_DIMS])
     ess = float(total.azstats.ess(method="mean", relative=True))
     # Below the floor, ArviZ's tail would take in most of the draws.
-    return float(np.clip(np.nan_to_num(ess, nan=1.0), 0.05, 1.0))
-
-
-def _smoothed_weights(expected: xr.DataArray, relative_ess: float, weights: Any) -> tuple[Any, Any]:
-    expected = expected if weights is None else expected * np.minimum(weights, 1.0)
+    ess = float(np.clip(np.nan_to_num(ess, nan=1.0), 0.05, 1.0))
     # ArviZ refuses a tail of equal values, as for a row that no parameter affects. A ramp far
     # below Monte Carlo error breaks the ties, and has the bounded tail that such a row deserves.
-    ramp = np.linspace(0, 1e-9, expected.sizes["chain"] * expected.sizes["draw"])
-    ramp_by_draw = xr.DataArray(ramp.reshape(expected.shape[:2]), dims=_SAMPLE_DIMS)
-    return (expected + ramp_by_draw).azstats.psislw(r_eff=relative_ess, dim=list(_SAMPLE_DIMS))
+    ramp = xr.DataArray(np.linspace(0, 1e-9, draws).reshape(expected.shape[:2]), dims=_SAMPLE_DIMS)
+    removed = expected * np.minimum(counts, 1.0) + ramp
+    log_weights, pareto_k = removed.azstats.psislw(r_eff=ess, dim=list(_SAMPLE_DIMS))
+    return log_weights, pareto_k, ess

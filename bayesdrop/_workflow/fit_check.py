@@ -20,7 +20,7 @@ from bayesdrop._graph.mark import (
     nodes_of,
     outline,
 )
-from bayesdrop._graph.mask import SUFFIX, is_mask
+from bayesdrop._graph.mask import SUFFIX, is_mask, parameters_of
 from bayesdrop._inference.results import has_mark
 from bayesdrop.exceptions import _warn
 
@@ -125,7 +125,7 @@ def _likelihood_change(fitted: Mapping[str, Any], model: pm.Model, name: str) ->
 def _changed_data(idata: xr.DataTree, model: pm.Model, name: str) -> list[str]:
     """Which of the data behind the observed variable `name` differ from the result's copy."""
     observations = model.rvs_to_values[model[name]]
-    used = set(ancestors([model[name]], blockers=[v for v in model.free_RVs if not is_mask(v)]))
+    used = set(ancestors([model[name]], blockers=parameters_of(model)))
     groups = {
         "constant_data": {var.name: current_value(var) for var in model.data_vars if var in used},
         "observed_data": {name: extract_obs_data(observations)},

@@ -18,14 +18,14 @@ import pytensor.tensor as pt
 from numpy.typing import NDArray
 from scipy import special
 
-from bayesdrop._graph.average import N_MASKS, build_average
-from bayesdrop._graph.density import MaskedDensity
-from bayesdrop._graph.evaluation import constant_value
+from bayesdrop._graph.average import build_average
+from bayesdrop._graph.mask import is_mask, rates_of
 from bayesdrop._graph.model_edits import without_dropout
 from bayesdrop._graph.model_graph import mask_outputs, to_graph, to_model
+from bayesdrop._graph.plan import N_MASKS
 from bayesdrop._graph.weighted import row_weights
 from bayesdrop._inference.choice import methods_to_try
-from bayesdrop._inference.flat import refuse_minibatches, term_expectations
+from bayesdrop._inference.flat import plan_fit
 from bayesdrop._inference.interrupt import plain_interrupts
 from bayesdrop._inference.methods import METHODS
 from bayesdrop._inference.options import check_expectation, check_options, take
@@ -84,15 +84,13 @@ def prepare_fits(models: Sequence[pm.Model], name: str, options: dict[str, Any])
     shared: list[Refits] = []
 
     def prepare(model: pm.Model, may_start: bool = True) -> Fit | None:
-        density = MaskedDensity(model)
-        refuse_minibatches(density)
-        how = term_expectations(density, expectation)
-        chosen = methods_to_try(density, how, rest)[0] if method == "auto" else method
+        plan = plan_fit(model, expectation)
+        chosen = methods_to_try(method, plan, rest)[0]
         # Split HMC is only ever a faster NUTS, and would be compiled for every fold.
         chosen = "nuts" if (method, chosen) == ("auto", "split_hmc") else chosen
-        if chosen == "step" or "monte_carlo" in how.values():
+        if chosen == "step" or plan.sampled:
             return partial(_by_sample, model, model, name, options) if may_start else None
-        averaged = build_average(density, how, rest.get("n_masks", N_MASKS))
+        averaged = build_average(plan, rest.get("n_masks", N_MASKS))
         own = check_options(chosen, rest, model) | common
         if averaged.discrete_value_vars or not can_share(chosen, own):
             plain = options | {"expectation": "auto"}
@@ -129,8 +127,7 @@ def _by_sample(
 
 
 def _rates(model: pm.Model) -> dict[str, NDArray]:
-    masks = mask_outputs(to_graph(model, frozen=True))
-    return {name: constant_value(m.owner.inputs[0].owner.inputs[2]) for name, m in masks.items()}
+    return {mask.name: rates_of(mask) for mask in filter(is_mask, model.free_RVs)}
 
 
 def _never_at_zero(

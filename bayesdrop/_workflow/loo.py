@@ -10,13 +10,14 @@ from pymc.stats.log_density import compute_log_density
 from pymc.variational.minibatch_rv import MinibatchRandomVariable, get_scaling
 from pytensor.graph import Variable
 
-from bayesdrop._graph.average import N_MASKS, build_average, fallback_reasons
+from bayesdrop._graph.average import build_average
 from bayesdrop._graph.averaged_model import AveragedModel
 from bayesdrop._graph.choices import EXPECTATIONS
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import current_value, shape_of, shapes_of
 from bayesdrop._graph.model_edits import without_dropout
 from bayesdrop._graph.model_graph import resolve_model
+from bayesdrop._graph.plan import N_MASKS, Plan
 from bayesdrop._graph.weighted import row_weights
 from bayesdrop._inference.results import Seed, as_generator
 from bayesdrop._workflow.draws import generative_model, parameter_draws, posterior_of
@@ -172,13 +173,11 @@ def _likelihoods(
 
     # A row is removed by the same factor that put it in.
     how, n_masks = _sampled_expectation(idata, given, name)
-    by_term = {term.name: "auto" for term in density.terms} | {name: how}
-    averaged = build_average(density, by_term, n_masks)
-    if how == "auto" and averaged.expectations[name] == "monte_carlo":
-        _warn(
-            f"{fallback_reasons(density)} The leave-one-out weights use fixed Sobol masks.",
-            ApproximationWarning,
-        )
+    plan = Plan(density, {name: how})
+    averaged = build_average(plan, n_masks)
+    if how == "auto" and plan.expectations[name] == "monte_carlo":
+        reasons = plan.fallback_reasons()
+        _warn(f"{reasons} The leave-one-out weights use fixed Sobol masks.", ApproximationWarning)
     return pointwise(draws, averaged, name) / counts, score, weights
 
 

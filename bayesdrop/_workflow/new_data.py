@@ -13,9 +13,8 @@ from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.compile import SharedVariable
 from pytensor.graph import Variable
 from pytensor.graph.traversal import toposort
-from pytensor.tensor.random.op import RNGConsumerOp
 
-from bayesdrop._graph.evaluation import current_value, shape_of, shapes_of, substitute
+from bayesdrop._graph.evaluation import current_value, is_draw, shape_of, shapes_of, substitute
 from bayesdrop._graph.indices import check_indices
 from bayesdrop._graph.model_graph import named_outputs, to_graph, to_model
 
@@ -173,7 +172,7 @@ def _parameters(rv: Variable, extra: int = 0) -> Iterator[tuple[Variable, int | 
     for var, core in zip(inputs, cores or [None] * len(inputs), strict=True):
         if not isinstance(var, pt.TensorVariable):
             continue
-        if var.owner and isinstance(var.owner.op, RNGConsumerOp) and not var.name:
+        if is_draw(var) and not var.name:
             support = var.owner.op.ndim_supp or 0
             yield from _parameters(var, extra + (0 if core is None else core - support))
         else:

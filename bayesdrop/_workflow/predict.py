@@ -7,9 +7,9 @@ import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph.traversal import ancestors
-from pytensor.tensor.random.op import RNGConsumerOp
 
-from bayesdrop._graph.mask import is_mask
+from bayesdrop._graph.evaluation import is_draw
+from bayesdrop._graph.mask import is_mask, parameters_of
 from bayesdrop._graph.model_edits import without_dropout
 from bayesdrop._inference.results import Seed, as_generator
 from bayesdrop._workflow.draws import generative_model, parameter_draws, posterior_of
@@ -110,7 +110,7 @@ def predict(
 
 def _outputs(model: pm.Model, var_names: Sequence[str] | None, draws: xr.Dataset) -> list[str]:
     observed = [rv.name for rv in model.observed_RVs]
-    added = [rv for rv in model.free_RVs if rv.name not in draws and not is_mask(rv)]
+    added = [rv for rv in parameters_of(model) if rv.name not in draws]
     choices = observed + [var.name for var in model.deterministics + added]
     names = (
         observed if var_names is None else [var_names] if isinstance(var_names, str) else var_names
@@ -126,7 +126,7 @@ def _check_fitted(model: pm.Model, names: list[str], draws: xr.Dataset) -> None:
     unfitted = {
         var.name
         for var in ancestors([model[name] for name in names], blockers=fitted)
-        if var.name and var.owner and isinstance(var.owner.op, RNGConsumerOp)
+        if var.name and is_draw(var)
         if var not in known and not is_mask(var) and isinstance(var, pt.TensorVariable)
     }
     if unfitted:

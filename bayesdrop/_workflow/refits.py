@@ -46,7 +46,7 @@ class Refits(FlatDensity):
     """The log density of whichever of its models was last fitted, on the rows of that fold."""
 
     def __init__(self, model: AveragedModel, name: str, n_rows: int) -> None:
-        super().__init__(model._density, model.expectations)
+        super().__init__(model._plan)
         self._name = name
         self._vector = pt.tensor("vector", dtype="float64", shape=(self.size,))
         self._is_kept = pytensor.shared(np.ones(n_rows), "is_kept", shape=(n_rows,))
@@ -89,7 +89,7 @@ class Refits(FlatDensity):
         if points.shape[:2] != (options["chains"], options["draws"]) or np.isnan(points).any():
             raise KeyboardInterrupt  # nutpie swallows it, and returns the draws so far.
         if options.get("compute_convergence_checks", True):
-            named = from_dict({"posterior": self._by_name(points)})
+            named = from_dict({"posterior": self.unravel(points)})
             named["sample_stats"] = idata["sample_stats"]
             warn_if_unconverged(named, list(self.template))
         return np.concatenate(points)
@@ -105,26 +105,17 @@ class Refits(FlatDensity):
     def _graphs_of(self, model: AveragedModel) -> list[Variable]:
         """The log density of the fit, and that of each row at the test stage."""
         fitted = with_rows(model, self._name, self._is_kept)
-        plain = to_model(to_graph(without_dropout(model._density.model), frozen=True), model)
-        moved = [fitted[term.name] for term in model._density.terms]
+        plain = to_model(to_graph(without_dropout(model._plan.density.model), frozen=True), model)
+        moved = [fitted[term.name] for term in model._plan.density.terms]
         moved = [rv for rv in moved if rv in fitted.basic_RVs]
         rest = [var for var in fitted.basic_RVs + fitted.potentials if var not in moved]
         total = pt.add(fitted.logp(rest), *(_as_built(fitted, rv).sum() for rv in moved))
         rows = _as_built(plain, plain[self._name])
-        parts = self._by_name(self._vector)
+        parts = self.unravel(self._vector)
         return [
-            substitute(graph, {v: parts[v.name].astype(v.dtype) for v in own.value_vars})
+            substitute(graph, {v: parts[v.name] for v in own.value_vars})
             for graph, own in ((total, fitted), (rows, plain))
         ]
-
-    def _by_name(self, vectors: Any) -> dict[str, Any]:
-        """As `unravel`, for a symbolic vector or for an array of many."""
-        batch = () if vectors.ndim == 1 else vectors.shape[:-1]
-        ends = np.cumsum([like.size for like in self.template.values()]).tolist()
-        return {
-            name: vectors[..., end - like.size : end].reshape((*batch, *like.shape))
-            for (name, like), end in zip(self.template.items(), ends, strict=True)
-        }
 
     @cached_property
     def _common(self) -> Any:

@@ -100,7 +100,7 @@ def test_every_law_through_every_expectation(law, likelihood, expectation):
 
 def test_fresh_masks_are_unbiased(law):
     density = MaskedDensity(model_of(law, "logistic"))
-    sampled = SampledTerms(density.terms, density.affine)
+    sampled = SampledTerms(density.terms)
     masks = sampled.draw(np.random.default_rng(0), count=16, batches=200)
     values = {var: W if var.name == "w" else Y for var in density.parents}
     values |= dict(zip(sampled.inputs, masks, strict=True))

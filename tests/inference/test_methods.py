@@ -12,6 +12,7 @@ from scipy import special
 
 import bayesdrop as bd
 from bayesdrop._graph.density import MaskedDensity
+from bayesdrop._graph.plan import Plan
 from bayesdrop._inference.flat import FlatDensity
 from bayesdrop._inference.methods import OPTIONS
 from bayesdrop._numerics.laplace import laplace
@@ -128,7 +129,7 @@ def test_the_step_agrees_with_a_converged_pm_fit():
 @pytest.mark.parametrize("case", CASES)
 def test_laplaces_normal_is_that_of_an_independent_optimiser(case):
     case, how = CASES[case](), "enumerate" if case == "non-affine" else "exact"
-    flat = FlatDensity(MaskedDensity(case.model), {"y": how})
+    flat = FlatDensity(Plan(MaskedDensity(case.model), {"y": how}))
     normal = laplace(flat.under([]), np.zeros(flat.size))
     assert_within(Moments(normal.mean, normal.sd), case.laplace, (1e-3, 1e-3))
 

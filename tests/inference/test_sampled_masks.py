@@ -15,6 +15,7 @@ import bayesdrop as bd
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.expectations.own_masks import OwnMasks
 from bayesdrop._graph.expectations.sampled import SampledTerms
+from bayesdrop._graph.plan import Plan
 from bayesdrop._inference.flat import FlatDensity
 from tests.oracles import INTERPRETED
 
@@ -106,14 +107,14 @@ def test_each_row_is_the_models_own_under_that_rows_masks(name):
 
 @pytest.mark.parametrize("name", ROW_WISE | ROWS_MIX)
 def test_estimates_average_to_the_enumeration(name):
-    density, term, logp = analysed((ROW_WISE | ROWS_MIX)[name])
+    _, term, logp = analysed((ROW_WISE | ROWS_MIX)[name])
     ends = np.cumsum([mask.rates.size for mask in term.masks])
     exact = 0.0
     for bits in map(np.array, product((0.0, 1.0), repeat=ends[-1])):
         parts = zip(np.split(bits, ends[:-1]), term.masks, strict=True)
         value = logp(*(part.reshape(mask.rates.shape) for part, mask in parts)).sum()
         exact += np.where(bits, 0.7, 0.3).prod() * value
-    sampled = SampledTerms([term], density.affine)
+    sampled = SampledTerms([term])
     assert sampled.per_row == (name in ROW_WISE)
     masks = sampled.draw(np.random.default_rng(2), 8, batches=100)
     batches = evaluator(sampled.estimates, sampled.inputs)(*masks).reshape(100, 8).mean(axis=1)
@@ -121,8 +122,8 @@ def test_estimates_average_to_the_enumeration(name):
 
 
 def test_gaussian_noise_has_the_moments_of_a_mask():
-    density, term, _ = analysed(lambda: student(X @ thinned(noise="gaussian")))
-    [noise] = SampledTerms([term], density.affine).draw(np.random.default_rng(3), 256)
+    _, term, _ = analysed(lambda: student(X @ thinned(noise="gaussian")))
+    [noise] = SampledTerms([term]).draw(np.random.default_rng(3), 256)
     assert noise.shape == (256, N * 3)
     np.testing.assert_allclose(noise.mean(axis=0), 0.7, atol=0.01)
     np.testing.assert_allclose(noise.var(axis=0), 0.21, atol=0.02)
@@ -139,7 +140,7 @@ def test_a_whole_model_agrees_with_its_enumerated_average(monkeypatch):
         pm.Normal("tall", X[:4] @ w, level, observed=Y[:4])
         student(pt.tanh(X @ w) * z[0] + z[1] + pm.Laplace("a", 1, 2), sigma)
     expectations = {"level": "monte_carlo", "tall": "exact", "y": "monte_carlo"}
-    flat, rng = FlatDensity(MaskedDensity(model), expectations), np.random.default_rng(4)
+    flat, rng = FlatDensity(Plan(MaskedDensity(model), expectations)), np.random.default_rng(4)
     vector = 0.5 * rng.normal(size=flat.size)
     enumerated = bd.average_masks(model, expectation="enumerate")
     point = flat.unravel(vector)

@@ -10,7 +10,8 @@ from scipy import special, stats
 
 import bayesdrop as bd
 from bayesdrop._graph.density import MaskedDensity
-from bayesdrop._inference.flat import FlatDensity, term_expectations
+from bayesdrop._graph.plan import Plan
+from bayesdrop._inference.flat import FlatDensity
 from tests.graph.test_quadrature import CASES, COUNTS, PAIRS, STEPS
 from tests.oracles import interpreted
 
@@ -98,7 +99,7 @@ def test_a_quick_value_is_within_its_error_even_if_the_rows_are_scaled():
         pm.Potential("y", 1000 * pm.logp(pm.StudentT.dist(4, mu=h), y).sum())
     density, w = MaskedDensity(model), 0.25 * rng.normal(size=30)
     with pytensor.config.change_flags(mode="FAST_COMPILE"):
-        flat = FlatDensity(density, term_expectations(density, "exact"))
+        flat = FlatDensity(Plan(density, "exact"))
         (value, error), exact = flat.quick_value(w), flat.value(w)
     assert 0 < abs(value - exact) < error < 1e-5 * abs(exact)
 

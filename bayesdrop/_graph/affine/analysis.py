@@ -4,9 +4,9 @@
 value, times a symbolic weight.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
@@ -15,7 +15,7 @@ from pytensor.graph import Variable
 from pytensor.graph.traversal import toposort
 from scipy import sparse
 
-from bayesdrop._graph.affine.linear_ops import Rule, rule_for
+from bayesdrop._graph.affine.linear_ops import LinearRule, rule_for
 from bayesdrop._graph.affine.noise_maps import NoiseMap, Shape, broadcast, joined, times_vector
 from bayesdrop._graph.evaluation import (
     NotApplicable,
@@ -25,6 +25,7 @@ from bayesdrop._graph.evaluation import (
     value_inputs,
 )
 from bayesdrop._kernel.laws import MaskLaw
+from bayesdrop._kernel.numba import Layout
 from bayesdrop._kernel.terms import Terms
 
 
@@ -44,7 +45,6 @@ class WeightedTerms(NamedTuple):
 
     terms: Terms
     weights: Variable
-    law: MaskLaw
 
     def variance(self) -> Variable:
         return times_vector(self.terms.matrix**2, self.terms.odds * self.weights**2)
@@ -64,13 +64,17 @@ class AffineAnalysis:
     def is_masked(self, var: Variable) -> bool:
         return var in self.moved([var])
 
+    def masks_of(self, var: Variable) -> list[Mask]:
+        """Those that move it."""
+        return [mask for v, mask in self.masks.items() if var in downstream([v], [var])]
+
     def at_test_stage(self, var: Variable) -> Variable:
         means = {v: pt.constant(1 - mask.rates, dtype=v.dtype) for v, mask in self.masks.items()}
         return substitute(var, means)
 
-    def check(self, var: Variable) -> None:
-        """Raise unless `var` is built from the masks by linear Ops. This builds no matrix."""
-        self._plan(inlined(var, self.masks))
+    def is_affine(self, var: Variable) -> bool:
+        """Whether `var` is built from the masks by linear Ops. This builds no matrix."""
+        return all(rule for _, rule, _ in self._steps(inlined(var, self.masks)))
 
     def split(self, var: Variable, shape: Shape) -> list[WeightedTerms]:
         """The terms of `var`, broadcast to `shape` and flattened: one set for each mask law."""
@@ -84,23 +88,27 @@ class AffineAnalysis:
 
     def maps(self, var: Variable) -> list[NoiseMap]:
         """`var` less its test-stage value. Each noise map draws on one mask."""
-        var = inlined(var, self.masks)
+        var, steps = inlined(var, self.masks), []
+        for out, rule, masked in self._steps(var):
+            if rule is None:
+                raise NotApplicable(f"a mask passes through {out.owner.op}, which is not linear")
+            steps.append((out, rule, masked))
         found = {v: [_own_map(mask)] for v, mask in self.masks.items()}
-        for out, rule, masked in self._plan(var):
+        for out, rule, masked in reversed(steps):
             inputs = out.owner.inputs
             found[out] = [noise_map for k in masked for noise_map in rule(out, k, found[inputs[k]])]
         return found.get(var, [])
 
-    def _plan(self, var: Variable) -> list[tuple[Variable, Rule, list[int]]]:
-        moved, needed, steps = self.moved([var]), {var}, []
+    def _steps(self, var: Variable) -> Iterator[tuple[Variable, LinearRule | None, list[int]]]:
+        """From `var` back to the masks: each variable, its rule, and its masked inputs."""
+        moved, needed = self.moved([var]), {var}
         for node in reversed(list(toposort([var], blockers=self.masks))):
             for out in node.outputs:
                 if out in needed and out in moved:
                     skipped = len(node.inputs) - len(value_inputs(node))
                     masked = [k for k, v in enumerate(node.inputs) if v in moved and k >= skipped]
-                    steps.append((out, rule_for(out, masked), masked))
+                    yield out, rule_for(out, masked), masked
                     needed.update(node.inputs[k] for k in masked)
-        return steps[::-1]
 
     def mask_of(self, entry: int) -> Mask:
         return max((m for m in self.masks.values() if m.offset <= entry), key=lambda m: m.offset)
@@ -109,20 +117,25 @@ class AffineAnalysis:
         terms = Terms.build(noise_map.matrix, self.rates[noise_map.entries], noise_map.entries)
         weights = self.at_test_stage(noise_map.weights)
         weights = weights if terms.mix is None else times_vector(terms.mix, weights)
-        return WeightedTerms(replace(terms, law=law), weights, law)
+        return WeightedTerms(replace(terms, law=law), weights)
 
 
 def total_variance(parts: Iterable[WeightedTerms], n_rows: int) -> Variable:
     return sum((part.variance() for part in parts), pt.zeros(n_rows))
 
 
-def kernel_parts(parts: list[WeightedTerms], n_rows: int) -> tuple[WeightedTerms | None, Variable]:
-    """What the compiled kernels integrate: two-point terms, and the variance of normal ones."""
-    masked = next((part for part in parts if part.law.two_point), None)
+def kernel_inputs(
+    parts: list[WeightedTerms], n_rows: int, as_normal: bool = False
+) -> tuple[Variable, Any, Layout]:
+    """The variance of the normal terms, then the weights and layout of the two-point ones."""
+    masked = next((part for part in parts if part.terms.law.two_point and not as_normal), None)
     others = [part for part in parts if part is not masked]
-    if unknown := [part.law.name for part in others if not part.law.normal]:
-        raise NotApplicable(f"its {unknown[0]} noise has no exact form")
-    return masked, total_variance(others, n_rows)
+    for terms, _ in others:
+        if not (terms.law.normal or as_normal):
+            raise NotApplicable(f"its {terms.law.name} noise has no exact form")
+    if masked is None:
+        return total_variance(others, n_rows), np.empty(0), Layout.empty(n_rows)
+    return total_variance(others, n_rows), masked.weights, masked.terms.layout
 
 
 def _own_map(mask: Mask) -> NoiseMap:

@@ -37,7 +37,7 @@ from bayesdrop._graph.evaluation import (
 )
 
 # (the output, which input is masked, that input's noise maps) -> its share of the output's
-type Rule = Callable[[Variable, int, list[NoiseMap]], list[NoiseMap]]
+type LinearRule = Callable[[Variable, int, list[NoiseMap]], list[NoiseMap]]
 
 # Ops that only rearrange their first input; any others say how.
 REARRANGING = (
@@ -47,8 +47,8 @@ REARRANGING = (
 UNCHANGING = (ViewOp, DeepCopyOp, SpecifyShape, CheckAndRaise)
 
 
-def rule_for(out: Variable, masked: list[int]) -> Rule:
-    """The rule for the Op that made `out`, given which of its inputs masks move."""
+def rule_for(out: Variable, masked: list[int]) -> LinearRule | None:
+    """The rule for the Op that made `out`, if it is known to be linear in its `masked` inputs."""
     op, first_only = out.owner.op, masked == [0]
     if isinstance(op, Elemwise) and _is_linear_elemwise(out, masked):
         return _elemwise
@@ -63,12 +63,9 @@ def rule_for(out: Variable, masked: list[int]) -> Rule:
     if isinstance(op, CumOp) and op.mode == "add":
         return _accumulated
     core = op.core_op if isinstance(op, Blockwise) else op
-    is_product = isinstance(core, Dot | SparseDot | StructuredDot)
-    if is_product and len(masked) == 1:
+    if isinstance(core, Dot | SparseDot | StructuredDot) and len(masked) == 1:
         return _product
-    if is_product or isinstance(getattr(op, "scalar_op", None), ps.Mul):
-        raise NotApplicable("it multiplies two quantities that masks move")
-    raise NotApplicable(f"a mask passes through {op}, which is not known to be linear")
+    return None
 
 
 def _is_linear_elemwise(out: Variable, masked: list[int]) -> bool:
@@ -123,10 +120,8 @@ def sources_of(out: Variable, position: int, n_data: int) -> np.ndarray:
 
 
 def _follow(out: Variable, position: int, n_data: int) -> sparse.csr_array:
-    source, size = (
-        sources_of(out, position, n_data),
-        positions(shape_of(out.owner.inputs[position])).size,
-    )
+    source = sources_of(out, position, n_data)
+    size = positions(shape_of(out.owner.inputs[position])).size
     landed = np.flatnonzero(source >= 0)
     return routing(landed, source[landed], len(source), size)
 
@@ -178,9 +173,8 @@ def _product(out: Variable, position: int, maps: list[NoiseMap]) -> list[NoiseMa
     left, right = (1,) * (2 - len(left)) + left, right + (1,) * (2 - len(right))
     constant = constant_value(other)
     if constant is not None and len(left) == len(right) == 2:
-        return [
-            noise_map.mapped(_matmul_map(constant, left, right, position)) for noise_map in maps
-        ]
+        linear = _matmul_map(constant, left, right, position)
+        return [noise_map.mapped(linear) for noise_map in maps]
     if not isinstance(other, pt.TensorVariable):
         raise NotApplicable("its sparse matrix is not a constant")
 

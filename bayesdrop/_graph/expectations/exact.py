@@ -7,20 +7,13 @@ import pytensor.tensor as pt
 from pymc.variational.minibatch_rv import MinibatchRandomVariable, get_scaling
 from pytensor.graph import Variable
 
-from bayesdrop._compat.pymc import printed_name
-from bayesdrop._families.family import FAMILIES, Curve, Family
-from bayesdrop._graph.affine.analysis import (
-    AffineAnalysis,
-    WeightedTerms,
-    kernel_parts,
-    total_variance,
-)
+from bayesdrop._families.family import FAMILIES, Family
+from bayesdrop._graph.affine.analysis import kernel_inputs
 from bayesdrop._graph.density import DensityTerm
 from bayesdrop._graph.evaluation import NotApplicable, as_float, constant_value, shape_of
 from bayesdrop._graph.expectations.kernel_op import curve_mean
 from bayesdrop._graph.expectations.links import Symbolic
 from bayesdrop._graph.weighted import WeightedRV
-from bayesdrop._kernel.numba import Layout
 
 
 class Recognised(NamedTuple):
@@ -32,10 +25,10 @@ class Recognised(NamedTuple):
     scaling: Any  # from `total_size`, or each row's weight
 
 
-def recognise(term: DensityTerm, affine: AffineAnalysis) -> Recognised:
+def recognise(term: DensityTerm) -> Recognised:
     if term.value is None:
         raise NotApplicable("it is a Potential")
-    rv, scaling = term.variable, 1
+    affine, rv, scaling = term.density.affine, term.variable, 1
     if isinstance(rv.owner.op, MinibatchRandomVariable):
         rv, scaling = rv.owner.inputs[0], get_scaling(rv.owner.inputs[1:], term.value.shape)
     if isinstance(rv.owner.op, WeightedRV):
@@ -45,20 +38,19 @@ def recognise(term: DensityTerm, affine: AffineAnalysis) -> Recognised:
         (f for f in FAMILIES.values() if f.read and f.distribution == getattr(op, "name", "")), None
     )
     if family is None:
-        raise NotApplicable(f"its {printed_name(op)} distribution has no exact form")
+        raise NotApplicable("its distribution is none of the families")
     predictor, params = family.read(Symbolic(affine), *op.dist_params(rv.owner))
-    for name, value in params.items():
-        if affine.is_masked(value):
-            raise NotApplicable(f"a mask moves its parameter {name}")
-    affine.check(predictor)
+    if any(map(affine.is_masked, params.values())) or not affine.is_affine(predictor):
+        raise NotApplicable("masks reach it other than through one affine predictor")
     params = {name: as_float(affine.at_test_stage(value)) for name, value in params.items()}
     return Recognised(family, predictor, params, scaling)
 
 
-def exact_logp(term: DensityTerm, affine: AffineAnalysis, *, as_normal: bool = False) -> Variable:
+def family_logp(term: DensityTerm, *, as_normal: bool = False) -> Variable:
     """The term's expected log density. With `as_normal` its predictor is taken as normal."""
-    family, predictor, params, scaling = likelihood = recognise(term, affine)
-    xp, y, shape = Symbolic(affine), as_float(term.value), shape_of(term.value)
+    family, predictor, params, scaling = likelihood = recognise(term)
+    affine, y, shape = term.density.affine, as_float(term.value), shape_of(term.value)
+    xp, n_rows = Symbolic(affine), int(np.prod(shape))
     _check_data(term, likelihood, xp)
     parts = affine.split(predictor, shape)
     mu = as_float(affine.at_test_stage(predictor))
@@ -71,33 +63,17 @@ def exact_logp(term: DensityTerm, affine: AffineAnalysis, *, as_normal: bool = F
     for curve in expansion.curves:
         by_row = (curve.sign * mu + curve.shift, as_float(curve.weight * scaling))
         centre, sizes = (pt.broadcast_to(values, shape).ravel() for values in by_row)
-        mean = _mean(curve, centre, sizes, int(np.prod(shape)), parts, as_normal, by_gaps)
+        name = f"{curve.shape}_gap" if by_gaps else curve.shape
+        by_variance = as_normal or curve.shape == "square"
+        variance, weights, layout = kernel_inputs(parts, n_rows, by_variance)
+        if curve.shape == "square":
+            mean = variance
+        elif curve.shape == "exp" and not layout.rates.size:
+            mean = -pt.exp(centre + variance / 2) * pt.expm1(-variance / 2)
+        else:
+            mean = curve_mean(name, centre, variance, curve.sign * weights, sizes, layout)
         logp += curve.weight * mean.reshape(shape)
     return pt.where(family.valid(xp, y, **params), logp, -np.inf) * scaling
-
-
-def _mean(
-    curve: Curve,
-    centre: Variable,
-    sizes: Variable,
-    n_rows: int,
-    parts: list[WeightedTerms],
-    as_normal: bool,
-    as_gap: bool,
-) -> Variable:
-    if as_normal or curve.shape == "square":
-        exact, variance = None, total_variance(parts, n_rows)
-    else:
-        exact, variance = kernel_parts(parts, n_rows)
-    if curve.shape == "square":
-        return variance
-    name = f"{curve.shape}_gap" if as_gap else curve.shape
-    if exact is not None:
-        weights = curve.sign * exact.weights
-        return curve_mean(name, centre, variance, weights, sizes, exact.terms.layout)
-    if curve.shape == "exp":
-        return -pt.exp(centre + variance / 2) * pt.expm1(-variance / 2)
-    return curve_mean(name, centre, variance, np.empty(0), sizes, Layout.empty(n_rows))
 
 
 def _check_data(term: DensityTerm, likelihood: Recognised, xp: Symbolic) -> None:

@@ -22,18 +22,16 @@ from bayesdrop._graph.evaluation import (
 
 
 class Symbolic:
-    """`log`, `logit` and `cumulative_logit` undo the link that a mask passed through."""
+    """`log`, `logit` and `cumulative_logit` undo the link that a mask passed through.
 
-    clip = staticmethod(pt.clip)
-    exp = staticmethod(pt.exp)
-    expm1 = staticmethod(pt.expm1)
-    gammaln = staticmethod(pt.gammaln)
-    log1p = staticmethod(pt.log1p)
-    softplus = staticmethod(pt.softplus)
-    where = staticmethod(pt.where)
+    Any other function is PyTensor's own.
+    """
 
     def __init__(self, affine: AffineAnalysis) -> None:
         self._is_masked = affine.is_masked
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(pt, name)
 
     @staticmethod
     def pick(values: Variable, index: Variable) -> Variable:
@@ -58,7 +56,7 @@ class Symbolic:
             return -self.log(inputs[0])
         if is_elemwise(var, ps.Pow) and not self._is_masked(inputs[0]):
             return inputs[1] * self.log(inputs[0])
-        return self._beneath(var, self.log, "log")
+        return self._beneath(var, self.log)
 
     def logit(self, var: Variable) -> Variable:
         if not self._is_masked(var):
@@ -78,7 +76,7 @@ class Symbolic:
             for a, b in (parts, parts[::-1]) if len(parts) == 2 else ():
                 if _same(a, top):
                     return self.log(a) - self.log(b)
-        return self._beneath(var, self.logit, "logit")
+        return self._beneath(var, self.logit)
 
     def cumulative_logit(self, p: Variable) -> tuple[Variable, Variable]:
         """The h and cutpoints for which `p` is the differences of 0, σ(cutpoints − h), 1."""
@@ -91,14 +89,14 @@ class Symbolic:
                 return h.squeeze(-1), cutpoints
         raise NotApplicable("a categorical likelihood has none unless it is an OrderedLogistic")
 
-    def _beneath(self, var: Variable, undo: Any, link: str) -> Variable:
+    def _beneath(self, var: Variable, undo: Any) -> Variable:
         """Undo the link before an Op that only rearranges, as in ``exp(h)[index]``."""
-        if var.owner and isinstance(var.owner.op, REARRANGING + UNCHANGING):
+        if isinstance(var.owner_op, REARRANGING + UNCHANGING):
             first, *rest = var.owner.inputs
             return var.owner.op.make_node(undo(first), *rest).outputs[var.index]
         if is_elemwise(var, ps.Identity, ps.Cast) and var.dtype.startswith("float"):
             return undo(var.owner.inputs[0])
-        raise NotApplicable(f"its link is not the {link}")
+        raise NotApplicable("its link is not its family's")
 
 
 def _same(a: Variable, b: Variable) -> bool:

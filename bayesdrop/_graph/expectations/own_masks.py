@@ -23,13 +23,8 @@ from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 from scipy import sparse
 
 from bayesdrop._graph.affine.analysis import AffineAnalysis, Mask
-from bayesdrop._graph.evaluation import (
-    NotApplicable,
-    constant_value,
-    downstream,
-    is_elemwise,
-    shape_of,
-)
+from bayesdrop._graph.affine.linear_ops import rule_for
+from bayesdrop._graph.evaluation import NotApplicable, constant_value, is_elemwise, shape_of
 from bayesdrop._graph.expectations.batching import largest_intermediate, passes_through_sparse
 
 # The largest array that masks for every row may add to one evaluation.
@@ -54,19 +49,14 @@ class OwnMasks:
         """Pass through the sums and constant factors that make a Potential of its rows."""
         if var not in self._moved:
             return var
-        if var.owner and (isinstance(var.owner.op, Sum) or (not var.ndim and self._is_linear(var))):
-            return var.owner.op(*map(self._summed, var.owner.inputs))
+        op, *inputs = var.owner_op_and_inputs
+        moved = [k for k, v in enumerate(inputs) if v in self._moved]
+        is_linear = not var.ndim and isinstance(op, Elemwise) and rule_for(var, moved)
+        if isinstance(op, Sum) or is_linear:
+            return op(*map(self._summed, inputs))
         if not var.ndim or shape_of(var)[0] == 1:
             raise NotApplicable("it has no rows")
         return self._rows(var, 0)
-
-    def _is_linear(self, var: Variable) -> bool:
-        moved = [v in self._moved for v in var.owner.inputs]
-        return (
-            is_elemwise(var, scalar.Add, scalar.Sub, scalar.Neg, scalar.Identity)
-            or (is_elemwise(var, scalar.Mul) and sum(moved) == 1)
-            or (is_elemwise(var, scalar.TrueDiv) and not moved[1])
-        )
 
     def _rows(self, var: Variable, axis: int) -> Variable:
         """`var`, with its i-th slice along `axis` computed under masks number i."""
@@ -149,7 +139,7 @@ class OwnMasks:
 
     def _copies(self, var: Variable, n_rows: int) -> Variable:
         """`var` once for each row's masks, along a new first axis."""
-        masks = {v: m for v, m in self._affine.masks.items() if var in downstream([v], [var])}
+        masks = {mask.variable: mask for mask in self._affine.masks_of(var)}
         too_large = n_rows * largest_intermediate(var, masks) > _MOST_ELEMENTS
         if too_large or passes_through_sparse(var, masks):
             raise NotApplicable

@@ -12,7 +12,7 @@ import pytensor.tensor as pt
 from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
 
-from bayesdrop._graph.affine.analysis import AffineAnalysis, Mask
+from bayesdrop._graph.affine.analysis import Mask
 from bayesdrop._graph.density import DensityTerm
 from bayesdrop._graph.evaluation import NotApplicable
 from bayesdrop._graph.expectations.batching import at_each, largest_intermediate
@@ -44,10 +44,10 @@ class SampledTerms:
     largest arrays.
     """
 
-    def __init__(self, terms: Sequence[DensityTerm], affine: AffineAnalysis) -> None:
+    def __init__(self, terms: Sequence[DensityTerm]) -> None:
         self._sources: list[_Source] = []
         self.per_row, self.work = True, 0
-        self.estimates = pt.add(0.0, *(self._estimates(term, affine) for term in terms))
+        self.estimates = pt.add(0.0, *map(self._estimates, terms))
         self.inputs = [source.variable for source in self._sources]
 
     def draw(self, rng: np.random.Generator, count: int, batches: int = 1) -> Masks:
@@ -69,9 +69,9 @@ class SampledTerms:
             offset += mask.rates.size
         return masks
 
-    def _estimates(self, term: DensityTerm, affine: AffineAnalysis) -> Variable:
+    def _estimates(self, term: DensityTerm) -> Variable:
         try:
-            own = OwnMasks(term.logp, affine)
+            own = OwnMasks(term.logp, term.density.affine)
             total, used = own.total.sum(), set(ancestors([own.total]))
             slots = {slot: held for slot, held in own.slots.items() if slot in used}
         except NotApplicable:

@@ -15,12 +15,11 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph import Variable
 
-from bayesdrop._graph.affine.analysis import AffineAnalysis
 from bayesdrop._graph.density import DensityTerm
 from bayesdrop._graph.evaluation import NotApplicable
 from bayesdrop._graph.expectations import jax_loader  # noqa: F401 (it registers itself)
 from bayesdrop._graph.expectations.batching import all_masks, largest_intermediate, sum_over
-from bayesdrop._graph.expectations.exact import exact_logp as special_logp
+from bayesdrop._graph.expectations.exact import family_logp
 from bayesdrop._graph.expectations.rowwise.row_density import rowwise
 from bayesdrop._kernel.laws import spread_uniforms
 
@@ -31,34 +30,32 @@ MOST_ENUMERATED_ENTRIES = 20
 MOST_SOBOL_VALUES = 2**27
 
 
-def exact_logp(term: DensityTerm, affine: AffineAnalysis) -> Variable:
+def exact_logp(term: DensityTerm) -> Variable:
     with suppress(NotApplicable):
-        return special_logp(term, affine)
-    return rowwise(term, affine).exact()
+        return family_logp(term)
+    return rowwise(term).exact()
 
 
-def gaussian_logp(term: DensityTerm, affine: AffineAnalysis) -> Variable:
+def gaussian_logp(term: DensityTerm) -> Variable:
     with suppress(NotApplicable):
         # The kernel integrates against a normal better than Gauss–Hermite, at any variance.
-        return special_logp(term, affine, as_normal=True)
-    return rowwise(term, affine).gaussian()
+        return family_logp(term, as_normal=True)
+    return rowwise(term).gaussian()
 
 
-def rough_logp(term: DensityTerm, affine: AffineAnalysis) -> Variable:
+def rough_logp(term: DensityTerm) -> Variable:
     """A normal predictor on a few nodes: no answer in itself, but a cheap guide for a sampler."""
-    return rowwise(term, affine).gaussian(rough=True)
+    return rowwise(term).gaussian(rough=True)
 
 
-def enumerated_logp(
-    term: DensityTerm, affine: AffineAnalysis, most_work: int = MOST_WORK
-) -> Variable:
+def enumerated_logp(term: DensityTerm, most_work: int = MOST_WORK) -> Variable:
     if others := [mask.name for mask in term.masks if not mask.law.two_point]:
         raise NotApplicable(f"{others[0]!r} is not a mask of zeros and ones")
     n_entries = sum(int(np.count_nonzero(mask.rates)) for mask in term.masks)
     size = largest_intermediate(term.logp, [mask.variable for mask in term.masks])
     build: Callable[[], Variable] = partial(_over_all_masks, term)
     with suppress(NotApplicable):
-        rows = rowwise(term, affine)
+        rows = rowwise(term)
         if rows.most_terms() < n_entries:
             n_entries, size, build = rows.most_terms(), rows.n_rows, rows.enumerated
     if n_entries > MOST_ENUMERATED_ENTRIES or 2**n_entries * size > most_work:

@@ -32,8 +32,9 @@ _FEWEST_ROWS, _MOST_COLUMNS = 256, 1000
 _BLOCK_ROWS = 8192
 
 
-def summed_logp(term: DensityTerm, affine: AffineAnalysis) -> Variable:
-    family, predictor, params, scaling = recognise(term, affine)
+def summed_logp(term: DensityTerm) -> Variable:
+    family, predictor, params, scaling = recognise(term)
+    affine = term.density.affine
     if not family.conjugate or term.data is None or np.prod(shape_of(params["sigma"])) != 1:
         raise NotApplicable("it is not a Normal with one σ and constant observations")
     if getattr(scaling, "ndim", 0):
@@ -44,7 +45,7 @@ def summed_logp(term: DensityTerm, affine: AffineAnalysis) -> Variable:
     with suppress(NotApplicable):
         residuals = _compressed(residuals)
     squares = (residuals**2).sum()
-    for terms, weights, _ in affine.split(predictor, term.data.shape):
+    for terms, weights in affine.split(predictor, term.data.shape):
         squares += pt.dot(terms.odds * (terms.matrix**2).sum(axis=0), weights**2)
     total = term.data.size * family.log_density(xp, 0.0, 0.0, sigma) + curve.weight * squares
     return pt.where(family.valid(xp, y, sigma=sigma), total, -np.inf) * scaling

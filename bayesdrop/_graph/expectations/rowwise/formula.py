@@ -128,14 +128,12 @@ class Formula:
 
     def _settled(self, taken: NDArray) -> Variable:
         flags = {self.parameters[k]: flag for k, flag in zip(self._flags, taken, strict=True)}
-        new: dict[Variable, Variable] = {}
-        for node in toposort([self.value]):
-            inputs, [out] = [new.get(var, var) for var in node.inputs], node.outputs[:1]
-            if is_elemwise(out, ps.Switch) and inputs[0] in flags:
-                new[out] = inputs[1 if flags[inputs[0]] else 2].astype(out.dtype)
-            else:
-                new.update(zip(node.outputs, node.op.make_node(*inputs).outputs, strict=True))
-        return new.get(self.value, self.value)
+
+        def settle(test: Variable, a: Variable, b: Variable) -> Variable:
+            switch = pt.where(test, a, b)
+            return (a if flags[test] else b).astype(switch.dtype) if test in flags else switch
+
+        return _with_switches(self.value, settle)
 
 
 class BoundFormula:
@@ -220,11 +218,16 @@ def with_shared_branches(value: Variable) -> Variable:
             return pt.where(test, a, b)
         return a.owner.op(*map(partial(either, test), a.owner.inputs, b.owner.inputs))
 
+    return _with_switches(value, either)
+
+
+def _with_switches(value: Variable, where: Callable[..., Variable]) -> Variable:
+    """`value` built again, with `where` in the place of PyTensor's."""
     new: dict[Variable, Variable] = {}
     for node in toposort([value]):
         inputs = [new.get(var, var) for var in node.inputs]
         is_switch = is_elemwise(node.outputs[0], ps.Switch)
-        found = [either(*inputs)] if is_switch else node.op.make_node(*inputs).outputs
+        found = [where(*inputs)] if is_switch else node.op.make_node(*inputs).outputs
         new.update(zip(node.outputs, found, strict=True))
     return new.get(value, value)
 

@@ -10,13 +10,13 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.compile import ViewOp
 from pytensor.graph import Variable
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.raise_op import Assert
 from pytensor.scalar import Mul, Neg
 from pytensor.tensor.math import Sum
 from scipy import sparse, special
 
-from bayesdrop._graph.affine.analysis import AffineAnalysis, inlined, kernel_parts, total_variance
+from bayesdrop._graph.affine.analysis import AffineAnalysis, inlined, kernel_inputs, total_variance
 from bayesdrop._graph.density import DensityTerm, without_checks
 from bayesdrop._graph.evaluation import (
     NotApplicable,
@@ -33,7 +33,6 @@ from bayesdrop._graph.expectations.rowwise.formula import Formula, with_shared_b
 from bayesdrop._graph.expectations.rowwise.guard import guarded
 from bayesdrop._graph.expectations.rowwise.quadrature_op import Integral, Quadrature
 from bayesdrop._graph.expectations.rowwise.row_trace import Leaf, Trace
-from bayesdrop._kernel.numba import Layout
 
 # Gauss–Hermite nodes for each of one predictor, and of two.
 _HERMITE_NODES = (64, 24)
@@ -47,11 +46,11 @@ _FEW_TERMS = 6
 MOST_ROWS_OF_TWO = 100_000
 
 
-def rowwise(term: DensityTerm, affine: AffineAnalysis) -> "RowwiseDensity":
+def rowwise(term: DensityTerm) -> "RowwiseDensity":
     """The term's one analysis, which every expectation of it shares."""
     if "rowwise" not in term.analyses:
         try:
-            term.analyses["rowwise"] = RowwiseDensity(term, affine)
+            term.analyses["rowwise"] = RowwiseDensity(term)
         except NotApplicable as why:
             term.analyses["rowwise"] = str(why)
     if isinstance(found := term.analyses["rowwise"], str):
@@ -62,9 +61,9 @@ def rowwise(term: DensityTerm, affine: AffineAnalysis) -> "RowwiseDensity":
 class RowwiseDensity:
     """A term's log density as g(hᵢ, θᵢ) in each row i, where no mask moves the parameters θᵢ."""
 
-    def __init__(self, term: DensityTerm, affine: AffineAnalysis) -> None:
-        self._term, self._affine = term, affine
-        logp = inlined(term.checked_logp, affine.masks)
+    def __init__(self, term: DensityTerm) -> None:
+        self._term, self._affine = term, term.density.affine
+        logp = inlined(term.checked_logp, self._affine.masks)
         try:
             self._trace(logp)
         except NotApplicable:
@@ -100,13 +99,12 @@ class RowwiseDensity:
         used = set(ancestors([value]))
         leaves = [leaf for leaf in trace.parameters if leaf.scalar in used]
         scalars = ([leaf.scalar for leaf in each] for each in (trace.predictors, leaves))
-        return Formula(value, *scalars), [
-            self._affine.at_test_stage(_read(leaf)) for leaf in leaves
-        ]
+        parameters = [self._affine.at_test_stage(_read(leaf)) for leaf in leaves]
+        return Formula(value, *scalars), parameters
 
     def _find_probe(self) -> dict[Variable, Any] | None:
         """Values of the model's variables under which the density is finite, if we know any."""
-        for point in self._term.probes():
+        for point in self._term.density.probes():
             if smoothness.is_defined(self._formula, _values(self._parameters, point), self.n_rows):
                 return point
         return None
@@ -128,15 +126,15 @@ class RowwiseDensity:
             )
         inputs, layouts = [], []
         for mean, parts in zip(self._means, self._parts, strict=True):
-            masked, variance = kernel_parts(parts, self.n_rows)
-            inputs += [mean, variance, masked.weights if masked else np.empty(0)]
-            layouts.append(masked.terms.layout if masked else Layout.empty(self.n_rows))
-        roots = [v for v in ancestors(self._parameters) if not v.owner and not hasattr(v, "data")]
+            variance, weights, layout = kernel_inputs(parts, self.n_rows)
+            inputs += [mean, variance, weights]
+            layouts.append(layout)
+        roots = [v for v in graph_inputs(self._parameters) if not hasattr(v, "data")]
         fixed = self._term.value if self._term.kind == "observed" else None
         varying = downstream([root for root in roots if root is not fixed], self._parameters)
         free = [k for k, v in enumerate(self._parameters) if v in varying and "float" in v.dtype]
         integral = Integral(
-            self._term.name, self._formula, layouts, tuple(free), self._term.is_checked
+            self._term.name, self._formula, layouts, tuple(free), self._term.density.is_checked
         )
         return self._total(Quadrature(integral).means(*inputs, *self._parameters))
 
@@ -166,7 +164,7 @@ class RowwiseDensity:
         chance, offsets, used = 1.0, [], 0
         for parts, width in zip(self._parts, self._widths, strict=True):
             offsets.append(0.0)
-            for terms, weights, _ in parts:
+            for terms, weights in parts:
                 matrix = sparse.csr_array(terms.matrix)
                 slots = matrix.indptr[:-1, None] + np.arange(width)
                 filled = slots < matrix.indptr[1:, None]
@@ -180,7 +178,7 @@ class RowwiseDensity:
 
     @cached_property
     def _widths(self) -> list[int]:
-        if not all(part.law.two_point for parts in self._parts for part in parts):
+        if not all(part.terms.law.two_point for parts in self._parts for part in parts):
             raise NotApplicable("its noise is not a mask of zeros and ones")
         return [sum(int((p.terms.matrix != 0).sum(axis=1).max()) for p in ps) for ps in self._parts]
 
@@ -192,9 +190,8 @@ class RowwiseDensity:
         return guarded(with_shared_branches(formula.value), dict(inputs), pt.add(0, *moved))
 
     def _total(self, rows: Variable) -> Variable:
-        rows = pt.where(
-            pt.all([np.array(True), *map(pt.as_tensor, self._checks)]), rows, -np.inf
-        ).reshape(shape_of(self._rows))
+        is_valid = pt.all([np.array(True), *map(pt.as_tensor, self._checks)])
+        rows = pt.where(is_valid, rows, -np.inf).reshape(shape_of(self._rows))
         total = substitute(self._logp, {self._rows: rows.astype(self._rows.dtype)})
         return without_checks(total)
 

@@ -23,13 +23,7 @@ from pytensor.tensor.math import All
 from bayesdrop._graph.affine.analysis import AffineAnalysis
 from bayesdrop._graph.affine.linear_ops import REARRANGING, UNCHANGING, sources_of
 from bayesdrop._graph.affine.noise_maps import positions
-from bayesdrop._graph.evaluation import (
-    NotApplicable,
-    constant_value,
-    downstream,
-    is_elemwise,
-    shape_of,
-)
+from bayesdrop._graph.evaluation import NotApplicable, constant_value, is_elemwise, shape_of
 from bayesdrop._graph.expectations.rowwise.stable import stabilised
 
 # The most components of a mixture, or classes of an ordinal response, that are written out.
@@ -59,7 +53,7 @@ class Trace:
     def __init__(self, rows: Variable, affine: AffineAnalysis) -> None:
         self._affine, self._moved = affine, affine.moved([rows])
         self._shape_of, self._sources_of = cache(shape_of), cache(sources_of)
-        self._constant_value, self._is_affine = cache(constant_value), cache(self._proved_affine)
+        self._constant_value, self._is_affine = cache(constant_value), cache(affine.is_affine)
         order = {node: place for place, node in enumerate(toposort([rows]))}
         # Start from the last affine variables, and go back until those left are independent.
         self._passed: set[Variable] = set()
@@ -108,7 +102,7 @@ class Trace:
         return self._found[key]
 
     def _through_op(self, var: Variable, index: np.ndarray) -> Variable:
-        op, inputs = (var.owner.op, var.owner.inputs) if var.owner else (None, [])
+        op, *inputs = var.owner_op_and_inputs
         if isinstance(op, CheckParameterValue) and inputs[1] not in self.checks:
             self.checks += inputs[1:]
         if isinstance(op, UNCHANGING):
@@ -157,13 +151,10 @@ class Trace:
                 (index >= 0) & (index // stride % length >= back), index - stride * back, -1
             )
         else:
-            combine, axes = (
-                Elemwise(op.scalar_op),
-                range(cells.ndim) if op.axis is None else op.axis,
-            )
-            cells = np.moveaxis(cells, axes, range(len(axes))).reshape(
-                -1, np.prod(self._shape_of(var), dtype=int)
-            )
+            combine = Elemwise(op.scalar_op)
+            axes = range(cells.ndim) if op.axis is None else op.axis
+            size = np.prod(self._shape_of(var), dtype=int)
+            cells = np.moveaxis(cells, axes, range(len(axes))).reshape(-1, size)
             parts = (_mapped(each, index) for each in cells)
             length = len(cells)
         if length > _LONGEST_SUM:
@@ -181,7 +172,7 @@ class Trace:
 
     def _parameter(self, var: Variable, index: np.ndarray) -> Variable:
         # Each use of a variable pads it anew, which would make it a new parameter.
-        while var.owner and isinstance(var.owner.op, DimShuffle) and var.owner.inputs[0].ndim < 2:
+        while isinstance(var.owner_op, DimShuffle) and var.owner.inputs[0].ndim < 2:
             var = var.owner.inputs[0]
         known: Any = self._constant_value(var)
         if known is not None and len(values := np.unique(np.ravel(known)[_filled(index)])) == 1:
@@ -200,20 +191,11 @@ class Trace:
         self.predictors.append(Leaf(pt.dscalar("h"), var, index.copy()))
         return self.predictors[-1].scalar
 
-    def _proved_affine(self, var: Variable) -> bool:
-        try:
-            self._affine.check(var)
-        except NotApplicable:
-            return False
-        return True
-
     def _are_independent(self) -> bool:
         if len(self.predictors) < 2:
             return True
         pair = [leaf.by_row() for leaf in self.predictors]
-        if not any(
-            all(var in downstream([mask], [var]) for var in pair) for mask in self._affine.masks
-        ):
+        if set(self._affine.masks_of(pair[0])).isdisjoint(self._affine.masks_of(pair[1])):
             return True
         used = (
             [noise_map.pruned().entries for noise_map in self._affine.maps(var)] for var in pair
