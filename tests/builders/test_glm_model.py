@@ -19,9 +19,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:method='laplace' approximates")
 
 def model_log_densities(glm, variables):
     """In the units of the data, but of the log or logit of each bounded variable."""
-    model = pm.model.transform.conditioning.remove_value_transforms(
-        bd.average_masks(glm.model, expectation="exact")
-    )
+    averaged = bd.average_masks(glm.model, expectation="exact")
+    for rv in averaged.free_RVs:  # PyMC's edits refuse a model that has starting values.
+        averaged.set_initval(rv, None)
+    model = pm.model.transform.conditioning.remove_value_transforms(averaged)
     logp = model.compile_logp(mode="FAST_COMPILE")
     names = [rv.name for rv in model.free_RVs]
     values = [logp({name: variables[name][i] for name in names}) for i in range(3)]
