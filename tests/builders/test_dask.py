@@ -126,7 +126,6 @@ def test_a_fit_larger_than_the_workers_survives_losing_one(client, monkeypatch):
     X = da.random.default_rng(0).random((1_800_000, 100), chunks=(20_000, 100))
     assert X.nbytes > 2 * WORKER_MEMORY
     y = (2 * X[:, 0] - X[:, 1]).compute() + np.random.default_rng(1).normal(size=len(X))
-    glm = bd.GLM(X, y, rate=0.5)
     victim, lost = next(iter(client.nthreads())), threading.Event()
 
     def lose_a_busy_worker():
@@ -137,6 +136,7 @@ def test_a_fit_larger_than_the_workers_survives_losing_one(client, monkeypatch):
 
     saboteur = threading.Thread(target=lose_a_busy_worker, daemon=True)
     saboteur.start()
+    glm = bd.GLM(X, y, rate=0.5)  # This takes every pass over X.
     w = draws_of(glm.fit(100, random_seed=0))
     assert lost.wait(60)
     assert victim not in client.nthreads()
