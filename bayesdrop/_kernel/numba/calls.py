@@ -5,9 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-# The curves that the kernel averages, and the forms that their terms take.
-CURVES = ("softplus", "softplus_gap", "exp_gap")
-FORMS = ("none", "dense", "sparse")
+from bayesdrop._kernel.numba.curves import form_of
 
 # Rows are reordered within windows of this size, so any whole number of windows is a valid range.
 _WINDOW = 256
@@ -91,11 +89,6 @@ def evaluate(
         sweep(first, min(first + step, n_rows), *arguments) for first in range(0, n_rows, step)
     )
     return Means(*outputs, capped)
-
-
-def form_of(n_values: int, n_columns_listed: int) -> str:
-    """From the lengths of a layout's `values` and `columns`."""
-    return "sparse" if n_columns_listed else "dense" if n_values else "none"
 
 
 def _floats(values: Any) -> np.ndarray:

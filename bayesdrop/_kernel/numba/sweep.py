@@ -11,7 +11,7 @@ from numba import cfunc, types
 
 from bayesdrop._kernel.numba import careful, exp_gap, series, softplus
 from bayesdrop._kernel.numba.caching import cached
-from bayesdrop._kernel.numba.calls import CURVES, FORMS
+from bayesdrop._kernel.numba.curves import CURVES, FORMS
 from bayesdrop._kernel.numba.lanes import in_any, lane_of, libm, maximum, minimum, vector
 from bayesdrop._kernel.numba.large_terms import AT_ONCE
 from bayesdrop._kernel.numba.tile import TermArrays, Tile, Workspace
