@@ -187,6 +187,9 @@ def test_nuts_leaves_a_discrete_variable_to_pymc():
     assert shift.mean() == pytest.approx(odds / (1 + odds), abs=0.04)
 
 
+# ArviZ divides by the variance within chains that never move. `pytest.warns` raises that again
+# from a module of its own, which no filter by module would match.
+@pytest.mark.filterwarnings("ignore:invalid value encountered:RuntimeWarning")
 def test_chains_that_disagree_warn():
     starts = [{"w": np.full(3, 50.0)}, {"w": np.full(3, -50.0)}]
     with pytest.warns(ConvergenceWarning, match="R-hat"):
