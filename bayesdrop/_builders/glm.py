@@ -148,7 +148,7 @@ class GLM(Builder):
             )
         given = {"weights": weights, "trials": trials, "offset": offset, "groups": groups}
         given |= {"never_drop": never_drop, "missing": missing}
-        self._data = data = read_training(X, y, self._family, center, **given)
+        data = read_training(X, y, self._family, center, **given)
         factors = [factor.name for factor in data.predictor.factors]
         request = read_request(setting, rate, rates, prior, prior_scale, group_rate, factors)
         if request.start.gain != 1:
@@ -158,6 +158,7 @@ class GLM(Builder):
             )
         folds = read_cv(cv, data, self._family.observed(data.response))
         self._problem = pose(self._family, data.response, data.predictor)
+        self._data = data._replace(response=self._problem.response)
         check_classes(self._problem)
         with announcing(progressbar):
             self._setting, self._selections = choose(self._problem, request, folds, n_jobs)

@@ -20,6 +20,8 @@ def score_by_loo(problem: Problem, calibrate: Any, setting: Setting, near: Score
     if problem.predictor.factors:
         point = fit_point(problem, shrinkage, near.fits if near else None)
         shrinkage = problem.with_scales(shrinkage, point.scales)
+        # As with the features: centred effects must not take over from the intercept.
+        shrinkage.prior_sd[0] = max(shrinkage.prior_sd[0], 10 * point.scales.max())
     fit, weights = Conjugate(problem, shrinkage), response.weights
     rest = weights / problem.one_row, {"expectation": "exact"}, point, not point or point.converged
     if fit.is_pooled and not calibrate:  # The total then takes no pass over the rows.

@@ -28,13 +28,20 @@ def pose(family: Family, response: Response, predictor: Predictor, stress: Any =
     """
     design = predictor.design(response.weights)
     one_row = stress * _one_row(design, response.weights / stress)
+    if family.conjugate and any(len(f.labels) == len(one_row) for f in predictor.factors):
+        # Such a factor cannot be told from the noise, so σ would sink, and w's prior with it.
+        alone = pose(family, response, Predictor(predictor.features, (), predictor.offset))
+        error = Conjugate(alone, shrinkage_of(alone, Setting())).typical_error()
+        response = replace(
+            response, sigma_floor=max(error / response.spread / 2, Response.sigma_floor)
+        )
     scale = CONJUGATE_SCALE if family.conjugate else DEFAULT_SCALE
     problem, last = Problem(family, response, predictor, design, scale, one_row), 0.0
     while family.conjugate and len(problem.units) < len(one_row) and problem.scale > 1.1 * last:
         last, plain = problem.scale, shrinkage_of(problem, Setting())
         plain = problem.with_scales(plain, [min(last, LARGEST_SCALE)] * len(predictor.factors))
         sigma = Conjugate(problem, plain).typical_error() / response.spread
-        if sigma < response.sigma_floor:  # Least squares leaves no residual, so no σ to go by.
+        if sigma < Response.sigma_floor:  # Least squares leaves no residual, so no σ to go by.
             problem.scale = scale
             break
         problem.scale = max(float(f"{DEFAULT_SCALE / sigma:.6g}"), last)
