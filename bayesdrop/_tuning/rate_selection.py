@@ -32,9 +32,9 @@ class RateSelection:
     table : pandas.DataFrame
         One row per rate. ``elpd`` is the held-out log density summed over the rows, and ``se``
         its standard error. ``elpd_diff`` is the difference from the best rate, and ``dse`` the
-        standard error of that difference, which is the one to judge a gap by, and ``chosen``
-        marks the winner. A `GLM`'s table also has the prior's best ``scale`` at each rate, and
-        the ``expectation`` that the fits used.
+        standard error of that difference, which is the one to judge a gap by. A `GLM`'s table
+        also has the prior's best ``scale`` at each rate, the ``expectation`` that the fits used,
+        and which row was ``chosen``.
     group_rate : float
         From `bayesdrop.bambi.select_rate` only: the best rate for the group effects.
     group_rate_selection : RateSelection

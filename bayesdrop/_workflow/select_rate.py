@@ -78,7 +78,7 @@ def select_rate(
     RateSelection
         With ``.rate``, ``.table`` and ``.plot()``. The table's ``unreliable`` column counts the
         rows whose score cannot be trusted: their Pareto k is too high or, with `cv`, their score
-        rests on fewer than ten effective draws. ``held_out`` is ``"loo"`` or ``"folds"``.
+        rests on fewer than ten effective draws. ``refitted`` is 1 for folds, and 0 for `loo`.
 
     Raises
     ------
@@ -133,6 +133,8 @@ def select(
     for block, other in permutations(paths, 2):
         name = found[other].table.index.name
         found[block].table[name] = [scored.setting.rate_of(other) for scored in paths[block]]
+    for selection in found.values():
+        del selection.table["chosen"]  # The table holds numbers alone.
     return found
 
 
@@ -151,11 +153,9 @@ def _score_all(
             track(results, "Fitting each rate", len(jobs), transient=True, disable=not show)
         )
 
-    held_out = "folds"
-    if how.cv is not None:
+    if refitted := how.cv is not None:
         results = run(_fold_jobs(builds, how._replace(options=options)))
     else:
-        held_out = "loo"
         results = run([partial(_by_loo, each, how.var_name, options) for each in builds])
         if any(s.unreliable > _MOST_UNRELIABLE * len(s.pointwise) for s, _ in results):
             # Importance weights that fail flatter the least regularised fits the most.
@@ -163,13 +163,13 @@ def _score_all(
                 options.pop("method", None)
             with suppress(UnsupportedModelError):
                 results = run(_fold_jobs(builds, how._replace(options=options)))
-                held_out = "folds"
+                refitted = True
     tried = []
     for setting, (score, caught) in zip(settings, results, strict=True):
         label = "".join(f" and group rate {rate:.15g}" for _, rate in setting.group_rates)
         for message, category in caught:
             _warn(f"At rate {setting.rate:.15g}{label}: {message}", category)
-        notes = {"unreliable": score.unreliable, "held_out": held_out}
+        notes = {"unreliable": score.unreliable, "refitted": int(refitted)}
         tried.append(Scored(setting, score.pointwise.sum(), score.pointwise.view, None, notes))
     return tried
 

@@ -25,7 +25,7 @@ def test_folds_take_over_where_leave_one_out_is_unreliable():
         bd.select_rate(build, [0, 0.5], cv=cv, method="laplace", **OPTIONS).table
         for cv in (None, 5)
     )
-    assert set(by_default["held_out"]) == {"folds"}
+    assert by_default["refitted"].all()
     pd.testing.assert_frame_equal(by_default, on_folds)
 
 
@@ -33,7 +33,7 @@ def test_a_lead_that_chance_allows_keeps_rate_zero():
     X, y = np.split(np.random.default_rng(0).normal(size=(200, 3)), [2], axis=1)
     choice = bd.select_rate(lambda rate: bd.GLM(X, y, rate=rate), [0, 0.5], **OPTIONS)
     assert 0 < -choice.table["elpd_diff"][0.0] < 1.5
-    assert (choice.rate, set(choice.table["held_out"])) == (0, {"loo"})
+    assert (choice.rate, choice.table["refitted"].any()) == (0, False)
 
 
 def test_pairs_are_no_grid():
