@@ -23,6 +23,7 @@ from bayesdrop.exceptions import ConvergenceWarning, _warn
 
 # With this many rows for each feature, no prior can gain more than 0.005 nats a row.
 _AMPLE_ROWS = 100
+_UNRELATED = 10.0  # Columns whose quartiles of spread are further apart do not share a unit.
 
 
 class Request(NamedTuple):
@@ -101,7 +102,9 @@ def _rivals(problem: Problem, request: Request) -> list[Any]:
     is_open = request.tunes_width and request.start.prior != "sparse"
     if not is_open or problem.observations >= _AMPLE_ROWS * len(units):
         return []
-    own_units = [] if np.allclose(units / units[0], 1) else [partial(replace, own_units=True)]
+    lower, upper = np.quantile(units, [0.25, 0.75])
+    may_share = upper < _UNRELATED * lower and not np.allclose(units / lower, 1)
+    own_units = [partial(replace, own_units=True)] * bool(may_share)
     return own_units + [partial(_as_sparse, problem)] * request.tries_sparse
 
 

@@ -15,21 +15,13 @@ from scipy import optimize
 
 from bayesdrop._regression.model.setting import Setting
 
-# Costs in nats.
-_DROPPING = 1.5  # for each rate above 0
-DEPARTURE = 2.0  # for each of: another kind of prior, a gain, and predicting from the mode
-_NARROWING = 0.2  # for each halving of the prior's sd
+DEPARTURE = 1.5  # nats, for each rate above 0, another kind of prior, a gain, and using the mode
+_NARROWING = 0.2  # nats, for each halving of the prior's sd
 
 
 def log_hyperprior(setting: Setting) -> float:
-    # Own units count twice, since they make a fit depend on how each column was measured.
-    others = (
-        setting.prior == "sparse",
-        2 * setting.own_units,
-        setting.gain != 1,
-        not setting.averaged,
-    )
-    cost = _DROPPING * ((setting.rate > 0) + len(setting.group_rates)) + DEPARTURE * sum(others)
+    others = setting.prior == "sparse", setting.own_units, setting.gain != 1, not setting.averaged
+    cost = DEPARTURE * ((setting.rate > 0) + len(setting.group_rates) + sum(others))
     # Classes that are separable by luck would widen the prior, or raise the gain, without end.
     doublings = log2(setting.width)
     cost += doublings**2 / 2 if doublings > 0 else -_NARROWING * doublings
