@@ -103,7 +103,8 @@ def _rivals(problem: Problem, request: Request) -> list[Any]:
     if not is_open or problem.observations >= _AMPLE_ROWS * len(units):
         return []
     lower, upper = np.quantile(units, [0.25, 0.75])
-    may_share = upper < _UNRELATED * lower and not np.allclose(units / lower, 1)
+    may_share = upper < _UNRELATED * lower and units.max() < _UNRELATED**2 * lower
+    may_share &= not np.allclose(units / lower, 1)
     own_units = [partial(replace, own_units=True)] * bool(may_share)
     return own_units + [partial(_as_sparse, problem)] * request.tries_sparse
 

@@ -25,6 +25,7 @@ def log_hyperprior(setting: Setting) -> float:
     # Classes that are separable by luck would widen the prior, or raise the gain, without end.
     doublings = log2(setting.width)
     cost += doublings**2 / 2 if doublings > 0 else -_NARROWING * doublings
+    cost += _NARROWING * abs(log2(setting.sparse_width))
     return -cost - log2(setting.gain) ** 2 / 2
 
 
