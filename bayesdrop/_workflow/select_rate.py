@@ -157,7 +157,8 @@ def _score_all(
         results = run(_fold_jobs(builds, how._replace(options=options)))
     else:
         results = run([partial(_by_loo, each, how.var_name, options) for each in builds])
-        if any(s.unreliable > _MOST_UNRELIABLE * len(s.pointwise) for s, _ in results):
+        shares = [score.unreliable / len(score.pointwise) for score, _ in results]
+        if len(shares) > 1 and max(shares) > _MOST_UNRELIABLE:
             # Importance weights that fail flatter the least regularised fits the most.
             if options.get("method") not in METHODS:  # A builder's own method has no such folds.
                 options.pop("method", None)
