@@ -58,6 +58,16 @@ def search(name, X, y):
     report(f"Classifier's search, {name} / LogisticRegressionCV", ours, theirs, "s", "≤ 2")
 
 
+def many_classes():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(2000, 50))
+    scores = 0.3 * X @ rng.normal(size=(50, 30)) + rng.gumbel(size=(len(X), 30))
+    fit = BayesianDropoutClassifier().fit
+    fits = (partial(fit, X, scores[:, :count].argmax(axis=1)) for count in (30, 10))
+    ours, fewer = best_times(*fits, rounds=1, repeat=1)
+    report("Classifier's search, 2,000 × 50, 30 classes / 10 classes", ours, fewer, "s", "≤ 4")
+
+
 def laplace():
     X, y = logistic_data(300_000, 50)
     ours, theirs = best_times(
@@ -74,6 +84,7 @@ def main():
         normal_glm()
         laplace()
         search("5,000 × 50", *logistic_data(5000, 50))
+        many_classes()
         try:
             classifier()
             search("AthR", *newsgroups())
