@@ -3,8 +3,6 @@
 from html import escape
 from typing import Any
 
-import numpy as np
-
 from bayesdrop._builders.data.reading import Data
 from bayesdrop._regression.model.problem import Problem
 from bayesdrop._regression.model.setting import Setting
@@ -44,8 +42,7 @@ def describe(
     for factor in data.predictor.factors:
         lines[f"{factor.name} effects"] = _count(len(factor.labels), "group")
         lines |= _rate(setting.rate_of(factor.name), selections.get(factor.name), f"{factor.name} ")
-    between = problem.between_groups
-    shares = sum((between[k] for k in setting.spared_factors if k in between), np.zeros(width))
+    shares = problem.between_groups(setting.spared_factors)
     if spared := [name for name, share in zip(features.labels, shares, strict=True) if share > 0.5]:
         lines["left untuned"] = f"{_listed(spared)}, which vary mostly between groups"
     if selections:

@@ -7,7 +7,7 @@ plain model, so that a score which is flat, or ahead by no more than chance, lea
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from math import log2
+from math import isnan, log2
 from typing import Any
 
 from numpy.typing import NDArray
@@ -51,7 +51,7 @@ def winner(tried: Iterable[Scored]) -> Scored:
     """Of values that differ by rounding alone, the first."""
     best, *others = tried
     for other in others:
-        if other.value > best.value + 1e-6 or best.value != best.value:
+        if other.value > best.value + 1e-6 or isnan(best.value):
             best = other
     return best
 

@@ -85,7 +85,7 @@ def _path(
             scored = winner([scored, score(wider, scored)])
         path.append(scored)
     if tunes_width and (best := winner(path)) is not start:
-        path[path.index(best)] = _climb(score, best, ["width"], [1, -1])
+        path[path.index(best)] = _climb(score, best, ["width"], 1)
     return path
 
 
@@ -98,12 +98,12 @@ def _is_hopeless(scored: Scored, best: Scored) -> bool:
 
 def _tune(score: Scorer, start: Scored) -> Scored:
     if start.setting.prior == "sparse":
-        start = _climb(score, start, ["width", "sparse_width"], [1, -1])
-        return _climb(score, start, ["width"], [1, -1])
-    return _climb(score, start, ["width"], [2, -2])
+        start = _climb(score, start, ["width", "sparse_width"], 1)
+        return _climb(score, start, ["width"], 1)
+    return _climb(score, start, ["width"], 2)
 
 
-def _climb(score: Scorer, start: Scored, names: list[str], steps: list[float]) -> Scored:
+def _climb(score: Scorer, start: Scored, names: list[str], step: float) -> Scored:
     """Scale these widths by steps of so many doublings while that pays, and then by a parabola."""
     tried = {0.0: start}
 
@@ -115,11 +115,10 @@ def _climb(score: Scorer, start: Scored, names: list[str], steps: list[float]) -
         return tried[doublings].value
 
     top = 0.0
-    for step in steps:
-        while value(top + step) > value(top):
-            top += step
-    if len(steps) > 1 and (step := steps[0]) >= 1:
-        below, here, above = (value(top + side) for side in (-step, 0.0, step))
-        if 0 < (bend := 2 * here - below - above) < np.inf:
-            value(top + round(step * (above - below) / bend) / 2)
+    for side in (step, -step):
+        while value(top + side) > value(top):
+            top += side
+    below, here, above = (value(top + side) for side in (-step, 0.0, step))
+    if 0 < (bend := 2 * here - below - above) < np.inf:
+        value(top + round(step * (above - below) / bend) / 2)
     return winner(tried.values())

@@ -57,10 +57,8 @@ def shrinkage_of(problem: Problem, setting: Setting, relative: Any = None) -> Sh
     width = setting.width * (1.0 if relative is None else relative)
     if setting.own_units:
         width = width * features.design.scale / np.sqrt(np.mean(problem.units**2))
-    free = np.ones(len(features.labels))
+    free = 1 - problem.between_groups(setting.spared_factors)
     free[list(features.never_drop)] = 0.0
-    for name in problem.between_groups if setting.spared_factors else ():
-        free -= np.minimum(problem.between_groups[name], free) * (name in setting.spared_factors)
     prior_sd = problem.default_sd(setting.prior_scale)
     prior_sd[own] *= width**free
     if problem.family.conjugate:

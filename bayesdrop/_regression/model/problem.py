@@ -74,9 +74,15 @@ class Problem:
         units = self.predictor.features.design.scale[self.variances > 0]
         return units if units.size else np.ones(1)
 
+    def between_groups(self, factors: Sequence[str]) -> NDArray:
+        """The share of each feature's variance that lies between these factors' groups."""
+        total = np.zeros(len(self.predictor.features.labels))
+        for name in factors:
+            total += self._between_by_factor.get(name, 0.0)
+        return np.minimum(total, 1.0)
+
     @cached_property
-    def between_groups(self) -> dict[str, NDArray]:
-        """By factor, the share of each feature's variance that lies between its groups."""
+    def _between_by_factor(self) -> dict[str, NDArray]:
         design = self.predictor.features.design
         return {f.name: share_between(design, f.values) for f in self.predictor.factors}
 
