@@ -7,6 +7,7 @@ for name in (
     "kernel",
     "sampling",
     "quadrature",
+    "softmax",
     "normal_model",
     "glm_speed",
     "crossed",

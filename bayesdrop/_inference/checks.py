@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayesdrop._graph.averaged_model import AveragedModel, Point
-from bayesdrop._graph.expectations.kernel_op import CurveMean
-from bayesdrop._graph.expectations.rowwise.quadrature_op import TOO_ROUGH, Quadrature
+from bayesdrop._graph.expectations.kernel_op import CurveMean, Refined
+from bayesdrop._graph.expectations.rowwise.quadrature_op import TOO_ROUGH
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
 _MASK_ERROR_LIMIT = 0.3
@@ -29,7 +29,7 @@ def telling_draws(variables: Iterable[NDArray]) -> NDArray:
 
 def warn_if_capped(model: AveragedModel, points: Sequence[Point]) -> None:
     """Past its cap a special form degrades gently, but a quadrature can be far out: that raises."""
-    for name, count in model._reaches_cap(points, Quadrature).items():
+    for name, count in model._reaches_cap(points, Refined).items():
         raise InexactDrawsError(name, f"in {count} of {len(points)} draws checked, {TOO_ROUGH}")
     if capped := max(model._reaches_cap(points, CurveMean).values(), default=0):
         _warn(

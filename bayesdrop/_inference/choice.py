@@ -10,8 +10,7 @@ from pytensor.graph.traversal import ancestors
 
 from bayesdrop._graph.evaluation import shape_of
 from bayesdrop._graph.expectations.batching import largest_intermediate
-from bayesdrop._graph.expectations.kernel_op import RowMeans
-from bayesdrop._graph.expectations.rowwise.quadrature_op import Quadrature
+from bayesdrop._graph.expectations.kernel_op import Refined, RowMeans
 from bayesdrop._graph.mask import parameters_of
 from bayesdrop._graph.plan import Plan, expected_logp
 from bayesdrop._inference.methods import OPTIONS
@@ -36,7 +35,7 @@ def methods_to_try(method: str, plan: Plan, options: Mapping[str, Any]) -> list[
     # NUTS pays for these at every leapfrog step, and the step once for each draw.
     tables = (expected_logp(term, "enumerate") for term in plan.terms_by("enumerate"))
     work = sum(largest_intermediate(table, plan.density.parents) for table in tables)
-    is_slow = work > _MOST_WORK_FOR_NUTS or plan.terms_using(Quadrature)
+    is_slow = work > _MOST_WORK_FOR_NUTS or plan.terms_using(Refined)
     last = "step" if is_slow and given <= OPTIONS["step"] - {"nuts_sampler"} else "nuts"
     if given <= OPTIONS["split_hmc"] and _suits_split_hmc(plan):
         return ["split_hmc", last]
@@ -60,7 +59,7 @@ def _suits_split_hmc(plan: Plan) -> bool:
         return False
     if size * _ROWS_PER_PARAMETER > rows:
         return is_large_and_wide(plan) and _has_normal_priors(plan.density.model)
-    return terms >= _FEWEST_TERMS or bool(plan.terms_using(Quadrature))
+    return terms >= _FEWEST_TERMS or bool(plan.terms_using(Refined))
 
 
 def _extent(plan: Plan) -> tuple[int, int, int]:

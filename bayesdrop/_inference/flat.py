@@ -16,8 +16,8 @@ from pytensor.graph import Variable
 from bayesdrop._graph.average import build_average, with_logps
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import shape_of, substitute
-from bayesdrop._graph.expectations.kernel_op import CurveMean
-from bayesdrop._graph.expectations.rowwise.quadrature_op import Quadrature, pooled
+from bayesdrop._graph.expectations.kernel_op import CurveMean, Refined
+from bayesdrop._graph.expectations.rowwise.quadrature_op import pooled
 from bayesdrop._graph.expectations.sampled import Masks, SampledTerms
 from bayesdrop._graph.plan import Plan
 from bayesdrop._numerics.laplace import LogDensity
@@ -61,7 +61,7 @@ class FlatDensity:
         if plan.sampled:
             nothing = {term.name: pt.zeros(shape_of(term.logp)) for term in plan.sampled}
             self._fixed = with_logps(plan.density, self.model._logps | nothing)
-        self.by_quadrature = bool(plan.terms_using(Quadrature))
+        self.by_quadrature = bool(plan.terms_using(Refined))
         self.template = self.model.initial_point(0)
         self._ends = np.cumsum([like.size for like in self.template.values()]).tolist()
         self.size = self._ends[-1]

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from bayesdrop._kernel import gumbel
 from bayesdrop._kernel.fourier import FourierRule, Level, Span, survey
 from bayesdrop._kernel.hermite import MOST_CANCELLATION, HermiteRule, root_factorials
 from bayesdrop._kernel.laws import Bernoulli
@@ -117,3 +118,33 @@ def expectation(
         hidden |= hides_peak(xp, rules, log)
     value, shares, _ = integrate(xp, rules, changes, centre.ravel(), hidden)
     return value, (shares <= 1).all(axis=1)
+
+
+def softmax_gap(
+    noise: DenseNoise,
+    classes: int,
+    nodes: int,
+    accuracy: gumbel.Accuracy,
+    hold: Callable[[Any], Any] = lambda x: x,
+) -> tuple[Any, Any]:
+    """E log Σ exp h − log Σ exp μ in each row, and whether so many `nodes` were enough.
+
+    `noise` holds the classes of each row in turn.
+    """
+    xp, rule = noise.xp, gumbel.rule(nodes, accuracy.step)
+    mu = noise.mu.reshape(-1, classes)
+    mu = xp.maximum(mu - hold(mu.max(axis=1, keepdims=True)), gumbel.FAR_BELOW)
+    limits, proxy = noise.bounds()
+    bounds = hold((mu, limits.reshape(*mu.shape, 2), proxy.reshape(mu.shape)))
+    windows = gumbel.Windows.of(xp, *bounds, accuracy)
+    first = (windows.first + (bounds[0] - mu)).ravel()
+    zeros = xp.zeros(len(first))
+    phi, _ = noise.transform(zeros, zeros + rule.spacing, first, nodes)
+    parts = xp.stack([phi.real, phi.imag], axis=2).reshape(len(first), -1)[:, 2:]
+    own = xp.column_stack([first, zeros + 1, parts]) @ rule.table
+    index = windows.lags.reshape(-1, 1) + np.arange(nodes)
+    inside = xp.minimum(index, nodes - 1)
+    passes = xp.take_along_axis(own, inside.astype(int), 1) * xp.exp((inside - index) * rule.step)
+    area = (1 - (1 - passes).reshape(*mu.shape, nodes).prod(axis=1)) @ rule.weights
+    gap = windows.start + rule.offset + area - xp.log(xp.exp(mu).sum(axis=1))
+    return gap, windows.nodes <= nodes

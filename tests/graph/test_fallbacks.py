@@ -59,7 +59,7 @@ TERMS = {
     "softmax": (
         lambda w: pm.Categorical("y", logit_p=X[:, :2] @ w.reshape((2, 2)), observed=CLASSES),
         lambda w: special.log_softmax(X[:, :2] @ w.reshape(2, 2), 1)[np.arange(6), CLASSES],
-        "share masks",
+        None,
     ),
     "gamma by its sd": (
         lambda w: pm.Gamma("y", mu=pt.exp(X @ w / 9), sigma=1, observed=Y**2),
@@ -150,7 +150,6 @@ def test_gaussian_equals_quadrature_and_has_a_gradient_at_zero(name):
     ("name", "expectation", "node"),
     [
         ("scale", "gaussian", {}),
-        ("softmax", "gaussian", {}),
         ("multivariate", "gaussian", {}),
         ("student", "enumerate", {"noise": "gaussian"}),
     ],

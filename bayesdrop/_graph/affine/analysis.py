@@ -28,6 +28,8 @@ from bayesdrop._kernel.laws import MaskLaw
 from bayesdrop._kernel.numba import Layout
 from bayesdrop._kernel.terms import Terms
 
+CLASSES_SHARE = "the classes of its softmax share masks"
+
 
 @dataclass(frozen=True, eq=False)
 class Mask:
@@ -76,14 +78,31 @@ class AffineAnalysis:
         """Whether `var` is built from the masks by linear Ops. This builds no matrix."""
         return all(rule for _, rule, _ in self._steps(inlined(var, self.masks)))
 
-    def split(self, var: Variable, shape: Shape) -> list[WeightedTerms]:
-        """The terms of `var`, broadcast to `shape` and flattened: one set for each mask law."""
+    def frontier(self, var: Variable) -> list[Variable]:
+        """The last affine variables on the way from the masks to `var`, which must be inlined."""
+        affine, found = set(self.masks), []
+        for out, rule, masked in reversed(list(self._steps(var))):
+            inputs = [out.owner.inputs[k] for k in masked]
+            if rule and affine.issuperset(inputs):
+                affine.add(out)
+            else:
+                found += affine.intersection(inputs)
+        return list(dict.fromkeys(found))
+
+    def split(self, var: Variable, shape: Shape, *, apart: bool = False) -> list[WeightedTerms]:
+        """The terms of `var`, broadcast to `shape` and flattened: one set for each mask law.
+
+        With `apart`, no two elements that differ only along the last axis may share a mask entry.
+        """
         maps = broadcast(self.maps(var), shape_of(var), shape)
         by_law: dict[MaskLaw, list[NoiseMap]] = {}
         for noise_map in maps:
             if (noise_map := noise_map.pruned()).entries.size:
                 by_law.setdefault(self.mask_of(noise_map.entries[0]).law, []).append(noise_map)
-        found = [self._merged(joined(maps), law) for law, maps in by_law.items()]
+        totals = {law: joined(maps) for law, maps in by_law.items()}
+        if apart and any(each.shares_within(shape[-1], self.rates > 0) for each in totals.values()):
+            raise NotApplicable(CLASSES_SHARE)
+        found = [self._merged(total, law) for law, total in totals.items()]
         return [part for part in found if part.terms.matrix.shape[1]]
 
     def maps(self, var: Variable) -> list[NoiseMap]:

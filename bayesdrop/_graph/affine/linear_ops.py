@@ -45,6 +45,8 @@ REARRANGING = (
     *(Subtensor, AdvancedSubtensor, ExtractDiag, Split),
 )
 UNCHANGING = (ViewOp, DeepCopyOp, SpecifyShape, CheckAndRaise)
+# A product with a masked matrix holds the constant one for each of its columns: 12 bytes a term.
+_MOST_COPIED_TERMS = 200_000_000
 
 
 def rule_for(out: Variable, masked: list[int]) -> LinearRule | None:
@@ -190,6 +192,9 @@ def _matmul_map(constant: Any, left: Any, right: Any, position: int) -> Any:
     """The matrix of V ↦ constant @ V if the masked V is at `position` 1, else of V @ constant."""
     matrix = sparse.csr_array(constant) if sparse.issparse(constant) else np.asarray(constant)
     matrix = matrix.astype(float, copy=False).reshape(left if position else right)
+    copies = right[1] if position else left[0]
+    if copies > 1 and copies * matrix.size > _MOST_COPIED_TERMS:
+        raise NotApplicable(f"its product of matrices has over {_MOST_COPIED_TERMS:,} terms")
     if position == 1:
         return matrix if right[1] == 1 else sparse.kron(matrix, sparse.eye_array(right[1]), "csr")
     return matrix.T if left[0] == 1 else sparse.kron(sparse.eye_array(left[0]), matrix.T, "csr")

@@ -41,6 +41,18 @@ class NoiseMap:
             return self
         return NoiseMap(matrix[:, used], self.weights[used], self.entries[used])
 
+    def shares_within(self, run: int, is_random: np.ndarray) -> bool:
+        """Whether a random mask entry reaches two elements in any `run` of them, end to end."""
+        cells = sparse.coo_array(self.matrix)
+        counted = (cells.data != 0) & is_random[self.entries][cells.col]
+        element, entry = cells.row[counted], self.entries[cells.col[counted]]
+        # Each matrix adds up its duplicates, and so counts distinct pairs.
+        pairs = (
+            sparse.csr_array((np.ones(len(entry), bool), (rows, entry)), (size, len(is_random))).nnz
+            for rows, size in ((element, cells.shape[0]), (element // run, cells.shape[0] // run))
+        )
+        return len(set(pairs)) > 1
+
     def scaled(self, factor: Variable, shape: Shape) -> "NoiseMap":
         """The noise map of ``factor * tensor``, where the tensor and the product have `shape`."""
         own_shape, flat = shape_of(factor), as_float(factor).ravel()

@@ -25,14 +25,20 @@ class Recognised(NamedTuple):
     scaling: Any  # from `total_size`, or each row's weight
 
 
-def recognise(term: DensityTerm) -> Recognised:
+def unscaled(term: DensityTerm) -> tuple[Variable, Any]:
+    """The term's own random variable, and what its log density is multiplied by."""
     if term.value is None:
         raise NotApplicable("it is a Potential")
-    affine, rv, scaling = term.density.affine, term.variable, 1
+    rv, scaling = term.variable, 1
     if isinstance(rv.owner.op, MinibatchRandomVariable):
         rv, scaling = rv.owner.inputs[0], get_scaling(rv.owner.inputs[1:], term.value.shape)
     if isinstance(rv.owner.op, WeightedRV):
         rv, scaling = rv.owner.inputs
+    return rv, scaling
+
+
+def recognise(term: DensityTerm) -> Recognised:
+    affine, (rv, scaling) = term.density.affine, unscaled(term)
     op = rv.owner.op
     family = next(
         (f for f in FAMILIES.values() if f.read and f.distribution == getattr(op, "name", "")), None

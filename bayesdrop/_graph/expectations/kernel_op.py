@@ -68,6 +68,11 @@ class RowMeans(Op):
         return [gradients.get(k, DisconnectedType()()) for k in range(len(inputs))]
 
 
+class Refined(RowMeans):
+    """One that gives each row as many nodes as it needs. It is too slow for a sampler to steer by,
+    and a row that its largest rule does not settle may be far out."""
+
+
 @register_specialize
 @node_rewriter([RowMeans])
 def bayesdrop_value_from_gradient(fgraph: FunctionGraph, node: Apply) -> Any:

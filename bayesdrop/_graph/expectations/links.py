@@ -8,8 +8,9 @@ from pytensor import scalar as ps
 from pytensor.graph import Variable
 from pytensor.graph.basic import equal_computations
 from pytensor.graph.traversal import ancestors
+from scipy import special
 
-from bayesdrop._graph.affine.analysis import AffineAnalysis
+from bayesdrop._graph.affine.analysis import AffineAnalysis, inlined
 from bayesdrop._graph.affine.linear_ops import REARRANGING, UNCHANGING
 from bayesdrop._graph.evaluation import (
     NotApplicable,
@@ -22,13 +23,13 @@ from bayesdrop._graph.evaluation import (
 
 
 class Symbolic:
-    """`log`, `logit` and `cumulative_logit` undo the link that a mask passed through.
+    """`log`, `logit`, `logits` and `cumulative_logit` undo the link that a mask passed through.
 
     Any other function is PyTensor's own.
     """
 
     def __init__(self, affine: AffineAnalysis) -> None:
-        self._is_masked = affine.is_masked
+        self._affine, self._is_masked = affine, affine.is_masked
 
     def __getattr__(self, name: str) -> Any:
         return getattr(pt, name)
@@ -89,6 +90,17 @@ class Symbolic:
                 return h.squeeze(-1), cutpoints
         raise NotApplicable("a categorical likelihood has none unless it is an OrderedLogistic")
 
+    def logits(self, p: Variable) -> Variable:
+        """The affine h for which `p` is softmax(h) along its last axis."""
+        p = inlined(p, self._affine.masks)
+        h, *twins = self._affine.frontier(p) or [p]
+        if all(equal_computations([h], [twin]) for twin in twins):
+            p = substitute(p, dict.fromkeys(twins, h))
+            for logits in _arranged_like(p, h):
+                if _is_softmax(p, logits, h):
+                    return logits
+        raise NotApplicable("its probabilities are not a softmax of affine predictors")
+
     def _beneath(self, var: Variable, undo: Any) -> Variable:
         """Undo the link before an Op that only rearranges, as in ``exp(h)[index]``."""
         if isinstance(var.owner_op, REARRANGING + UNCHANGING):
@@ -119,3 +131,29 @@ def _is_differences(p: Variable, cumulative: Variable) -> bool:
     found = constant_value(substitute(p, {cumulative: pt.constant(probe, dtype=cumulative.dtype)}))
     wanted = np.diff(probe, prepend=0.0, append=1.0)
     return found is not None and found.shape == wanted.shape and np.allclose(found, wanted)
+
+
+def _arranged_like(p: Variable, h: Variable) -> list[Variable]:
+    """The ways in which h might line up with `p`, with or without a reference class of zeros."""
+    if p is h:
+        return []
+    if isinstance(p.owner_op, REARRANGING + UNCHANGING):
+        first, *rest = p.owner.inputs
+        inner = [each.astype(first.dtype) for each in _arranged_like(first, h)]
+        return [p.owner.op.make_node(each, *rest).outputs[p.index] for each in inner]
+    shape, own = shape_of(p), shape_of(h)
+    if own and shape == (*own[:-1], own[-1] + 1):
+        zeros = pt.zeros((*own[:-1], 1), h.dtype)
+        return [pt.concatenate(pair, axis=-1) for pair in ([zeros, h], [h, zeros])]
+    return [h] if own and shape == own else []
+
+
+def _is_softmax(p: Variable, logits: Variable, h: Variable) -> bool:
+    """People spell it in many ways. The larger probes would show a p that is kept from 0."""
+    rng, limits = np.random.default_rng(0), np.finfo(p.dtype)
+    for size in (1.0, *np.log(limits.max) * np.array([0.1, 0.2, 0.4])):
+        probe = {h: pt.constant(rng.uniform(-size, size, shape_of(h)).astype(h.dtype))}
+        found, at = (constant_value(substitute(each, probe)) for each in (p, logits))
+        if found is None or not np.allclose(found, special.softmax(at, -1), limits.eps**0.5, 0):
+            return False
+    return True

@@ -19,6 +19,7 @@ from bayesdrop._graph.density import DensityTerm
 from bayesdrop._graph.evaluation import NotApplicable
 from bayesdrop._graph.expectations import jax_loader  # noqa: F401 (it registers itself)
 from bayesdrop._graph.expectations.batching import all_masks, largest_intermediate, sum_over
+from bayesdrop._graph.expectations.classes import softmax_of
 from bayesdrop._graph.expectations.exact import family_logp
 from bayesdrop._graph.expectations.rowwise.row_density import rowwise
 from bayesdrop._kernel.laws import spread_uniforms
@@ -33,6 +34,8 @@ MOST_SOBOL_VALUES = 2**27
 def exact_logp(term: DensityTerm) -> Variable:
     with suppress(NotApplicable):
         return family_logp(term)
+    if softmax := softmax_of(term):
+        return softmax.exact()
     return rowwise(term).exact()
 
 
@@ -40,12 +43,12 @@ def gaussian_logp(term: DensityTerm) -> Variable:
     with suppress(NotApplicable):
         # The kernel integrates against a normal better than Gauss–Hermite, at any variance.
         return family_logp(term, as_normal=True)
-    return rowwise(term).gaussian()
+    return (softmax_of(term) or rowwise(term)).gaussian()
 
 
 def rough_logp(term: DensityTerm) -> Variable:
     """A normal predictor on a few nodes: no answer in itself, but a cheap guide for a sampler."""
-    return rowwise(term).gaussian(rough=True)
+    return (softmax_of(term) or rowwise(term)).gaussian(rough=True)
 
 
 def enumerated_logp(term: DensityTerm, most_work: int = MOST_WORK) -> Variable:

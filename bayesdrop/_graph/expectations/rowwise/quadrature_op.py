@@ -12,7 +12,7 @@ from pytensor.graph import Apply, Variable
 from pytensor.link.numba.dispatch.basic import get_numba_type, numba_funcify, numba_njit
 
 from bayesdrop._graph.evaluation import perform, substitute
-from bayesdrop._graph.expectations.kernel_op import RowMeans
+from bayesdrop._graph.expectations.kernel_op import Refined
 from bayesdrop._graph.expectations.rowwise.formula import BoundFormula, Formula
 from bayesdrop._kernel.numba import Layout
 from bayesdrop._kernel.quadrature import CompiledNoise, expect
@@ -36,7 +36,7 @@ class Integral:
     pooled: float = 0  # how many times their tolerance the rows share, if they do
 
 
-class Quadrature(RowMeans):
+class Quadrature(Refined):
     """Its inputs are mu, variance and w of each predictor, then the formula's parameters."""
 
     __props__ = ("integral", "differentiate")
