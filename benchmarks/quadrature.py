@@ -1,8 +1,9 @@
 """What exact dropout costs under a likelihood with no special form, in effective draws a second.
 
-python -m benchmarks.quadrature [masks]
+python -m benchmarks.quadrature [brief] [masks]
 
-With `masks` it also runs the step on fresh masks, which takes several minutes a likelihood.
+With `brief` it gives only the ratios to nutpie. With `masks` it also runs the step on fresh masks,
+which takes several minutes a likelihood.
 """
 
 import sys
@@ -39,7 +40,8 @@ def main() -> None:
         model, plain = regression(likelihood, RATE), regression(likelihood, None)
         work = f"{likelihood} {ROWS:,} x {FEATURES}"
         # From PyMC's usual jittered start, its probit density is not finite.
-        ours, _ = compare(work, model, plain, ">= 0.25", 3, compile_kwargs={"jitter_rvs": set()})
+        unjittered = {"compile_kwargs": {"jitter_rvs": set()}}
+        ours, _ = compare(work, model, plain, ">= 0.5", 3, "brief" in sys.argv, **unjittered)
         if "masks" in sys.argv:
             masks = {"method": "step", "expectation": "monte_carlo", "random_seed": 0}
             fallback = effective_rates(bd.sample(model=model, **masks, **OPTIONS))

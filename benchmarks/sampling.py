@@ -48,8 +48,11 @@ def effective_rates(idata):
     return worst / idata.posterior.attrs["sampling_time"]
 
 
-def compare(work, dropout, plain, target, seeds, **peer_options):
-    """Report the medians over seeds. Returns our bulk rate, and nutpie's last run."""
+def compare(work, dropout, plain, target, seeds, is_brief=False, **peer_options):
+    """Report the medians over seeds. Returns our bulk rate, and nutpie's last run.
+
+    Unless it `is_brief`, our own sampler runs on the plain model too.
+    """
     found, options = [], OPTIONS | {"compute_convergence_checks": False}
     for seed in range(seeds):
         ours = bd.sample(model=dropout, random_seed=seed, **options)
@@ -57,12 +60,15 @@ def compare(work, dropout, plain, target, seeds, **peer_options):
         peer = pm.sample(
             model=plain, random_seed=seed, nuts_sampler="nutpie", **peer_options, **options
         )
-        same = bd.sample(model=plain, method=method, random_seed=seed, **options)
-        found.append([effective_rates(idata) for idata in (ours, peer, same)])
-    rates, by_nutpie, by_ours = np.median(found, axis=0)
+        runs = [ours, peer]
+        if not is_brief:
+            runs.append(bd.sample(model=plain, method=method, random_seed=seed, **options))
+        found.append([effective_rates(idata) for idata in runs])
+    rates, by_nutpie, *by_ours = np.median(found, axis=0)
     report(f"{work}; nutpie, plain model", rates[0], by_nutpie[0], "ESS/s", target)
     report(f"{work}; the same, in the tails", rates[1], by_nutpie[1], "ESS/s", "none")
-    report(f"{work}; {method}, plain model", rates[0], by_ours[0], "ESS/s", "none")
+    for bulk, _ in by_ours:
+        report(f"{work}; {method}, plain model", rates[0], bulk, "ESS/s", "none")
     return rates[0], peer
 
 

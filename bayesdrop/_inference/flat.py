@@ -1,6 +1,6 @@
 """The dropout posterior as a compiled function of one unconstrained vector."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,8 +16,9 @@ from pytensor.graph import Variable
 from bayesdrop._graph.average import build_average, with_logps
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import shape_of, substitute
-from bayesdrop._graph.expectations.kernel_op import CurveMean, Refined
-from bayesdrop._graph.expectations.rowwise.quadrature_op import pooled
+from bayesdrop._graph.expectations.kernel_op import Refined, RowMeans
+from bayesdrop._graph.expectations.rowwise.quadrature_op import Quadrature, pooled
+from bayesdrop._graph.expectations.rowwise.sketch import sketched
 from bayesdrop._graph.expectations.sampled import Masks, SampledTerms
 from bayesdrop._graph.plan import Plan
 from bayesdrop._numerics.laplace import LogDensity
@@ -26,8 +27,6 @@ from bayesdrop.exceptions import UnsupportedModelError
 
 # Elements in the largest array of one call, which keeps it in the processor's cache.
 _CHUNK_ELEMENTS = 2**17
-# Enough for the smallest rule to settle most posteriors, with an error that seldom sways a verdict.
-_QUICK_SLACK = 10
 _ZERO, _ONE = np.array(0.0), np.array(1.0)
 
 
@@ -46,10 +45,13 @@ class FlatDensity:
 
     The "monte_carlo" terms take their masks as an argument, and are held in `sampled`. `model` has
     the variables of the result. If there are sampled terms, its own log density is not ℓ.
+
+    If `is_pooled`, a quadrature's rows share their tolerance. That is quicker, and as exact for
+    their sum, but leaves the gradient too rough to difference.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, *, is_pooled: bool = False) -> None:
+        self.plan, self._is_pooled = plan, is_pooled
         self.model = self._fixed = build_average(plan, n_masks=2, summed=True)
         if discrete := [var.name for var in self.model.discrete_value_vars]:
             raise UnsupportedModelError(
@@ -62,9 +64,14 @@ class FlatDensity:
             nothing = {term.name: pt.zeros(shape_of(term.logp)) for term in plan.sampled}
             self._fixed = with_logps(plan.density, self.model._logps | nothing)
         self.by_quadrature = bool(plan.terms_using(Refined))
+        self.has_sketch = bool(plan.terms_using(Quadrature))
+        self._estimates_apart = bool(self.sampled) or (self.has_sketch and not is_pooled)
         self.template = self.model.initial_point(0)
-        self._ends = np.cumsum([like.size for like in self.template.values()]).tolist()
-        self.size = self._ends[-1]
+        self._places, self.size = [], 0
+        for name, like in self.template.items():
+            place = slice(self.size, self.size + like.size)
+            self._places.append((name, place, like.shape, like.dtype.name))
+            self.size = place.stop
 
     def ravel(self, point: Mapping[str, NDArray]) -> NDArray:
         return np.concatenate([np.ravel(point[name]) for name in self.template], dtype=float)
@@ -73,8 +80,8 @@ class FlatDensity:
         """The value variables, from one vector, a symbolic one, or an array of many."""
         batch = () if vectors.ndim == 1 else vectors.shape[:-1]
         return {
-            name: vectors[..., end - x.size : end].reshape((*batch, *x.shape)).astype(x.dtype.name)
-            for (name, x), end in zip(self.template.items(), self._ends, strict=True)
+            name: vectors[..., place].reshape((*batch, *shape)).astype(dtype)
+            for name, place, shape, dtype in self._places
         }
 
     def start(self, initvals: Mapping[str, Any] | None, rng: np.random.Generator) -> NDArray:
@@ -95,7 +102,7 @@ class FlatDensity:
 
     def estimates(self, vector: NDArray, masks: Masks) -> NDArray:
         """The value under each draw of the masks."""
-        if not self.sampled and not self.by_quadrature:
+        if not self._estimates_apart:
             return np.array([self.value(vector)])
         return np.concatenate([self._estimates(vector, *chunk) for chunk in self._chunks(masks)])
 
@@ -104,10 +111,14 @@ class FlatDensity:
         # The kernel skips a gradient that is scaled by 0, which saves a second compilation.
         return float(self._gradient(vector, _ZERO)[0])
 
-    def compile(self, *, estimates: bool = False, quick_value: bool = False) -> None:
+    def sketch(self, count: int, vector: NDArray) -> float:
+        """The value, roughly, with `count` nodes for each predictor of a quadrature."""
+        return float(self._sketch(vector, np.array(float(count))))
+
+    def compile(self, *, estimates: bool = False, sketch: bool = False) -> None:
         """Compile now rather than on first use, which might be once in each process."""
-        _ = self._gradient, estimates and (self.sampled or self.by_quadrature) and self._estimates
-        _ = quick_value and self.quick_value
+        _ = self._gradient, estimates and self._estimates_apart and self._estimates
+        _ = sketch and self._sketch
 
     def _chunks(self, masks: Masks) -> Iterator[Masks]:
         size = self.affordable(_CHUNK_ELEMENTS)
@@ -135,25 +146,28 @@ class FlatDensity:
     @cached_property
     def _gradient(self) -> Any:
         vector, logp = self._graph
+        logp = pooled(logp) if self._is_pooled else logp
         mean, scale = rewrite_pregrad(logp.mean()), pt.dscalar("scale")
-        scaled = scale * mean if CurveMean.calls_in([mean]) else mean
-        return self._compiled([mean, pt.grad(scaled, vector, disconnected_inputs="ignore")], scale)
+        scaled = scale * mean if RowMeans.calls_in([mean]) else mean
+        gradient = pt.grad(scaled, vector, disconnected_inputs="ignore")
+        return self._compiled([mean, gradient], (scale, _ONE))
 
     @cached_property
     def _estimates(self) -> Any:
-        return self._compiled(pt.atleast_1d(pooled(self._graph[1])[0]))
+        return self._compiled(pt.atleast_1d(pooled(self._graph[1])))
 
     @cached_property
-    def quick_value(self) -> Callable[[NDArray], Sequence[NDArray]]:
-        """A function that gives the value by a looser quadrature, and its estimated error."""
-        return self._compiled(list(pooled(self._graph[1], _QUICK_SLACK)))
+    def _sketch(self) -> Any:
+        count = pt.dscalar("count")
+        return self._compiled(sketched(self._graph[1], count), (count, np.array(8.0)))
 
     @waiting("Compiling the model")
-    def _compiled(self, outputs: Any, *scale: Variable) -> Any:
-        inputs = [self._graph[0], *scale, *(self.sampled.inputs if self.sampled else [])]
+    def _compiled(self, outputs: Any, *settings: tuple[Variable, NDArray]) -> Any:
+        """Each of the `settings` is one more input, with a value for the first call."""
+        inputs = [self._graph[0], *dict(settings), *(self.sampled.inputs if self.sampled else [])]
         with self._fixed:
             function = pm.compile(inputs, outputs, on_unused_input="ignore")
         function.trust_input = True
         masks = self.draw_masks(np.random.default_rng(0), 1)
-        function(self.ravel(self.template), *[_ONE] * len(scale), *masks)
+        function(self.ravel(self.template), *dict(settings).values(), *masks)
         return function

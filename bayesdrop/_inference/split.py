@@ -1,7 +1,9 @@
 """Exact draws at a few gradients each, where the posterior is close to normal."""
 
 import time
+from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,6 +18,7 @@ from bayesdrop._inference.surrogate import Surrogate, surrogate_density
 from bayesdrop._numerics.laplace import LogDensity, climb, search_mode
 from bayesdrop._numerics.multivariate_normal import Normal, SinglePrecisionNormal
 from bayesdrop._numerics.split_hmc import (
+    Estimate,
     SplitHMC,
     State,
     acceptance,
@@ -28,14 +31,18 @@ from bayesdrop.exceptions import UnsupportedModelError
 
 _OTHER_STARTS = 3
 _TILT_ROUNDS, _TILT_PAIRS = 2, 3
+_SETTLED_SHIFT = 0.3  # in sds. The next round's is about a tenth of it.
 # Below this the surrogate is too poor, and NUTS or the step does better.
 _GUIDED_ACCEPTANCE = 0.7
 _DIVERGENCE = 1000.0
+_SKETCH_NODES, _SKETCH_CHECKS = (6, 8, 12, 18), 8
+# The judge hears about four times this share of the moves, and takes several times as long.
+_MOST_DOUBT = 0.01
 
 
 def run_split_hmc(plan: Plan, options: dict[str, Any], *, insist: bool) -> DataTree | None:
     """The draws, or None if the posterior does not suit the method and we need not `insist`."""
-    flat = FlatDensity(plan)
+    flat = FlatDensity(plan, is_pooled=True)
     if flat.sampled or flat.size > MOST_PARAMETERS:
         raise UnsupportedModelError(
             f"method='split_hmc' needs at most {MOST_PARAMETERS:,} parameters and an expectation "
@@ -44,11 +51,11 @@ def run_split_hmc(plan: Plan, options: dict[str, Any], *, insist: bool) -> DataT
     # Quadrature is too slow to steer by, and so is the kernel over the many steps of a wide model.
     # Then they only judge where each trajectory ends.
     guide = surrogate_density(flat) if flat.by_quadrature or is_large_and_wide(plan) else flat
-    flat.compile(quick_value=flat.by_quadrature)
+    flat.compile(sketch=flat.has_sketch)
     guide.compile()
     began, rng = time.perf_counter(), np.random.default_rng(options["random_seed"])
     surrogate = Surrogate(guide, flat, rng)
-    peak = _only_peak(surrogate, flat.start(None, rng), rng)
+    peak = _only_peak(surrogate, flat.ravel(flat.template), rng)
     if peak is None:
         if not insist:
             return None
@@ -85,18 +92,27 @@ def _guided(surrogate: Surrogate, peak: Normal, rng: np.random.Generator) -> tup
         z, before = rng.standard_normal((_TILT_PAIRS, len(mode))), surrogate.tilt
         surrogate.fit_tilt(list(normal.at(np.r_[z, -z])), 1)
         # A tilt moves a normal by its covariance times that tilt.
-        moved = normal.at(normal.standard_gradient(surrogate.tilt - before))
+        moved = normal.at(shift := normal.standard_gradient(surrogate.tilt - before))
         normal, mode = Normal(moved, normal.factor), mode + moved - normal.mean
+        if np.linalg.norm(shift) < _SETTLED_SHIFT:
+            break
     # Where the tilt has moved it far, the curvature is another.
     if np.abs(peak.difference(Normal(mode, peak.factor))).max() > 1:
         normal = fit_to_bulk(surrogate, normal, rng)
-    # Two steps cost little beside the judge, and save rejections.
-    sampler = SplitHMC(surrogate, SinglePrecisionNormal.of(normal), steps=2)
+    flat, normal = surrogate.target, SinglePrecisionNormal.of(normal)
+    estimate = _sketch(flat, normal.draw(_SKETCH_CHECKS, rng)[0]) if flat.has_sketch else None
+    # Two steps cost little beside a judge that hears every case, and save rejections.
+    sampler = SplitHMC(surrogate, normal, 0 if estimate else 2, lambda point: surrogate(point)[0])
     sampler, suits = calibrate(sampler, mode, rng, most_steps=16)
-    flat = surrogate.target
-    estimate = flat.quick_value if flat.by_quadrature else None
     sampler = replace(sampler, judge=flat.value, estimate=estimate)
     return sampler, suits and passes_pilot(sampler, rng, _GUIDED_ACCEPTANCE)
+
+
+def _sketch(flat: FlatDensity, points: np.ndarray) -> Estimate | None:
+    """The sketch of the fewest nodes that follows the exact value closely there, if any does."""
+    values = np.array([flat.value(point) for point in points])
+    estimates = (Estimate(partial(flat.sketch, count), points, values) for count in _SKETCH_NODES)
+    return next((each for each in estimates if each.doubt <= _MOST_DOUBT), None)
 
 
 @waiting("Searching for the mode")
@@ -131,10 +147,12 @@ class _SplitStep(Step):
     }
 
     def __init__(self, *, sampler: SplitHMC, flat: FlatDensity, model: Any) -> None:
-        self.vars, self._sampler, self._flat = model.value_vars, sampler, flat
+        self.vars, self._tuned, self._flat = model.value_vars, sampler, flat
 
     def setup_chain(self, rng: np.random.Generator, tune: int, draws: int) -> None:
         super().setup_chain(rng, tune, draws)
+        # No chain inherits the doubts of another, as it would if they ran in turn.
+        self._sampler = replace(self._tuned, estimate=copy(self._tuned.estimate))
         self._state: State = self._sampler.first_state(self.rng)
 
     def step(self, point: dict[str, np.ndarray]) -> tuple[dict[str, Any], list[dict[str, Any]]]:

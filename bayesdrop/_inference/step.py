@@ -122,7 +122,7 @@ class DropoutStep(Step):
         return step, step._target.model
 
     def _prepare(self, plan: Plan, settings: Settings) -> None:
-        self._target = FlatDensity(plan)
+        self._target = FlatDensity(plan, is_pooled=True)
         self._base = surrogate_density(self._target)
         self._target.compile(estimates=True)
         self._base.compile()

@@ -9,7 +9,7 @@ and κₖ are the cumulants of z, which add over the terms. This settles most ro
 a fraction of the cost of `fourier`, which takes the rest. `xp` is NumPy or ``jax.numpy``.
 """
 
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -33,14 +33,17 @@ class HermiteRule:
     """The nodes and weights of some rows."""
 
     def __init__(self, xp: Any, noise: HermiteNoise, count: int, least: Any) -> None:
-        self._xp, (roots, self._basis) = xp, _basis(count)
+        self._xp, (self.roots, self._basis) = xp, _basis(count)
         self.n_ordered = count  # The lookouts come after these nodes.
         self.scale, self.means = noise.hermite_means(least, count)
+
+    @cached_property
+    def nodes(self) -> Any:
         # Rows lie side by side in memory, since NumPy is slow along a short axis.
-        self.nodes = (roots[:, None] * self.scale).T
+        return (self.roots[:, None] * self.scale).T
 
     def weights(self) -> Any:
-        return self.means @ self._basis
+        return (self._basis.T @ self.means.T).T
 
     def integrate(self, values: Any) -> tuple[Any, Any, Any]:
         """Σₖ Wₖ · values, an estimate of its error, and its derivative cₙ in each E hₙ.

@@ -21,7 +21,6 @@ from bayesdrop._kernel.numba import Layout
 from bayesdrop._kernel.rules import (
     LEVELS,
     MOST_HERMITE,
-    TOLERANCE,
     Rule,
     change_along,
     crossed,
@@ -116,7 +115,6 @@ class Expectation(NamedTuple):
     value: NDArray
     inexact: NDArray  # the rows that are not known to be within the tolerance
     slopes: list[Slopes]
-    error: NDArray  # as estimated, in each row
 
 
 def expect(
@@ -125,7 +123,7 @@ def expect(
     row_weights: NDArray | None = None,
     visit: Callable[..., None] | None = None,
     *,
-    pooled: float = 0,
+    pooled: bool = False,
     is_watched: bool = False,
 ) -> Expectation:
     """E g in each row. With `row_weights` it finds the slopes too.
@@ -133,8 +131,8 @@ def expect(
     ``visit(rows, weights, *nodes)`` is shown the final rule of every row, with which the caller
     can average the derivatives of g in its other parameters. A row in which g is not finite over
     the whole range gets −inf. For a caller that reads only the rows' sum, `pooled` lets them share
-    that many times their tolerance, which spares refining the last few. If `is_watched`, g takes
-    ``watch=``, and calls it with some of the rows and the log of each component of a mixture.
+    their tolerance, which spares refining the last few. If `is_watched`, g takes ``watch=``,
+    and calls it with some of the rows and the log of each component of a mixture.
     """
     with np.errstate(all="ignore"):
         return _Refinement(g, predictors, row_weights, visit, pooled, is_watched).run()
@@ -148,7 +146,7 @@ class _Refinement:
     predictors: Sequence[CompiledNoise]
     row_weights: Any
     visit: Callable[..., None] | None
-    pooled: float
+    pooled: bool
     is_watched: bool
 
     def run(self) -> Expectation:
@@ -158,9 +156,7 @@ class _Refinement:
         slopes = [
             Slopes(np.zeros(n_rows), np.zeros(n_rows), np.zeros(len(p.w))) for p in self.predictors
         ]
-        self._result = Expectation(
-            np.full(n_rows, -np.inf), np.isfinite(self._centre), slopes, np.zeros(n_rows)
-        )
+        self._result = Expectation(np.full(n_rows, -np.inf), np.isfinite(self._centre), slopes)
         self._spans: list[Span] = []
         levels = np.zeros((n_rows, n_predictors), int)
         pending = np.ones(n_rows, bool)
@@ -198,15 +194,13 @@ class _Refinement:
         watching = {"watch": watch} if self.is_watched else {}
         changes = self._changes(rows, [rule.nodes for rule in rules], **watching)
         value, shares, slopes = integrate(np, rules, changes, self._centre[rows], hidden)
-        fails = shares > (_most_in_pool(shares, self.pooled) if self.pooled else 1)
+        fails = shares > (_most_in_pool(shares) if self.pooled else 1)
         sizes = np.append(LEVELS, np.inf)[levels + fails].prod(axis=1)
         refine = fails & (sizes <= MOST_NODES)[:, None]
 
         settled = ~refine.any(axis=1) & np.isfinite(value)
         done = rows[settled]
         self._result.value[done], self._result.inexact[done] = value[settled], fails[settled].any(1)
-        allowed = TOLERANCE * np.maximum(1, np.abs(value[settled]))
-        self._result.error[done] = shares[settled].mean(axis=1) * allowed
         if self.row_weights is not None and done.size:
             for k, rule in enumerate(rules):
                 self._differentiate(k, rule, slopes[k][settled], done, settled)
@@ -253,12 +247,12 @@ class _Refinement:
         return np.broadcast_to(self.g(rows, *self._nodes(rows, offsets), **options), shape)
 
 
-def _most_in_pool(shares: NDArray, apiece: float) -> float:
-    """The largest share that can pass, if those that pass may add up to so much apiece."""
-    if shares.sum() <= apiece * shares.size:
+def _most_in_pool(shares: NDArray) -> float:
+    """The largest share that can pass, if those that pass may add up to 1 apiece."""
+    if shares.sum() <= shares.size:
         return np.inf
     ordered = np.sort(shares, axis=None)
-    return ordered[ordered.cumsum() <= apiece * shares.size].max(initial=1)
+    return ordered[ordered.cumsum() <= shares.size].max(initial=1)
 
 
 def _chunks(rows: NDArray, nodes: int) -> Iterator[NDArray]:

@@ -5,10 +5,11 @@ quarter turn reaches an independent point. Gradients are spent only on kicks fro
 misses. The Metropolis test is on the density itself, so a poor normal costs speed, not accuracy.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,8 @@ _STEPS = (0, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 # Moves of no steps are so much cheaper that they may accept less, if a test shows that they leave
 # the longest tail.
 _STEPLESS_ACCEPTANCE, _TAIL_SDS, _TAIL_MOVES, _TAIL_ACCEPTANCE = 0.87, 3.5, 6, 0.5
+# An estimate's doubt is this many times the largest error yet found in it.
+_DOUBT_MARGIN = 2.0
 
 
 class State(NamedTuple):
@@ -36,6 +39,26 @@ class State(NamedTuple):
     doubt: float = 0.0  # how far off `value` may be
 
 
+class Estimate:
+    """A `rough` form of a log density, held against its true `values` at some `points`.
+
+    A constant error sways no verdict, and is taken out. The rest sets the `doubt`.
+    """
+
+    def __init__(self, rough: Callable[[NDArray], float], points: NDArray, values: NDArray) -> None:
+        self._rough, self.doubt = rough, 0.0
+        with np.errstate(all="ignore"):
+            errors = values - np.array([rough(point) for point in points])
+            self._offset = float(errors.mean())
+            self.allow_for(np.abs(errors - self._offset).max())
+
+    def __call__(self, point: NDArray) -> float:
+        return self._rough(point) + self._offset
+
+    def allow_for(self, error: float) -> None:
+        self.doubt = max(self.doubt, _DOUBT_MARGIN * abs(error)) if np.isfinite(error) else np.inf
+
+
 @dataclass(frozen=True)
 class SplitHMC:
     log_density: LogDensity
@@ -43,8 +66,8 @@ class SplitHMC:
     steps: int = 0
     # The value of the density to be sampled. With it, `log_density` need only be a guide.
     judge: Callable[[NDArray], float] | None = None
-    # That value more quickly, and how far off it may be. The judge then hears only close cases.
-    estimate: Callable[[NDArray], Sequence[Any]] | None = None
+    # That value more quickly. The judge then hears only close cases, each of which checks it.
+    estimate: Estimate | None = None
 
     def state_at(self, z: NDArray, *, is_end: bool = True) -> State:
         point, force = self.normal.at(z), 0.0
@@ -53,8 +76,9 @@ class SplitHMC:
             force = self.normal.standard_gradient(gradient) + z if self.steps else force
             if self.judge is None or not is_end or not np.isfinite(value):
                 return State(z, point, value, force)
-        value, doubt = self.estimate(point) if self.estimate else (self.judge(point), 0.0)
-        return State(z, point, float(value), force, float(doubt))
+        if self.estimate and math.isfinite(value := self.estimate(point)):
+            return State(z, point, value, force, self.estimate.doubt)
+        return State(z, point, self.judge(point), force)
 
     def first_state(self, rng: np.random.Generator) -> State:
         state = self.state_at(rng.standard_normal(len(self.normal.mean)))
@@ -69,9 +93,9 @@ class SplitHMC:
         # come near a half turn, which would only flip its sign.
         overshoots = self.judge is not None and self.steps <= 2
         angle = rng.uniform(*((1.15, 1.4) if overshoots else (1.0, 1.25))) * np.pi / 2 / pieces
-        cos, sin, state = np.cos(angle), np.sin(angle), start
+        cos, sin, state = math.cos(angle), math.sin(angle), start
         # This kick is exact for a constant force, as when the normal is merely off centre.
-        kick = np.tan(angle / 2)
+        kick = math.tan(angle / 2)
         with np.errstate(all="ignore"):
             for left in reversed(range(pieces)):
                 momentum = momentum + kick * state.force
@@ -79,20 +103,29 @@ class SplitHMC:
                 state = self.state_at(z, is_end=not left)
                 momentum = momentum + kick * state.force
             gain, allowed = float(momentum @ momentum / 2 - kinetic), rng.exponential()
-            if not abs(gain + start.value - state.value - allowed) > start.doubt + state.doubt:
-                start, state = self._beyond_doubt(start), self._beyond_doubt(state)
+            if _is_close(start, state, allowed - gain):
+                state = self._beyond_doubt(state)
+            if _is_close(start, state, allowed - gain):
+                start = self._beyond_doubt(start)
             error = gain + start.value - state.value
-        error = error if np.isfinite(error) else np.inf
+        # A start that the judge has just found impossible must still be left.
+        error = error if math.isfinite(gain + state.value) and error < np.inf else np.inf
         return (state if allowed > error else start), error
 
     def _beyond_doubt(self, state: State) -> State:
-        if self.judge is None or state.doubt == 0 or not np.isfinite(state.value):
+        if not (self.judge and self.estimate and state.doubt):
             return state
-        return state._replace(value=self.judge(state.point), doubt=0.0)
+        value = self.judge(state.point)
+        self.estimate.allow_for(value - state.value)
+        return state._replace(value=value, doubt=0.0)
+
+
+def _is_close(start: State, end: State, allowed_fall: float) -> bool:
+    return not abs(start.value - end.value - allowed_fall) > start.doubt + end.doubt
 
 
 def acceptance(energy_error: float) -> float:
-    return float(np.exp(-max(0.0, energy_error)))
+    return math.exp(-max(0.0, energy_error))
 
 
 def fit_to_bulk(log_density: LogDensity, normal: Normal, rng: np.random.Generator) -> Normal:

@@ -14,6 +14,7 @@ from scipy import special, stats
 
 import bayesdrop as bd
 from bayesdrop._graph.expectations.kernel_op import RowMeans
+from bayesdrop._graph.expectations.rowwise.stable import stabilised
 from bayesdrop._kernel import reference
 from bayesdrop.exceptions import ApproximationWarning
 from tests.oracles import (
@@ -301,6 +302,14 @@ def test_the_normal_approximation_has_a_gradient_far_inside_two_bounds():
     with np.errstate(all="ignore"):
         wanted = numerical_gradient(lambda w: evaluate({"w": w})[0], w, 1e-6)
         np.testing.assert_allclose(evaluate({"w": w})[1], wanted, rtol=1e-5)
+
+
+def test_a_normal_tail_keeps_its_log_and_slope_however_far_out():
+    x, at = pt.dvector("x"), np.array([-20, -1, 0, 24.9, 25, 25.1, 1e3, 1e9, 1e11, 1e100])
+    log = stabilised(pt.log(pt.erfc(x)))
+    value, slope = pytensor.function([x], [log, pt.grad(log.sum(), x)], mode="FAST_COMPILE")(at)
+    np.testing.assert_allclose(value, np.log(2) + special.log_ndtr(-np.sqrt(2) * at), 1e-12, 1e-15)
+    np.testing.assert_allclose(slope, -2 / np.sqrt(np.pi) / special.erfcx(at), 1e-10)
 
 
 def test_a_narrow_component_is_not_lost_between_the_nodes():

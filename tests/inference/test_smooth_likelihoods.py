@@ -1,9 +1,11 @@
 """Sampling where the expectation is a quadrature: guided by a surrogate, and under JAX."""
 
+from functools import partial
+from itertools import product
+
 import arviz as az
 import numpy as np
 import pymc as pm
-import pytensor
 import pytensor.tensor as pt
 import pytest
 from scipy import special, stats
@@ -91,17 +93,51 @@ def test_draws_follow_the_exact_posterior_and_not_the_surrogate(method):
     assert abs(w.std() - sd) < 4 * errors[1]
 
 
-def test_a_quick_value_is_within_its_error_even_if_the_rows_are_scaled():
+def sketched_model(predictors):
+    """Few enough terms to enumerate, in rows that are scaled; its density, and the true value."""
     rng = np.random.default_rng(0)
-    X, y = rng.normal(size=(300, 30)), rng.standard_t(4, 300)
+    X, y, w = rng.normal(size=(41, 7)), rng.standard_t(4, 41), 0.15 * rng.normal(size=7)
     with pm.Model() as model:
-        h = X @ bd.Dropout("w_tilde", pm.Normal("w", shape=30), 0.3)
-        pm.Potential("y", 1000 * pm.logp(pm.StudentT.dist(4, mu=h), y).sum())
-    density, w = MaskedDensity(model), 0.25 * rng.normal(size=30)
-    with pytensor.config.change_flags(mode="FAST_COMPILE"):
-        flat = FlatDensity(Plan(density, "exact"))
-        (value, error), exact = flat.quick_value(w), flat.value(w)
-    assert 0 < abs(value - exact) < error < 1e-5 * abs(exact)
+        free = pm.Flat("w", shape=7)
+        mu, log_sigma = (X @ bd.Dropout(name, free, 0.3) for name in ("mean", "scale"))
+        sigma = pt.exp(log_sigma / 2) if predictors == 2 else 1.0
+        pm.Potential("y", 10 * pm.logp(pm.StudentT.dist(4, mu=mu, sigma=sigma), y).sum())
+    masks = np.array(list(product([0, 1], repeat=7)))
+    h, chances = masks * w / 0.7 @ X.T, np.where(masks, 0.7, 0.3).prod(axis=1)
+    by_masks = stats.t.logpdf(y, 4, h[:, None], np.exp(h / 2 * (predictors - 1))).sum(axis=-1)
+    flat = FlatDensity(Plan(MaskedDensity(model), "exact"), is_pooled=True)
+    return flat, w, 10 * chances @ by_masks @ chances
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize("predictors", [1, 2])
+def test_a_sketch_nears_the_sum_over_masks_which_pooled_rows_reach(predictors):
+    flat, w, truth = sketched_model(predictors)
+    errors = [abs(flat.sketch(count, w) / truth - 1) for count in (4, 8, 18)]
+    assert errors[0] > 10 * errors[1] > 100 * errors[2]
+    assert errors[2] < 1e-6
+    assert flat.value(w) == pytest.approx(truth, rel=1e-6)
+    assert flat.value(w) == pytest.approx(flat.under([])(w)[0], rel=1e-12)
+
+
+@pytest.mark.interpreted
+def test_a_sketch_changes_no_draw(monkeypatch):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(100, 7))
+    with pm.Model() as model:
+        h = X @ bd.Dropout("w_tilde", pm.Normal("w", shape=7), 0.3)
+        y = X @ np.full(7, 0.3) + rng.standard_t(4, 100)
+        pm.StudentT("y", nu=4, mu=h, sigma=pm.HalfNormal("sigma"), observed=y)
+    calls, value = [], FlatDensity.value
+    monkeypatch.setattr(FlatDensity, "value", lambda *given: calls.append(1) or value(*given))
+    fit = partial(bd.sample, 200, chains=1, model=model, **QUIET)
+    sketched, heard = fit(), len(calls)
+    # The judge now hears every case of the same chain.
+    monkeypatch.setattr("bayesdrop._numerics.split_hmc._DOUBT_MARGIN", 1e9)
+    monkeypatch.setattr("bayesdrop._inference.split._MOST_DOUBT", np.inf)
+    judged = fit()
+    assert heard < 40 < 250 < len(calls) - heard
+    np.testing.assert_array_equal(sketched.posterior["w"], judged.posterior["w"])
 
 
 SPECIAL = {"Poisson": (lambda h, k, **y: pm.Poisson("y", k * pt.exp(h), **y), COUNTS)}

@@ -3,7 +3,7 @@ import pytest
 from scipy import special
 
 from bayesdrop._numerics.multivariate_normal import Normal, SinglePrecisionNormal
-from bayesdrop._numerics.split_hmc import SplitHMC, calibrate, fit_to_bulk
+from bayesdrop._numerics.split_hmc import Estimate, SplitHMC, calibrate, fit_to_bulk
 
 SHAPES = np.array([3.0, 20.0])
 
@@ -95,20 +95,58 @@ def test_single_precision_keeps_points_far_from_zero_and_in_any_unit(unit):
     assert np.abs(SinglePrecisionNormal.of(normal).at(z) - normal.at(z)).max() < 1e-5 * unit
 
 
-def test_an_estimate_within_its_doubt_changes_no_verdict_and_spares_the_judge():
-    normal, heard = Normal(np.log(SHAPES), 1.2 * SHAPES**-0.5), []
+def judged_chain(judge, estimate, moves=1000):
+    normal, rng = Normal(np.log(SHAPES), 1.2 * SHAPES**-0.5), np.random.default_rng(0)
+    sampler = SplitHMC(log_gammas, normal, 0, judge, estimate)
+    states = [sampler.first_state(rng)]
+    for _ in range(moves):
+        states.append(sampler.move(states[-1], rng)[0])
+    return np.array([state.point for state in states])
 
+
+def exact(x):
+    return log_gammas(x)[0]
+
+
+def estimate_with(error):
+    points = np.log(SHAPES) + 0.05 * np.random.default_rng(1).normal(size=(8, 2))
+    return Estimate(lambda x: exact(x) + error(x), points, np.array([exact(x) for x in points]))
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        lambda x: 7 + 0.02 * np.sin(40 * x[0]),
+        lambda x: 0.02 * np.sin(40 * x[0]) if x[0] > 0.2 else np.nan,
+        lambda x: 0.02 * np.sin(40 * x[0]) if x[0] > 0.2 else -np.inf,
+    ],
+    ids=["far off but steady", "undefined in a tail", "impossible in a tail"],
+)
+def test_an_estimate_changes_no_verdict_and_spares_the_judge(error):
+    heard = []
+    estimated = judged_chain(lambda x: heard.append(x) or exact(x), estimate_with(error))
+    assert 0 < len(heard) < 400
+    assert estimated[:, 0].min() < 0.2
+    np.testing.assert_array_equal(estimated, judged_chain(exact, None))
+
+
+def test_the_cases_that_the_judge_hears_raise_too_small_a_doubt():
+    estimate = estimate_with(lambda x: 0.03 * (x[0] - np.log(SHAPES[0])))
+    first, draws = estimate.doubt, judged_chain(exact, estimate, 3000)
+    typical_error = 0.03 * draws[:, 0].std()
+    assert first < typical_error < estimate.doubt / 3
+
+
+def test_a_chain_leaves_a_point_that_only_the_estimate_found_possible():
     def judge(x):
-        heard.append(x)
-        return log_gammas(x)[0]
+        return exact(x) if x[0] > 0 else -np.inf
 
-    def chain(estimate):
-        sampler, rng = SplitHMC(log_gammas, normal, 0, judge, estimate), np.random.default_rng(0)
-        states = [sampler.first_state(rng)]
-        for _ in range(1000):
-            states.append(sampler.move(states[-1], rng)[0])
-        return [state.point for state in states]
-
-    estimated = chain(lambda x: (log_gammas(x)[0] + 0.05 * np.sin(40 * x[0]), 0.05))
-    assert 0 < len(heard) < 300
-    np.testing.assert_array_equal(estimated, chain(None))
+    normal = Normal(np.log(SHAPES), SHAPES**-0.5)
+    estimate, rng = estimate_with(lambda x: 0.0), np.random.default_rng(0)
+    estimate.allow_for(np.inf)
+    sampler = SplitHMC(log_gammas, normal, 0, judge, estimate)
+    state = sampler.state_at(np.array([-3.0, 0.0]))
+    assert np.isfinite(state.value)
+    for _ in range(10):
+        state, _ = sampler.move(state, rng)
+    assert state.point[0] > 0

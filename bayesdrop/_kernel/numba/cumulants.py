@@ -14,7 +14,7 @@ from numba import njit
 
 from bayesdrop._kernel.hermite import MOST_CANCELLATION
 from bayesdrop._kernel.numba.caching import cached
-from bayesdrop._kernel.numba.lanes import fma, minimum, splat, vector
+from bayesdrop._kernel.numba.lanes import fma, minimum, prefetch, splat, sqrt, vector
 from bayesdrop._kernel.numba.tracing import (
     LANES,
     WIDTH,
@@ -28,8 +28,12 @@ from bayesdrop._kernel.numba.tracing import (
 )
 
 _cached = cached(njit, nogil=True, error_model="numpy")
+# A helper that runs for every tile would spend more on counting references than on its work.
+_helper = cached(njit, nogil=True, error_model="numpy", _nrt=False)
 # Terms in one round of a loop, since each power of one must wait for the power before.
 _AT_ONCE = 4
+# Powers summed in one pass over the terms: as many as stay in registers.
+_ORDERS_AT_ONCE = 8
 
 
 @_cached
@@ -37,33 +41,23 @@ def hermite_means(
     matrix: Any, series: Any, rows: Any, variance: Any, least: Any, roots: Any
 ) -> Any:
     """Each row's scale, and its means by (order, row). `roots` are the square roots of n!."""
-    count = len(roots)
-    scale, means = np.empty(len(rows)), np.empty((count, len(rows)))
+    count, n_rows = len(roots), len(rows)
+    padded = -(-n_rows // WIDTH) * WIDTH
+    scale, means = np.empty(padded), np.empty((count, padded))
     terms, kinds, table, loaded = _workspace(matrix, rows, count)
-    b, m, squares = np.empty((count, WIDTH)), np.empty((count, WIDTH)), np.empty(WIDTH)
-    shrink, shares = np.ones(WIDTH), 1 / np.arange(count)
-    for first in range(0, len(rows), WIDTH):
-        tile = rows[first : first + WIDTH]
-        n_terms = _gather(matrix, series, tile, terms, kinds, squares)
-        b[:] = 0.0
-        for lane in range(len(tile)):
-            row = first + lane
-            scale[row] = np.sqrt(squares[lane] + variance[row] + least[row] ** 2)
-            shrink[lane] = 1 / scale[row]
-            b[2, lane] = -((least[row] * shrink[lane]) ** 2) / 2
+    b, m, squares = np.empty((count, WIDTH)), np.empty((count, WIDTH)), np.zeros(WIDTH)
+    shrink, shares, powers = np.ones(WIDTH), 1 / np.arange(count), np.empty_like(terms)
+    for first in range(0, n_rows, WIDTH):
+        n_terms = _gather(matrix, series, rows, first, terms, kinds, squares)
+        _start(squares, variance, least, first, n_rows, scale, shrink, b, count)
         slot = 0
         while slot < n_terms:
             end = _load_run(series[0], kinds, slot, n_terms, table, loaded)
-            _add_powers(terms, shrink, table, b, slot, end, count)
+            _add_powers(terms, powers, shrink, table, b, slot, end, count)
             slot = end
         _exponentiate(b, m, shares, count)
-        for lane in range(len(tile)):
-            if (abs(b[-1, lane]) + abs(b[-2, lane])) / count * roots[-1] > MOST_CANCELLATION:
-                m[-1, lane] = np.inf
-        for n in range(count):
-            for lane in range(len(tile)):
-                means[n, first + lane] = m[n, lane] * roots[n]
-    return scale, means
+        _store(b, m, roots, means, first, padded, count)
+    return scale[:n_rows], means[:, :n_rows]
 
 
 @_cached
@@ -75,7 +69,7 @@ def pull_back(matrix: Any, series: Any, rows: Any, scale: Any, d_b: Any) -> Any:
     d, shrink, squares = np.zeros((count, WIDTH)), np.ones(WIDTH), np.empty(WIDTH)
     for first in range(0, len(rows), WIDTH):
         tile = rows[first : first + WIDTH]
-        n_terms = _gather(matrix, series, tile, terms, kinds, squares)
+        n_terms = _gather(matrix, series, rows, first, terms, kinds, squares)
         for lane in range(len(tile)):
             shrink[lane] = 1 / scale[first + lane]
             for k in range(count):
@@ -101,12 +95,15 @@ def _workspace(matrix: Any, rows: Any, count: int) -> Any:
     return np.empty(shape), np.zeros(shape, np.int32), np.empty((count, WIDTH)), np.full(WIDTH, -1)
 
 
-@_cached
-def _gather(matrix: Any, series: Any, tile: Any, terms: Any, kinds: Any, squares: Any) -> int:
+@_helper
+def _gather(
+    matrix: Any, series: Any, rows: Any, first: int, terms: Any, kinds: Any, squares: Any
+) -> int:
     """Lay the rows' terms side by side and add up their variances. Returns the longest's length."""
     values, columns, starts, rates, jumps = matrix
-    if not len(columns) and len(tile) == WIDTH and tile[-1] - tile[0] == WIDTH - 1:
-        _gather_block(values[starts[tile[0]] :], rates, jumps, len(jumps), terms, squares)
+    tile = rows[first : first + WIDTH]
+    if len(values) and not len(columns):
+        _gather_dense(values, tile, len(tile), rates, jumps, len(jumps), terms, squares)
         for slot in range(len(jumps) if series[0].shape[1] > 1 else 0):
             kinds[slot] = series[1][slot]
         return len(jumps)
@@ -119,7 +116,7 @@ def _gather(matrix: Any, series: Any, tile: Any, terms: Any, kinds: Any, squares
         for slot in range(starts[row + 1] - begin):
             # Unsigned, so that numba need not test for indices that count from the end.
             at = np.uintp(begin + slot)
-            column = np.uintp(columns[at] if len(columns) else slot)
+            column = np.uintp(columns[at])
             u = values[at] * jumps[column]
             terms[slot, lane], kinds[slot, lane] = u, series[1][column]
             total += u * u * (rates[column] * (1 - rates[column]))
@@ -128,18 +125,27 @@ def _gather(matrix: Any, series: Any, tile: Any, terms: Any, kinds: Any, squares
 
 
 @traced
-def _gather_block(
-    block: Pointer, rates: Pointer, jumps: Pointer, n_terms: Value, terms: Pointer, squares: Pointer
+def _gather_dense(
+    values: Pointer,
+    tile: Pointer,
+    n_lanes: Value,
+    rates: Pointer,
+    jumps: Pointer,
+    n_terms: Value,
+    terms: Pointer,
+    squares: Pointer,
 ) -> None:
-    """The same for consecutive rows of a dense matrix."""
-    total, rows = Cell(splat(0.0)), [block + lane * n_terms for lane in range(WIDTH)]
+    """The same for a dense matrix. Spare lanes repeat the last row."""
+    total = Cell(splat(0.0))
+    rows = [values + tile[minimum(n_lanes - 1, lane)] * n_terms for lane in range(WIDTH)]
     for slot in loop(0, n_terms):
+        prefetch(rows[-1] + (n_terms + WIDTH * slot))  # Most often the next tile lies there.
         terms.of(LANES)[slot] = u = vector([row[slot] for row in rows]) * jumps[slot]
         total.set(fma(u * (rates[slot] * (1 - rates[slot])), u, total))
     squares.of(LANES)[0] = total
 
 
-@_cached
+@_helper
 def _load_run(series: Any, kinds: Any, slot: int, n_terms: int, table: Any, loaded: Any) -> int:
     """Put each lane's cₖ for `slot` into `table`, and return the first slot that needs others."""
     for lane in range(WIDTH):
@@ -155,8 +161,42 @@ def _load_run(series: Any, kinds: Any, slot: int, n_terms: int, table: Any, load
 
 
 @traced
+def _start(
+    squares: Pointer,
+    variance: Pointer,
+    least: Pointer,
+    first: Value,
+    n_rows: Value,
+    scale: Pointer,
+    shrink: Pointer,
+    b: Pointer,
+    count: Value,
+) -> None:
+    """Find a tile's scales, and the part of its bₖ that no term adds to."""
+    rows, b = [minimum(first + lane, n_rows - 1) for lane in range(WIDTH)], b.of(LANES)
+    normal, width = (vector([each[row] for row in rows]) for each in (variance, least))
+    (scale + first).of(LANES)[0] = found = sqrt(squares.of(LANES)[0] + normal + width * width)
+    shrink.of(LANES)[0] = inverse = 1.0 / found
+    for k in loop(0, count):
+        b[k] = 0.0
+    b[2] = (width * inverse) * (width * inverse) * -0.5
+
+
+@traced
+def _store(
+    b: Pointer, m: Pointer, roots: Pointer, means: Pointer, first: Value, step: Value, count: Value
+) -> None:
+    b, m, last = b.of(LANES), m.of(LANES), count - 1
+    size = (abs(b[last]) + abs(b[last - 1])) * (roots[last] / count)
+    m[last] = where(size > MOST_CANCELLATION, np.inf, m[last])
+    for n in loop(0, count):
+        (means + (n * step + first)).of(LANES)[0] = m[n] * roots[n]
+
+
+@traced
 def _add_powers(
     terms: Pointer,
+    powers: Pointer,
     shrink: Pointer,
     table: Pointer,
     b: Pointer,
@@ -164,14 +204,23 @@ def _add_powers(
     end: Value,
     count: Value,
 ) -> None:
-    terms, shrink, table, b = (each.of(LANES) for each in (terms, shrink, table, b))
-    for start in loop(first, end, _AT_ONCE):
-        us = _several(terms, start, end, shrink[0])
-        powers = [Cell(u * u) for u in us]
-        for k in loop(3, count):
-            for power, u in zip(powers, us, strict=True):
-                power.set(power * u)
-            b[k] = fma(table[k], sum(powers[1:], powers[0]), b[k])
+    terms, powers, shrink, table, b = (each.of(LANES) for each in (terms, powers, shrink, table, b))
+    scale = shrink[0]
+    for slot in loop(first, end):
+        terms[slot] = u = terms[slot] * scale
+        powers[slot] = u * u * u
+    for lowest in loop(3, count, _ORDERS_AT_ONCE):
+        totals = [Cell(splat(0.0)) for _ in range(_ORDERS_AT_ONCE)]
+        for slot in loop(first, end):
+            u, power = terms[slot], powers[slot]
+            for odd, even in zip(totals[::2], totals[1::2], strict=True):
+                odd += power
+                even.set(fma(power, u, even))
+                power = power * (u * u)
+            powers[slot] = power
+        for k, total in enumerate(totals):
+            with when(count > lowest + k):
+                b[lowest + k] = fma(table[lowest + k], total, b[lowest + k])
 
 
 @traced

@@ -17,6 +17,7 @@ from pytensor.tensor.elemwise import Elemwise
 from scipy import special
 
 from bayesdrop._graph.evaluation import downstream, is_elemwise
+from bayesdrop._graph.expectations.rowwise import guard
 
 _FUNCTIONS: dict[type, Callable[..., Any]] = {
     ps.Identity: lambda x: x,
@@ -108,6 +109,13 @@ class Formula:
             return [np.asarray(find(var)) for var in outputs]
         finally:
             known.clear()  # The two functions form a cycle, which would keep the arrays alive.
+
+    def on_graphs(self, predictors: list[Variable], parameters: list[Variable]) -> Variable:
+        """The formula as a graph of arrays that broadcast together."""
+        inputs = zip(self.predictors + self.parameters, predictors + parameters, strict=True)
+        return guard.guarded(
+            _with_shared_branches(self.value), dict(inputs), pt.add(0, *predictors)
+        )
 
     def components(self, case: Variable) -> list[Variable]:
         """The logs of the terms of each sum of exponentials, such as a mixture's components."""
@@ -203,7 +211,7 @@ def _may_peak(var: Variable, moved: set[Variable]) -> bool:
     return not is_elemwise(var, *_MONOTONE) or _may_peak(inputs[0], moved)
 
 
-def with_shared_branches(value: Variable) -> Variable:
+def _with_shared_branches(value: Variable) -> Variable:
     """`value` with where(c, f(a), f(b)) written as f(where(c, a, b)), as suits a probit.
 
     A compiled graph computes both branches in every row, so this halves its work.

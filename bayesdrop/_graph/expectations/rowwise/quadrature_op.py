@@ -6,9 +6,8 @@ from typing import Any
 
 import numba
 import numpy as np
-import pytensor.tensor as pt
 from numpy.typing import NDArray
-from pytensor.graph import Apply, Variable
+from pytensor.graph import Apply, Op, Variable
 from pytensor.link.numba.dispatch.basic import get_numba_type, numba_funcify, numba_njit
 
 from bayesdrop._graph.evaluation import perform, substitute
@@ -33,7 +32,7 @@ class Integral:
     layouts: Sequence[Layout]  # the terms of each predictor
     free: tuple[int, ...]  # the parameters that depend on the model's free variables
     is_checked: bool  # whether the caller looks for inexact rows itself, and needs no warning
-    pooled: float = 0  # how many times their tolerance the rows share, if they do
+    pooled: bool = False  # whether the rows share their tolerance
 
 
 class Quadrature(Refined):
@@ -60,7 +59,8 @@ class Quadrature(Refined):
         def visit(rows: NDArray, rule: NDArray, *h: NDArray) -> None:
             d_parameters[:, rows] = weights[rows] * g.mean_gradients(free, rows, rule, *h)
 
-        gradient = (weights, visit if free else None) if self.differentiate else ()
+        is_wanted = self.differentiate and weights.any()
+        gradient = (weights, visit if free else None) if is_wanted else ()
         found = expect(g, predictors, *gradient, pooled=self.integral.pooled, is_watched=True)
         if found.inexact.any() and not self.integral.is_checked:
             warn_of_inexact_rows(self.integral.name)
@@ -74,8 +74,6 @@ class Quadrature(Refined):
             ),
             found.inexact.sum(),
         ]
-        if self.integral.pooled:  # It is never differentiated, so that output is free.
-            results[1] = found.error
         for cell, result in zip(storage, results, strict=True):
             cell[0] = np.asarray(result)
 
@@ -88,22 +86,17 @@ def warn_of_inexact_rows(name: str) -> None:
     )
 
 
-def pooled(total: Variable, slack: float = 1) -> tuple[Variable, Variable]:
-    """A sum over rows, held to `slack` times the sum of their tolerances and not to each row's own.
-
-    Also returns an estimate of its error.
-    """
-    twins, error = {}, pt.zeros((), "float64")
-    for node in Quadrature.calls_in([total]):
-        rows, errors, *_ = Quadrature(replace(node.op.integral, pooled=slack))(*node.inputs)
-        twins[node.outputs[0]] = rows
-        weights = pt.grad(total.mean(), node.outputs[0], disconnected_inputs="ignore")
-        error += (abs(weights) * errors).sum()
-    return substitute(total, twins), substitute(error, twins)
+def pooled(total: Variable) -> Variable:
+    """A sum over rows, held to the sum of their tolerances and not to each row's own."""
+    twins = {
+        node.outputs[0]: Quadrature(replace(node.op.integral, pooled=True))(*node.inputs)[0]
+        for node in Quadrature.calls_in([total])
+    }
+    return substitute(total, twins)
 
 
 @numba_funcify.register(Quadrature)
-def _call_python(op: Quadrature, node: Apply, **kwargs: Any) -> Any:
+def _call_python(op: Op, node: Apply, **kwargs: Any) -> Any:
     """Its time goes into compiled loops and whole arrays, so the call to Python costs little."""
     kinds = numba.types.Tuple([get_numba_type(out.type) for out in node.outputs])
 

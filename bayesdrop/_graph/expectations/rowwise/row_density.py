@@ -29,8 +29,7 @@ from bayesdrop._graph.evaluation import (
 )
 from bayesdrop._graph.expectations.batching import all_masks, sum_over
 from bayesdrop._graph.expectations.rowwise import smoothness
-from bayesdrop._graph.expectations.rowwise.formula import Formula, with_shared_branches
-from bayesdrop._graph.expectations.rowwise.guard import guarded
+from bayesdrop._graph.expectations.rowwise.formula import Formula
 from bayesdrop._graph.expectations.rowwise.quadrature_op import Integral, Quadrature
 from bayesdrop._graph.expectations.rowwise.row_trace import Leaf, Trace
 
@@ -184,10 +183,8 @@ class RowwiseDensity:
 
     def _at(self, offsets: list[Any]) -> Variable:
         """The formula in every row, with the predictors so far from their means."""
-        formula = self._formula
         moved = [mean + offset for mean, offset in zip(self._means, offsets, strict=True)]
-        inputs = zip(formula.predictors + formula.parameters, moved + self._parameters, strict=True)
-        return guarded(with_shared_branches(formula.value), dict(inputs), pt.add(0, *moved))
+        return self._formula.on_graphs(moved, self._parameters)
 
     def _total(self, rows: Variable) -> Variable:
         is_valid = pt.all([np.array(True), *map(pt.as_tensor, self._checks)])

@@ -15,6 +15,8 @@ from bayesdrop._graph.evaluation import is_elemwise
 
 # Beyond this erfc underflows, and its asymptotic series is exact to rounding.
 _ERFC_TAIL = 25.0
+# Beyond this log erfc(x) is −x² to rounding.
+_ERFC_FLAT = 1e10
 
 
 def stabilised(var: Variable) -> Variable:
@@ -151,11 +153,14 @@ def _log_between(*logs: Any) -> Variable | None:
 
 
 def _log_erfc(x: Variable) -> Variable:
-    far = pt.maximum(x, _ERFC_TAIL)
-    small = 1 / pt.square(far)
-    series = 1 + small * (-1 / 2 + small * (3 / 4 + small * (-15 / 8 + small * (105 / 16))))
-    tail = pt.log(series / (far * math.sqrt(math.pi))) - pt.square(far)
-    return pt.where(x < _ERFC_TAIL, pt.log(pt.erfc(pt.minimum(x, _ERFC_TAIL))), tail)
+    """A compiled graph computes both branches, so they share one log and one division."""
+    is_near, beyond = x < _ERFC_TAIL, pt.maximum(x, _ERFC_TAIL)
+    far = pt.minimum(beyond, _ERFC_FLAT)
+    square = pt.square(far)
+    series = 105 / 16 + square * (-15 / 8 + square * (3 / 4 + square * (-1 / 2 + square)))
+    scaled = series / (math.sqrt(math.pi) * far * pt.square(pt.square(square)))
+    log = pt.log(pt.where(is_near, pt.erfc(pt.minimum(x, _ERFC_TAIL)), scaled))
+    return log - pt.where(is_near, 0.0, pt.square(beyond))
 
 
 def _logistic(top: Variable, bottom: Variable) -> Variable | None:
