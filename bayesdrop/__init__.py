@@ -30,13 +30,15 @@ if TYPE_CHECKING:
     from bayesdrop._graph.model_edits import learn_masks as learn_masks
     from bayesdrop._graph.model_edits import without_dropout as without_dropout
     from bayesdrop._graph.node import Dropout as Dropout
-    from bayesdrop._inference.sample import sample as sample
     from bayesdrop._inference.step import DropoutStep as DropoutStep
     from bayesdrop._regression.model.setting import Setting as Setting
+    from bayesdrop._workflow.log_densities import compute_log_likelihood as compute_log_likelihood
+    from bayesdrop._workflow.log_densities import compute_log_prior as compute_log_prior
     from bayesdrop._workflow.loo import loo as loo
     from bayesdrop._workflow.loo import loo_pit as loo_pit
     from bayesdrop._workflow.plots import plot_posteriors as plot_posteriors
     from bayesdrop._workflow.predict import predict as predict
+    from bayesdrop._workflow.sample import sample as sample
     from bayesdrop._workflow.select_rate import select_rate as select_rate
 
 __version__ = version("bayesdrop")
@@ -58,7 +60,9 @@ _HOMES = {
     "predict": "_workflow.predict",
     "select_rate": "_workflow.select_rate",
     "without_dropout": "_graph.model_edits",
-    "sample": "_inference.sample",
+    "sample": "_workflow.sample",
+    "compute_log_likelihood": "_workflow.log_densities",
+    "compute_log_prior": "_workflow.log_densities",
     "DropoutStep": "_inference.step",
 }
 

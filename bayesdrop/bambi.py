@@ -1,6 +1,7 @@
 """Dropout for Bambi's formula models. Needs the extra ``bayesdrop[bambi]``."""
 
 import json
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from numbers import Integral
@@ -15,18 +16,21 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.math import Dot
 
 from bayesdrop._compat.bambi import in_bambis_form
-from bayesdrop._graph.evaluation import constant_value, substitute
+from bayesdrop._graph.evaluation import constant_value, downstream, substitute
 from bayesdrop._graph.mask import is_mask, mask_mean
 from bayesdrop._graph.model_edits import add_dropout, without_dropout
 from bayesdrop._graph.model_graph import mask_outputs, named_outputs, to_graph, to_model
 from bayesdrop._inference.results import Seed
-from bayesdrop._inference.sample import sample
 from bayesdrop._kernel.laws import read_rate, read_rates
 from bayesdrop._numerics.extras import needs_extra
 from bayesdrop._regression.model.setting import Setting
 from bayesdrop._tuning.rate_selection import RateSelection
 from bayesdrop._workflow import loo as scoring
+from bayesdrop._workflow.calibration import FEWEST_DRAWS, TOO_WIDE, check_noise
 from bayesdrop._workflow.draws import posterior_of
+from bayesdrop._workflow.log_densities import compute_log_prior, log_likelihood
+from bayesdrop._workflow.model_calibration import model_calibration
+from bayesdrop._workflow.sample import sample
 from bayesdrop._workflow.select_rate import RATES, Scoring, select
 
 with needs_extra("bambi"):
@@ -45,6 +49,8 @@ def fit(
     rate: float | Mapping[str, float],
     *,
     group_rate: float = 0.0,
+    noise: str = "loo",
+    log_densities: bool = True,
     **sample_kwargs: Any,
 ) -> xr.DataTree:
     """Draw from the dropout posterior of a Bambi model, which is not changed.
@@ -63,13 +69,21 @@ def fit(
     group_rate : float
         The probability of dropping each group's effect, in the group terms that `rate` does
         not name.
+    noise : {"loo", "posterior"}
+        Whether ``posterior`` has σ and its like calibrated for prediction, or as they were
+        fitted; see `bayesdrop.predict`.
+    log_densities : bool
+        Whether to add ``log_likelihood``, which has a value for each draw and row, and
+        ``log_prior``. They are those of `bayesdrop.compute_log_likelihood` and its twin, and
+        need 25 draws.
     **sample_kwargs
         Passed to `bayesdrop.sample`.
 
     Returns
     -------
     xarray.DataTree
-        In the form of Bambi's own ``fit``, so its ``predict`` gives test-stage predictions.
+        In the form of Bambi's own ``fit``. ``posterior`` holds the test stage, which Bambi's
+        ``predict`` and ``interpret`` read, and ``dropout_posterior`` the draws as they were fitted.
 
     Raises
     ------
@@ -94,6 +108,7 @@ def fit(
     ['Days', 'Intercept', 'sigma']
     """
     _check_model(bambi_model, "bambi_model")
+    check_noise(noise)
     nodes = _nodes(bambi_model, rate, read_rate(group_rate, "group_rate"))
     nodes = {name: node for name, node in nodes.items() if node["rate"]}
     backend = _build(bambi_model, nodes)
@@ -108,16 +123,48 @@ def fit(
         or "__obs__" not in model.named_vars_to_dims.get(var.name, ())
     ]
     names = list(dict.fromkeys(names + (wanted or [])))
-    idata = sample(model=model, var_names=names, **sample_kwargs)
-    idata.posterior.attrs["term_rates"] = json.dumps({k: v["rate"] for k, v in nodes.items()})
-    idata.posterior.attrs["terms_drop_to"] = "mean"
-    idata = in_bambis_form(backend, idata, omit_offsets=wanted is None)
-    if wanted is not None:
-        idata["posterior"] = idata["posterior"].to_dataset()[wanted]
+    fitted = sample(model=model, var_names=names, **sample_kwargs)
+    fitted.posterior.attrs["term_rates"] = json.dumps({k: v["rate"] for k, v in nodes.items()})
+    fitted.posterior.attrs["terms_drop_to"] = "mean"
+    is_whole = not fitted.posterior.attrs.get("interrupted")
+
+    def as_bambis(draws: xr.Dataset) -> xr.DataTree:
+        tree = fitted.copy()
+        tree["posterior"] = draws
+        tree = in_bambis_form(backend, tree, omit_offsets=wanted is None)
+        if wanted is not None:
+            tree["posterior"] = tree["posterior"].to_dataset()[wanted]
+        return tree
+
+    idata = as_bambis(_calibrated(fitted, model, noise if is_whole else "posterior"))
+    idata["dropout_posterior"] = as_bambis(posterior_of(fitted))["posterior"].to_dataset()
+    if (
+        log_densities
+        and is_whole
+        and len(fitted.posterior.chain) * len(fitted.posterior.draw) >= FEWEST_DRAWS
+    ):
+        observed = [rv.name for rv in model.observed_RVs]
+        with warnings.catch_warnings():  # Any doubt has just been said.
+            warnings.filterwarnings("ignore", "These predictions may not be calibrated")
+            idata["log_likelihood"] = log_likelihood(fitted, model, observed, noise, idata)
+        idata["log_prior"] = compute_log_prior(fitted, model=model)["log_prior"].to_dataset()
     return idata
 
 
-def loo(model: bmb.Model, idata: xr.DataTree) -> Any:
+def _calibrated(fitted: xr.DataTree, model: pm.Model, noise: str) -> xr.Dataset:
+    """Bambi predicts from these draws alone, so the predictor's spread has to stay as it is."""
+    if (calibration := model_calibration(fitted, model, noise)).spread != 1:
+        calibration = calibration._replace(spread=1.0, doubt=TOO_WIDE).announced().keep_in(fitted)
+    draws, plain = calibration.applied(posterior_of(fitted)), without_dropout(model)
+    moved = downstream([plain[name] for name in calibration.shifts], plain.deterministics)
+    if stale := [var.name for var in plain.deterministics if var in moved and var.name in draws]:
+        draws.update(
+            pm.compute_deterministics(draws, var_names=stale, model=plain, progressbar=False)
+        )
+    return draws.assign_attrs(noise=noise)
+
+
+def loo(model: bmb.Model, idata: xr.DataTree, *, noise: str = "loo") -> Any:
     """Estimate how well a fit predicts each row when that row is left out, as `bayesdrop.loo` does.
 
     The row's group stays in the fit. To ask about new groups, use `select_rate` with `cv`.
@@ -128,6 +175,8 @@ def loo(model: bmb.Model, idata: xr.DataTree) -> Any:
         The model that was fitted.
     idata : xarray.DataTree
         The result of `fit`, which records its rates, or of the model's own ``fit``.
+    noise : {"loo", "posterior"}
+        Which predictions to score, as in `bayesdrop.predict`.
 
     Returns
     -------
@@ -152,10 +201,14 @@ def loo(model: bmb.Model, idata: xr.DataTree) -> Any:
     (180,)
     """
     inner, draws = _in_pymc_form(model, idata)
-    return scoring.loo(draws, model=inner)
+    name = scoring.scored_variable(inner, None)
+    rows = scoring.left_out(draws, inner, name, idata)
+    return rows.score(scoring.at_test_stage(draws, inner, name, noise, rows))
 
 
-def loo_pit(model: bmb.Model, idata: xr.DataTree, *, random_seed: Seed = None) -> xr.DataTree:
+def loo_pit(
+    model: bmb.Model, idata: xr.DataTree, *, noise: str = "loo", random_seed: Seed = None
+) -> xr.DataTree:
     """Check the calibration of a fit by leaving out each row, as `bayesdrop.loo_pit` does.
 
     Parameters
@@ -164,6 +217,8 @@ def loo_pit(model: bmb.Model, idata: xr.DataTree, *, random_seed: Seed = None) -
         The model that was fitted.
     idata : xarray.DataTree
         The result of `fit`, or of the model's own ``fit``.
+    noise : {"loo", "posterior"}
+        Which predictions to check, as in `bayesdrop.predict`.
     random_seed : int or numpy.random.Generator, optional
 
     Returns
@@ -185,7 +240,7 @@ def loo_pit(model: bmb.Model, idata: xr.DataTree, *, random_seed: Seed = None) -
     (180,)
     """
     inner, draws = _in_pymc_form(model, idata)
-    return scoring.loo_pit(draws, model=inner, random_seed=random_seed)
+    return scoring.loo_pit(draws, model=inner, noise=noise, random_seed=random_seed)
 
 
 def select_rate(
@@ -194,6 +249,7 @@ def select_rate(
     group_rates: Sequence[float] | None = None,
     *,
     cv: Any = None,
+    noise: str = "loo",
     n_jobs: int | None = None,
     **sample_kwargs: Any,
 ) -> RateSelection:
@@ -211,6 +267,8 @@ def select_rate(
         None scores by `loo`. ``"groups"`` holds out whole groups in five folds, and predicts them
         as new groups; with several grouping factors, give the name of one. Anything else is as in
         `bayesdrop.select_rate`. If the formula has one factor, a splitter is given its groups.
+    noise : {"loo", "posterior"}
+        Which predictions to score, as in `bayesdrop.predict`.
     n_jobs : int, optional
         How many pairs joblib fits at once.
     **sample_kwargs
@@ -255,7 +313,9 @@ def select_rate(
     def build(setting: Setting) -> pm.Model:
         return _build(model, _nodes(model, setting.rate, setting.rate_of("groups"))).model
 
-    found = select(build, grids, Scoring(None, cv, groups, n_jobs, sample_kwargs, False))
+    found = select(
+        build, grids, Scoring(None, cv, groups, check_noise(noise), n_jobs, sample_kwargs, False)
+    )
     choice = found[None]
     choice.group_rate_selection, choice.group_rate = found["groups"], found["groups"].rate
     return choice
@@ -288,6 +348,12 @@ def _in_pymc_form(spec: bmb.Model, idata: xr.DataTree) -> tuple[pm.Model, xr.Dat
     """The PyMC model that was sampled, and its own draws, from a result in Bambi's form."""
     _check_model(spec, "model")
     posterior = posterior_of(idata)
+    if "dropout_posterior" in idata.children:
+        posterior = idata["dropout_posterior"].to_dataset().transpose("chain", "draw", ...)
+    elif posterior.attrs.get("noise") == "loo":
+        raise ValueError(
+            "`idata` has lost its `dropout_posterior`. Pass the whole result of `fit`."
+        )
     if "term_rates" not in posterior.attrs and "expectation" in posterior.attrs:
         raise ValueError("`idata` does not record its rates. Fit it again with `bd.bambi.fit`.")
     nodes = _nodes(spec, json.loads(posterior.attrs.get("term_rates", "{}")), 0.0)

@@ -1,14 +1,14 @@
 """What every builder shares: one path to predictions, one to leave-one-out, and saving."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
+from scipy import special
 
 from bayesdrop._builders import storage
 from bayesdrop._builders.data.reading import Data, read_inputs
@@ -17,11 +17,13 @@ from bayesdrop._builders.digest import check_mark, make_mark
 from bayesdrop._builders.limits import check_rows
 from bayesdrop._builders.packing import pack, unpack
 from bayesdrop._families.family import FAMILIES, Family, Shapes, as_coordinate
+from bayesdrop._families.formulas import NUMPY
 from bayesdrop._graph.turns import own_turn
 from bayesdrop._inference.results import Seed, as_generator
-from bayesdrop._numerics.arguments import check_choice
 from bayesdrop._regression.model.blocks import Predictor, Variables
-from bayesdrop._workflow.elpd import leave_one_out, leave_one_out_pit
+from bayesdrop._workflow.calibration import Calibration, check_noise
+from bayesdrop._workflow.elpd import LeaveOneOut, as_log_likelihood
+from bayesdrop._workflow.predictions import row_labels
 
 if TYPE_CHECKING:
     import pymc as pm
@@ -55,17 +57,16 @@ class Builder(ABC):
 
     @abstractmethod
     def _predict_h(
-        self, predictor: Predictor, draws: Variables, dropout: bool, rng: np.random.Generator
-    ) -> tuple[NDArray, NDArray | float]:
-        """h as (draws, rows): what was fitted, and what new groups add."""
+        self, predictor: Predictor, draws: Variables, dropout: bool, rng: Any
+    ) -> NDArray:
+        """As (draws, rows), or with classes last."""
 
     @abstractmethod
-    def _pointwise(self, draws: Variables, gaussian: bool) -> Sequence[NDArray]:
-        """Each row's expected and test-stage log-likelihoods, as (draws, rows)."""
+    def _expected(self, draws: Variables, gaussian: bool) -> NDArray:
+        """Each row's log-likelihood averaged over the masks, as (draws, rows)."""
 
     @abstractmethod
-    def _noise_factor(self, draws: Variables) -> float:
-        """The size of the leave-one-out residuals, over the size that σ implies."""
+    def _calibration(self, idata: xr.DataTree, noise: str) -> Calibration: ...
 
     @abstractmethod
     def _contents(self) -> tuple[dict[str, Any], dict[str, NDArray]]:
@@ -88,19 +89,22 @@ class Builder(ABC):
         model._builder_mark = self._mark
         return model
 
-    def loo(self, idata: xr.DataTree) -> Any:
+    def loo(self, idata: xr.DataTree, *, noise: str = "loo") -> Any:
         """Leave-one-out cross-validation of the test-stage model.
 
         Parameters
         ----------
         idata : xarray.DataTree
             The result of `fit`.
+        noise : {"loo", "posterior"}
+            Which predictions to score, as in `predict`.
 
         Returns
         -------
         arviz.ELPDData
             Pointwise, with Pareto k; ``az.compare`` accepts it. With weights, one of a row's
-            copies is left out, and its score counts as often as the row does.
+            copies is left out, and its score counts as often as the row does. Under the sparse
+            prior, which has seen every row, the scores come from refits to folds, and k is 0.
 
         Raises
         ------
@@ -111,11 +115,11 @@ class Builder(ABC):
         --------
         bayesdrop.loo : The same score for any PyMC model, and how it is estimated.
         """
-        scores = self._likelihoods(idata)
-        return leave_one_out(scores["expected"], scores["y"], self._weights)
+        rows, test_stage, refitted = self._scoring(idata, noise)
+        return rows.score(test_stage) if refitted is None else rows.refitted(refitted, test_stage)
 
     def loo_pit(
-        self, idata: xr.DataTree, *, noise: str = "posterior", random_seed: Seed = None
+        self, idata: xr.DataTree, *, noise: str = "loo", random_seed: Seed = None
     ) -> xr.DataTree:
         """Check the calibration of the test-stage model, by leaving out each row in turn.
 
@@ -123,9 +127,8 @@ class Builder(ABC):
         ----------
         idata : xarray.DataTree
             The result of `fit`.
-        noise : {"posterior", "loo"}
-            Which predictions of the normal family to check: those that `loo` scores, with σ as
-            it was fitted, or the rescaled ones that `predict` gives by default.
+        noise : {"loo", "posterior"}
+            Which predictions to check, as in `predict`.
         random_seed : int or numpy.random.Generator, optional
 
         Returns
@@ -144,10 +147,67 @@ class Builder(ABC):
         --------
         bayesdrop.loo_pit : The same check for any PyMC model.
         """
-        rng, expected = as_generator(random_seed), self._likelihoods(idata)["expected"]
-        drawn = self._predict(idata, None, False, noise, rng)["posterior_predictive"]
-        predicted, observed = drawn.to_dataset()["y"], self._data.response.y
-        return leave_one_out_pit(expected, predicted, observed, rng, self._weights)
+        rng, rows, observed = (
+            as_generator(random_seed),
+            self._left_out(idata),
+            self._data.response.y,
+        )
+        draws, calibration = self._draws(idata), self._calibration(idata, noise)
+        if folds := self._folds(draws):
+            y = np.empty((len(draws["w"]), len(observed)))
+            for test, _, own in folds:
+                own = {k: np.resize(v, (len(y), *v.shape[1:])) for k, v in own.items()}
+                y[:, test] = self._left_out_y(own, calibration, 0.0, rng)[:, test]
+            return rows.refitted_pit(y, observed, rng)
+        return rows.pit(self._left_out_y(draws, calibration, rows.log_weights, rng), observed, rng)
+
+    def compute_log_likelihood(self, idata: xr.DataTree, *, noise: str = "loo") -> xr.DataTree:
+        """Add the ``log_likelihood`` group, after which `az.loo` equals `loo`.
+
+        Parameters
+        ----------
+        idata : xarray.DataTree
+            The result of `fit`. It is changed in place.
+        noise : {"loo", "posterior"}
+            Which predictions to score, as in `predict`.
+
+        Returns
+        -------
+        xarray.DataTree
+            `idata` itself.
+
+        See Also
+        --------
+        bayesdrop.compute_log_likelihood : The same for any PyMC model, and what the group holds.
+        """
+        rows, test_stage, refitted = self._scoring(idata, noise)
+        scores = rows.scores(test_stage) if refitted is None else refitted
+        idata["log_likelihood"] = as_log_likelihood([rows.for_arviz(scores)], noise)
+        idata["observed_data"] = self._observed_data
+        return idata
+
+    @own_turn()
+    def compute_log_prior(self, idata: xr.DataTree) -> xr.DataTree:
+        """Add the ``log_prior`` group, with which `az.psense_summary` scales the prior.
+
+        Parameters
+        ----------
+        idata : xarray.DataTree
+            The result of `fit`. It is changed in place.
+
+        Returns
+        -------
+        xarray.DataTree
+            `idata` itself.
+
+        See Also
+        --------
+        bayesdrop.compute_log_prior : The same for any PyMC model.
+        """
+        from bayesdrop._workflow.log_densities import compute_log_prior
+
+        self._check_own(idata)
+        return compute_log_prior(idata, model=self.model)
 
     def save(self, path: storage.StrPath, idata: xr.DataTree) -> None:
         """Write the model, its training data and its draws to one netCDF file.
@@ -184,55 +244,111 @@ class Builder(ABC):
     def _weights(self) -> NDArray | None:
         return self._data.response.weights if self._data.response.is_weighted else None
 
-    @own_turn()
-    def _sample(self, draws: int, **options: Any) -> xr.DataTree:
-        from bayesdrop._inference.sample import sample
-
-        return sample(draws, model=self.model, **options)
+    @property
+    def _observed_data(self) -> xr.Dataset:
+        y = self._family.observed(self._data.response)
+        return xr.Dataset({"y": ("obs", y.copy())}, {"obs": self._data.obs})
 
     def _predict(
-        self, idata: xr.DataTree, X: Any, dropout: bool, noise: str, seed: Seed, **by_row: Any
+        self,
+        idata: xr.DataTree,
+        X: Any,
+        dropout: bool,
+        noise: str,
+        extend: bool,
+        seed: Seed,
+        **by_row: Any,
     ) -> xr.DataTree:
-        check_choice("noise", noise, ("loo", "posterior"))
-        draws, rng = self._draws(idata), as_generator(seed)
+        draws, rng, classes = self._draws(idata), as_generator(seed), self.classes or []
         predictor, trials, index = read_inputs(self._data, X, **by_row)
-        family, classes = self._family, self.classes or []
-        width = len(classes) if len(classes) > 2 or family.per_class else 1
-        check_rows(len(draws["w"]), predictor.features.design.shape[0], 2 * width)
-        h, unseen = self._predict_h(predictor, draws, dropout, rng)
-        values = self._responses(h, unseen, trials, draws, noise == "loo" and not dropout, rng)
-        group = by_chain(idata, values, self._data.positions if X is None else None)
+        self._check_rows(draws, predictor, 2)
+        calibration = self._calibration(
+            idata, "posterior" if check_noise(noise) and dropout else noise
+        )
+        h, spread = self._predict_h(predictor, draws, dropout, rng), calibration.spread
+        if noise == "loo" and not dropout:
+            spread = self._spreads(predictor, draws, calibration)
+        nudge = (spread - 1) * (h - h.mean(axis=0)) if np.any(spread != 1) else 0.0
+        values = self._responses(h, nudge, trials, calibration.applied(draws), rng)
+        group = by_chain(idata, values, self._data.obs if X is None else row_labels(X))
         if index is not None:
             group = group.assign_coords(index=("obs", index.to_numpy()))
         if "class" in group.dims:
             group = group.assign_coords({"class": np.array(as_coordinate(classes))})
-        return xr.DataTree.from_dict(
-            {"posterior_predictive" if X is None else "predictions": group}
-        )
+        if X is None:
+            # As variables, ArviZ would take the means for responses, and refuse or plot them.
+            group = group.set_coords([name for name in values if name != "y"])
+            groups = {"posterior_predictive": group, "observed_data": self._observed_data}
+        else:
+            groups = {"predictions": group}
+        if extend:
+            idata.update(groups)
+        return idata if extend else xr.DataTree.from_dict(groups)
 
-    def _responses(
-        self, h: NDArray, unseen: Any, trials: Any, draws: Variables, by_loo: bool, rng: Any
-    ) -> Variables:
-        family, rescaled = self._family, by_loo and self._family.conjugate
-        middle = h.mean(axis=0) + unseen if rescaled else None
-        h += unseen
-        names = [parameter.argument for parameter in family.parameters(self._data.response)]
-        params = {name: draws[name][:, None] for name in names}
+    def _spreads(self, predictor: Predictor, draws: Variables, calibration: Calibration) -> Any:
+        """The factor on the spread of each row's predictor, in drawing y."""
+        return calibration.spread
+
+    def _folds(self, draws: Variables) -> list[tuple[NDArray, NDArray, Variables]]:
+        """Where weights cannot leave a row out: each fold's test rows, their weights, and draws."""
+        return []
+
+    def _params(self, draws: Variables) -> Variables:
+        return {p.argument: draws[p.argument] for p in self._family.parameters(self._data.response)}
+
+    def _responses(self, h: NDArray, nudge: Any, trials: Any, draws: Any, rng: Any) -> Variables:
+        family, params = self._family, {k: v[:, None] for k, v in self._params(draws).items()}
         params |= {} if trials is None else {"trials": trials}
         m = family.link.inverse(h)
-        y = family.draw(rng, m, **params)
-        if rescaled:  # Both σ, and the part of y's spread that the fitted mean brings.
-            y -= middle
-            y *= self._noise_factor(draws)
-            y += middle
+        y = family.draw(rng, family.link.inverse(h + nudge) if np.ndim(nudge) else m, **params)
         return {"y": y} | family.means(m, **params)
 
-    def _likelihoods(self, idata: xr.DataTree) -> xr.Dataset:
-        draws = self._draws(idata)
+    def _left_out_y(self, draws: Any, calibration: Calibration, log_weights: Any, rng: Any) -> Any:
+        h = self._predict_h(self._data.predictor, draws, False, rng)
+        nudge, trials = calibration.nudge(h, log_weights), self._data.response.trials
+        return self._responses(h, nudge, trials, calibration.applied(draws), rng)["y"]
+
+    def _left_out(self, idata: xr.DataTree) -> LeaveOneOut:
+        self._check_rows(draws := self._draws(idata), self._data.predictor, 6)
         # A row is removed by the same factor that put it in.
-        gaussian = idata["posterior"].attrs.get("expectation") == "gaussian"
-        expected, test_stage = self._pointwise(draws, gaussian)
-        return by_chain(idata, {"expected": expected, "y": test_stage}, self._data.positions)
+        expected = self._expected(draws, is_gaussian(idata))
+        return LeaveOneOut(
+            idata, by_chain(idata, {"y": expected}, self._data.obs)["y"], self._weights
+        )
+
+    def _scoring(self, idata: xr.DataTree, noise: str) -> tuple[LeaveOneOut, NDArray, Any]:
+        """The weights, the test stage's log densities, and the rows' scores if folds give them."""
+        rows, draws, calibration = (
+            self._left_out(idata),
+            self._draws(idata),
+            self._calibration(idata, noise),
+        )
+        weights, totals = self._data.response.weights, None
+        for test, tested, own in self._folds(draws):
+            terms = self._log_densities(own, calibration, 0.0, test)
+            scores = special.logsumexp(terms, axis=0) - np.log(len(terms))
+            share = np.bincount(test, tested * scores, len(weights)) / weights
+            totals = share if totals is None else totals + share
+        return rows, self._log_densities(draws, calibration, rows.log_weights), totals
+
+    def _log_densities(
+        self, draws: Any, calibration: Calibration, log_weights: Any, rows: Any = slice(None)
+    ) -> NDArray:
+        """Of the training rows at the test stage, as (draws, rows)."""
+        response, params = self._data.response, self._params(calibration.applied(draws))
+        h = self._predict_h(self._data.predictor, draws, False, np.random.default_rng(0))[:, rows]
+        h += calibration.nudge(h, log_weights)
+        trials = {} if response.trials is None else {"trials": response.trials[rows]}
+        at = partial(self._family.log_density, NUMPY, response.y[rows], **trials)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.array(
+                [at(own, **{k: v[s] for k, v in params.items()}) for s, own in enumerate(h)]
+            )
+
+    def _check_rows(self, draws: Variables, predictor: Predictor, copies: int) -> None:
+        classes = len(self.classes or [])
+        width = classes if classes > 2 or self._family.per_class else 1
+        check_rows(len(draws["w"]), predictor.features.design.shape[0], max(2 * width, copies))
 
     def _check_own(self, idata: Any) -> None:
         if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
@@ -275,6 +391,10 @@ def load(path: storage.StrPath) -> tuple[Any, xr.DataTree]:
         return getattr(import_module(_KINDS[kind]), kind)._from_file(settings, arrays), idata
     except KeyError as error:
         raise ValueError(f"{path} is damaged: its model lacks {error}.") from error
+
+
+def is_gaussian(idata: xr.DataTree) -> bool:
+    return idata["posterior"].attrs.get("expectation") == "gaussian"
 
 
 def _flat_draws(posterior: xr.Dataset, name: str, coords: dict[str, Any]) -> NDArray:

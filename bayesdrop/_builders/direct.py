@@ -13,7 +13,6 @@ from bayesdrop._inference.results import make_result
 from bayesdrop._regression.design.row_blocks import LARGEST_FACTOR
 from bayesdrop._regression.drawing.collapsed import draw_collapsed
 from bayesdrop._regression.drawing.laplace_draws import laplace_draws
-from bayesdrop._regression.fitting.conjugate import Conjugate
 from bayesdrop._regression.model.problem import Problem, Shrinkage
 from bayesdrop._regression.precision.grouped import Grouped
 from bayesdrop.exceptions import (
@@ -81,8 +80,9 @@ def fit_directly(
     size: tuple[int, int],
     obs: NDArray,
     rng: np.random.Generator,
+    conjugate: Any,
 ) -> xr.DataTree:
-    """`size` is (chains, draws), and `obs` labels the rows."""
+    """`size` is (chains, draws), `obs` labels the rows, and `conjugate` is that method's fit."""
     family, shapes, count = problem.family, problem.shapes(), size[0] * size[1]
     gaussian = expectation == "gaussian" and not family.conjugate
     if family.per_class and shrinkage.rates.any() and not gaussian:
@@ -99,7 +99,7 @@ def fit_directly(
     if method == "laplace":
         draws, attrs = laplace_draws(problem, shrinkage, gaussian, count, rng)
     elif method == "conjugate":
-        draws = Conjugate(problem, shrinkage).draw(count, rng)
+        draws = conjugate.draw(count, rng)
     else:
         draws, accepted = draw_collapsed(problem, shrinkage, *size, rng)
     idata = make_result(

@@ -9,14 +9,16 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
-from bayesdrop._builders.base import Builder
-from bayesdrop._builders.data.reading import read_training
+from bayesdrop._builders.base import Builder, is_gaussian
+from bayesdrop._builders.data.reading import TYPICAL, read_training
 from bayesdrop._builders.direct import DIRECT, fit_directly, pick_direct, with_variables
-from bayesdrop._builders.limits import check_classes, check_draws, check_rows
+from bayesdrop._builders.glm_stage import GLMStage
+from bayesdrop._builders.limits import check_classes, check_draws
 from bayesdrop._builders.request import read_cv, read_request
 from bayesdrop._builders.summary import as_html, as_text, describe
 from bayesdrop._families.family import FAMILIES
 from bayesdrop._graph.choices import EXPECTATIONS
+from bayesdrop._graph.turns import own_turn
 from bayesdrop._inference.methods import METHODS
 from bayesdrop._inference.results import BUILDER_MARK, Seed, as_generator, chain_count
 from bayesdrop._numerics.arguments import check_choice, check_count
@@ -29,7 +31,10 @@ from bayesdrop._regression.model.problem import Problem, Shrinkage
 from bayesdrop._regression.model.setting import Setting
 from bayesdrop._tuning.choose import choose
 from bayesdrop._tuning.rate_selection import RateSelection
-from bayesdrop.exceptions import ApproximationWarning, _warn
+from bayesdrop._tuning.splits import make_splits
+from bayesdrop._workflow.calibration import Calibration, calibration_of
+
+_FOLD_DRAWS = 500
 
 
 class GLM(Builder):
@@ -236,13 +241,24 @@ class GLM(Builder):
         check_choice("expectation", expectation, EXPECTATIONS)
         size = chain_count(chains), check_count("draws", draws)
         check_draws(size[0] * size[1], self._shapes)
+        fit = None
         if direct := pick_direct(self._problem, method, expectation, kwargs):
-            how = direct, expectation, size, self._data.positions, as_generator(random_seed)
+            if self._family.conjugate and not self._data.predictor.factors:
+                fit = Conjugate(self._problem, self._shrinkage)
+            how = direct, expectation, size, self._data.obs, as_generator(random_seed), fit
             idata = fit_directly(self._problem, self._shrinkage, *how)
             idata["posterior"].attrs[BUILDER_MARK] = self._mark
-            return with_variables(idata, kwargs.get("var_names"))
-        kwargs |= {"chains": chains, "random_seed": random_seed, "progressbar": progressbar}
-        return self._sample(draws, method=method, expectation=expectation, **kwargs)
+        else:
+            from bayesdrop._inference.sample import draw_posterior
+
+            kwargs |= {"chains": chains, "random_seed": random_seed, "progressbar": progressbar}
+            kwargs |= {"method": method, "expectation": expectation}
+            with own_turn():
+                idata, _ = draw_posterior(draws, model=self.model, **kwargs)
+        if self._shapes.keys() <= idata["posterior"].data_vars.keys():
+            with announcing(bool(progressbar) and not kwargs.get("quiet")):
+                self._stage.calibrate(self._draws(idata), is_gaussian(idata), fit).keep_in(idata)
+        return with_variables(idata, kwargs.get("var_names")) if direct else idata
 
     def predict(
         self,
@@ -252,8 +268,10 @@ class GLM(Builder):
         groups: Any = None,
         trials: Any = None,
         offset: Any = None,
+        group_effects: bool = True,
         dropout: bool = False,
         noise: str = "loo",
+        extend_inferencedata: bool = False,
         random_seed: Seed = None,
     ) -> xr.DataTree:
         """Draw responses for new rows, or for the training rows.
@@ -268,20 +286,26 @@ class GLM(Builder):
             Needed with new rows if the model was built with them. The effect of a group that
             the model has not seen is drawn from the population, once for all its rows. A row
             whose label is missing is a new group of its own.
+        group_effects : bool
+            False predicts for a typical group, whose effects are all 0, and needs no `groups`.
         dropout : bool
             False predicts with the single test-stage model; True draws a mask for each draw.
-        noise : "loo" or "posterior"
-            A fitted σ absorbs the variance of dropout, which the test stage lacks. For the
-            normal family with ``dropout=False``, ``"loo"`` rescales the spread of ``y`` to match
-            the leave-one-out residuals. ``"posterior"`` uses σ as it is.
+        noise : {"loo", "posterior"}
+            Under dropout, σ and the other parameters of dispersion also absorb the noise of the
+            masks, which the test stage lacks. ``"loo"`` calibrates the spread of ``y`` on rows that
+            are left out, and for new groups on groups that are. ``"posterior"`` uses the draws as
+            they were fitted, as ``dropout=True`` always does. ``mu`` is the same for both.
+        extend_inferencedata : bool
+            Whether to add the predictions to `idata`, and return that.
         random_seed : int or numpy.random.Generator, optional
 
         Returns
         -------
         xarray.DataTree
-            The group ``predictions``, or ``posterior_predictive`` without `X`. It holds ``y``
-            and its mean ``mu``. Classes are coded by their place in `classes`; their
-            probabilities are ``mu`` for the categorical family and ``p`` for the ordinal.
+            The group ``predictions``, or without `X` ``posterior_predictive`` and
+            ``observed_data``. It holds ``y`` and its mean ``mu``, by ``obs``, which a frame's index
+            labels. Classes are coded by their place in `classes`; their probabilities are ``mu``
+            for the categorical family and ``p`` for the ordinal.
 
         Raises
         ------
@@ -290,7 +314,8 @@ class GLM(Builder):
             that the model was built with.
         """
         by_row = {"groups": groups, "trials": trials, "offset": offset}
-        return self._predict(idata, X, dropout, noise, random_seed, **by_row)
+        by_row |= {} if group_effects else {"groups": TYPICAL}
+        return self._predict(idata, X, dropout, noise, extend_inferencedata, random_seed, **by_row)
 
     def __repr__(self) -> str:
         rows, features = self._data.predictor.features.design.shape
@@ -312,38 +337,44 @@ class GLM(Builder):
         return 1e3 * self._shrinkage.rates, np.log(self._shrinkage.prior_sd)
 
     @cached_property
-    def _conjugate(self) -> Conjugate:
-        return Conjugate(self._problem, self._shrinkage)
+    def _stage(self) -> GLMStage:
+        return GLMStage(self._problem, self._setting, self._shrinkage)
 
     def _build_model(self) -> Any:
         from bayesdrop._builders.glm_model import build_model
 
-        return build_model(self._problem, self._shrinkage, self._data.positions)
+        model = build_model(self._problem, self._shrinkage, self._data.obs)
+        model._has_seen_rows = self.prior == "sparse"
+        return model
 
     def _predict_h(
-        self, predictor: Predictor, draws: Variables, dropout: bool, rng: np.random.Generator
-    ) -> tuple[NDArray, Any]:
+        self, predictor: Predictor, draws: Variables, dropout: bool, rng: Any
+    ) -> NDArray:
         return predictor.h(draws, self._shrinkage.rates * dropout, rng)
 
-    def _pointwise(self, draws: Variables, gaussian: bool) -> list[NDArray]:
-        problem, rates = self._problem, self._shrinkage.rates
-        check_rows(len(draws["w"]), problem.design.shape[0], 6)
-        if self.prior == "sparse":
-            _warn(
-                "The sparse prior's scales were fitted to all the rows, including each one that is "
-                "left out, so leave-one-out flatters this model. Judge it on held-out rows.",
-                ApproximationWarning,
-            )
-        points = problem.as_points(draws)
-        return [Likelihood(problem, each, gaussian).pointwise(points) for each in (rates, None)]
+    def _expected(self, draws: Variables, gaussian: bool) -> NDArray:
+        likelihood = Likelihood(self._problem, self._shrinkage.rates, gaussian)
+        return likelihood.pointwise(self._problem.as_points(draws))
 
-    def _noise_factor(self, draws: Variables) -> float:
-        problem, sigma = self._problem, draws["sigma"]
-        if scales := [np.mean(draws[f.sd] / sigma) for f in problem.predictor.factors]:
-            fit = Conjugate(problem, problem.with_scales(self._shrinkage, scales))
-        else:
-            fit = self._conjugate
-        return float(np.sqrt(self._setting.noise * fit.calibrated_variance() / np.mean(sigma**2)))
+    def _calibration(self, idata: xr.DataTree, noise: str) -> Calibration:
+        return calibration_of(
+            idata, noise, lambda: self._stage.calibrate(self._draws(idata), is_gaussian(idata))
+        )
+
+    def _spreads(self, predictor: Predictor, draws: Variables, calibration: Calibration) -> Any:
+        """A row that is new in several factors takes the widest."""
+        widest: Any = 0.0
+        for new, fitted in zip(predictor.factors, self._data.predictor.factors, strict=False):
+            if new.is_new.any():
+                own = self._stage.new_group_spread(fitted, draws, calibration)
+                widest = np.maximum(widest, own * new.is_new)
+        return np.where(widest > 0, widest, calibration.spread)
+
+    def _folds(self, draws: Variables) -> list[tuple[NDArray, NDArray, Variables]]:
+        """The sparse prior's variances were fitted to every row, which no weights can undo."""
+        splits = make_splits(self._problem, None) if self.prior == "sparse" else []
+        refits = zip(splits, self._stage.refits(splits, draws, _FOLD_DRAWS), strict=False)
+        return [(split.test, split.test_weights, own) for split, (_, own) in refits]
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, NDArray]]:
         problem, (rates, prior_sd) = self._problem, self._shrinkage

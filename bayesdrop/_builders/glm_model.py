@@ -35,7 +35,7 @@ def build_model(problem: Problem, shrinkage: Shrinkage, obs: Any) -> pm.Model:
     if family.start:  # Samplers start in the best mode, and must not jitter out of it.
         start = mode_by_name(problem, shrinkage)
         information = family.width(**{p.name: start[p.name] for p in problem.parameters}) ** -2
-    with pm.Model(coords=coords_of(problem.shapes()) | {"obs": obs.tolist()}) as model:
+    with pm.Model(coords=coords_of(problem.shapes()) | {"obs": obs}) as model:
         params = {parameter.argument: parameter.prior(pm) for parameter in problem.parameters}
         sigma, typical_sigma = (params["sigma"], unit) if family.conjugate else (1.0, 1.0)
         curvature = Curvature(design, information * response.weights)

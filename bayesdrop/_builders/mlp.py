@@ -1,14 +1,14 @@
 """`MLP`: a small network whose hidden units are dropped at random."""
 
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
-from scipy import sparse, special
+from scipy import sparse
 
 from bayesdrop._builders.base import Builder, by_chain
 from bayesdrop._builders.data.containers import is_dask
@@ -17,12 +17,14 @@ from bayesdrop._builders.limits import check_draws, check_rows, check_size
 from bayesdrop._builders.network import Draw, Network
 from bayesdrop._families.family import FAMILIES
 from bayesdrop._families.likelihood import expected_loglik
+from bayesdrop._graph.turns import own_turn
 from bayesdrop._inference.results import Seed, chain_count
 from bayesdrop._kernel.laws import read_rate
 from bayesdrop._kernel.terms import Terms
 from bayesdrop._numerics.arguments import check_choice, check_count
 from bayesdrop._regression.model.blocks import Predictor, Variables
 from bayesdrop._regression.model.setting import read_positive
+from bayesdrop._workflow.calibration import Calibration, calibration_of
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
 _MAX_TREEDEPTH = 8
@@ -153,6 +155,7 @@ class MLP(Builder):
         *,
         dropout: bool = False,
         noise: str = "loo",
+        extend_inferencedata: bool = False,
         random_seed: Seed = None,
     ) -> xr.DataTree:
         """Draw responses for new rows, or for the training rows.
@@ -165,17 +168,18 @@ class MLP(Builder):
             New rows. A frame's columns are matched by name.
         dropout : bool
             False predicts with the single test-stage network; True draws masks for each draw.
-        noise : {"loo", "posterior"}
-            As for `GLM.predict`, with the leave-one-out residuals from importance sampling.
+        noise, extend_inferencedata
+            As for `GLM.predict`.
         random_seed : int or numpy.random.Generator, optional
 
         Returns
         -------
         xarray.DataTree
-            The group ``predictions``, or ``posterior_predictive`` without `X`. It holds ``y``
-            and its mean ``mu``.
+            As from `GLM.predict`, with ``y`` and its mean ``mu``.
         """
-        return self._predict(idata, _in_memory(X), dropout, noise, random_seed)
+        return self._predict(
+            idata, _in_memory(X), dropout, noise, extend_inferencedata, random_seed
+        )
 
     def __repr__(self) -> str:
         rows, features = self._data.predictor.features.design.shape
@@ -192,12 +196,27 @@ class MLP(Builder):
 
     def _build_model(self) -> Any:
         data = self._data
-        return self._network.model(_inputs(data.predictor), data.response.y, self._shapes)
+        return self._network.model(_inputs(data.predictor), data.response.y, self._shapes, data.obs)
+
+    @own_turn()
+    def _sample(self, draws: int, **options: Any) -> xr.DataTree:
+        from bayesdrop._workflow.sample import sample
+
+        return sample(draws, model=self.model, **options)
+
+    @own_turn()
+    def _calibration(self, idata: xr.DataTree, noise: str) -> Calibration:
+        def find() -> Calibration:
+            from bayesdrop._workflow.model_calibration import find_calibration
+
+            return find_calibration(idata, self.model)
+
+        return calibration_of(idata, noise, find if self._family.conjugate else Calibration)
 
     def _predict_h(
-        self, predictor: Predictor, draws: Variables, dropout: bool = False, rng: Any = None
-    ) -> tuple[NDArray, float]:
-        return self._forward(_inputs(predictor), draws, rng if dropout else None), 0.0
+        self, predictor: Predictor, draws: Variables, dropout: bool, rng: Any
+    ) -> NDArray:
+        return self._forward(_inputs(predictor), draws, rng if dropout else None)
 
     def _forward(self, inputs: Any, draws: Variables, rng: Any = None) -> NDArray:
         check_rows(
@@ -205,41 +224,24 @@ class MLP(Builder):
         )
         return np.array([self._network.predictor(inputs, draw, rng) for draw in _each(draws)])
 
-    def _pointwise(self, draws: Variables, gaussian: bool) -> tuple[NDArray, NDArray]:
-        fitted, _ = self._predict_h(self._data.predictor, draws)
+    def _expected(self, draws: Variables, gaussian: bool) -> NDArray:
+        """Exact in the last layer's mask."""
         if self._is_sampled:
             _warn(
                 "A deep network has no exact expectation, so the leave-one-out weights average "
                 f"its earlier layers over {_EARLY_LAYER_MASKS} fixed masks.",
                 ApproximationWarning,
             )
-        plain = np.array(list(map(self._loglik, fitted, _each(draws))))
-        return self._expected(draws, gaussian), plain
-
-    def _loglik(self, h: NDArray, draw: Draw, terms: Any = None, gaussian: bool = False) -> NDArray:
-        params = {"sigma": draw["sigma"]} if "sigma" in draw else {}
-        y, w = self._data.response.y, self._network.y_scale * draw["w"]
-        return expected_loglik(self._family, y, h, params, terms, w, gaussian=gaussian).rows
-
-    def _expected(self, draws: Variables, gaussian: bool = False) -> NDArray:
-        """Each row's expected log-likelihood, exact in the last layer's mask."""
         network, inputs = self._network, _inputs(self._data.predictor)
+        at = partial(expected_loglik, self._family, self._data.response.y, gaussian=gaussian)
         seeds = range(_EARLY_LAYER_MASKS if self._is_sampled else 1)
         total = np.zeros((len(draws["w"]), inputs.shape[0]))
         for rows, draw in zip(total, _each(draws), strict=True):
             for seed in seeds:
                 units = network.last_layer(inputs, draw, np.random.default_rng(seed))
-                terms = Terms.build(units, self.rate)
-                rows += self._loglik(network.output(units, draw), draw, terms, gaussian)
+                terms, w = Terms.build(units, self.rate), network.y_scale * draw["w"]
+                rows += at(network.output(units, draw), self._params(dict(draw)), terms, w).rows
         return total / len(seeds)
-
-    def _noise_factor(self, draws: Variables) -> float:
-        fitted, _ = self._predict_h(self._data.predictor, draws)
-        # Truncated importance sampling (Ionides 2008), which needs no minimum of draws.
-        weights = np.minimum(special.softmax(-self._expected(draws), axis=0), len(fitted) ** -0.5)
-        mean = np.average(fitted, 0, weights)
-        variance = np.average((fitted - mean) ** 2 + draws["sigma"][:, None] ** 2, 0, weights)
-        return float(np.sqrt(np.mean((self._data.response.y - mean) ** 2) / variance.mean()))
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, NDArray]]:
         return {"network": asdict(self._network)}, {}

@@ -35,14 +35,14 @@ class Network:
             shapes |= {f"w_{k}": dict([before, own]), f"b_{k}": dict([own])}
         return shapes | ({"sigma": {}} if FAMILIES[self.family].conjugate else {})
 
-    def model(self, inputs: Any, y: NDArray, shapes: Shapes) -> Any:
+    def model(self, inputs: Any, y: NDArray, shapes: Shapes, obs: NDArray) -> Any:
         import pymc as pm
 
         from bayesdrop._builders.glm_model import design_times
         from bayesdrop._graph.node import Dropout
 
         dims, width = {name: tuple(own) for name, own in shapes.items()}, inputs.shape[1]
-        with pm.Model(coords=coords_of(shapes) | {"obs": range(len(y))}) as model:
+        with pm.Model(coords=coords_of(shapes) | {"obs": obs}) as model:
             units = inputs
             for k, next_width in enumerate(self.hidden, 1):
                 w = pm.Normal(f"w_{k}", 0, self.prior_scale / np.sqrt(width), dims=dims[f"w_{k}"])

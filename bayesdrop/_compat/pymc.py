@@ -29,7 +29,9 @@ class NamedRV(pm.SymbolicRandomVariable):
 
 def is_computing_log_likelihood() -> bool:
     """PyMC then asks a plain copy of the model, as a sampler might, so only the caller shows it."""
-    return any(f.f_code.co_name == "compute_log_likelihood" for f, _ in traceback.walk_stack(None))
+    return any(
+        f.f_code is pm.compute_log_likelihood.__code__ for f, _ in traceback.walk_stack(None)
+    )
 
 
 def without_initvals(model: pm.Model) -> pm.Model:

@@ -88,6 +88,11 @@ class Parameter:
         """The variable that the family's formulas take."""
         return list(self.shapes())[-1]
 
+    @property
+    def is_dispersion(self) -> bool:
+        """Whether it absorbs the masks' noise, and so is corrected at the test stage."""
+        return self.scale == "log" and self.shapes() == {self.name: {}}
+
     def start(self, response: Response) -> tuple[NDArray, NDArray]:
         """Free values from which to seek the mode, and roughly their precision given the data."""
         guess = self.mean if self.guess is None else self.guess

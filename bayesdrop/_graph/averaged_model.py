@@ -53,7 +53,7 @@ def _expected_logp(op: AveragedRV, values: Any, rv: Variable, *parents: Any, **k
     if compat.is_computing_log_likelihood():
         _warn(
             "This log-likelihood is averaged over the dropout masks, so `az.loo` and `az.compare` "
-            "would not score the model that predicts. Use `bd.loo(idata, model=model)`."
+            "would not score the model that predicts. Use `bd.compute_log_likelihood`."
         )
     bound = zip(op.stand_ins, (*values, *parents), strict=True)
     return substitute(op.logp, {own: given.astype(own.dtype) for own, given in bound})

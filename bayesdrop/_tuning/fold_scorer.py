@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 import joblib
 import numpy as np
 from numpy.typing import NDArray
-from scipy import special
 
 from bayesdrop._families.formulas import NUMPY
 from bayesdrop._families.response import LOG
+from bayesdrop._numerics.spread import at_spread, best_shifts, best_spread, over_normal
 from bayesdrop._regression.design.row_blocks import Rows
 from bayesdrop._regression.fitting.averaging import averaged_log_odds
 from bayesdrop._regression.fitting.mode import Start, find_modes
 from bayesdrop._regression.fitting.objective import Likelihood, LogPosterior, evaluate_together
 from bayesdrop._regression.fitting.point_fit import PointFit, fit_point
 from bayesdrop._regression.fitting.shrinkage import heavy_tailed, shrinkage_of
+from bayesdrop._regression.model.blocks import Variables
 from bayesdrop._regression.model.problem import Problem, Shrinkage
 from bayesdrop._regression.model.setting import Setting
 from bayesdrop._tuning.loo_scorer import mean_square, score_errors
@@ -47,6 +48,7 @@ class FoldScorer:
         # A sum of terms is nearly normal, but a log link feels its tails, and a group's effect is
         # a single large term.
         self._gaussian = not (family.conjugate or factors or family.link is LOG)
+        self._dispersions = [p.name for p in problem.parameters if p.is_dispersion]
         self._tolerance = _TOLERANCE_PER_ROW * response.weights.sum()
         self._training = [
             replace(problem, response=replace(response, weights=split.train)) for split in splits
@@ -169,35 +171,59 @@ class FoldScorer:
         return Scored(setting, by_unit.sum(), by_unit.view, self._counts, notes, fits, converged)
 
     def _scores(self, fits: _Fits, h: NDArray, gain: float) -> NDArray:
+        """Under the noise, and the spread of new groups, that suit rows which were held out.
+
+        That holds at rate 0 too, where they stand in for the uncertainty that a mode leaves out.
+        """
         problem, rows = self._problem, self._rows
         h = gain * h + (0.0 if problem.family.per_class else problem.response.offset[rows])
         parts: Any = [slice(None)]
         if problem.parameters or self._new.any():
             parts = [self._fold == k for k in range(len(fits.modes))]
-        scores = [
-            self._log_density(fits.likelihood, mode, rows[part], h[part], self._new[:, part])
-            for mode, part in zip(fits.modes, parts, strict=False)
-        ]
-        # A prediction that overflows loses to any other, and leaves the table finite.
-        return np.fmax(self.weights * np.concatenate(scores), -1e100)
+        tested = [(rows[part], h[part]) for part in parts]
+        if not self._new.any():
+            shifts = self._shifts(fits, tested, self.weights)
+            scores = self._log_densities(fits, tested, shifts)
+            # A prediction that overflows loses to any other, and leaves the table finite.
+            return np.fmax(self.weights * scores, -1e100)
 
-    def _log_density(
-        self, likelihood: Likelihood, mode: PointFit, rows: NDArray, h: NDArray, new: NDArray
-    ) -> NDArray:
-        family, response = self._problem.family, self._problem.response
-        params = likelihood.params(likelihood.split(mode.point)[1])
-        params |= {} if response.trials is None else {"trials": response.trials[rows]}
-        at = partial(family.log_density, NUMPY, response.y[rows], **params)
-        with np.errstate(all="ignore"):
-            if not new.any():
-                return at(h)
-            # Average over new groups' effects, as predictions do. A large count's density is a
-            # narrow peak, so the nodes are close.
-            sd, nodes = (
-                family.unit(response) * np.sqrt(mode.scales**2 @ new),
-                np.linspace(-5, 5, 201),
+        # Rows of new groups cannot tell the noise from the groups' spread, so fitted rows set it.
+        shifts = np.zeros(0)
+        if self._dispersions:
+            train = self._splits[0].train
+            fitted = problem.design.dot(fits.likelihood.split(fits.modes[0].point)[0][:, 0])
+            shifts = self._shifts(
+                fits, [(train > 0, (fitted + problem.response.offset)[train > 0])], train[train > 0]
             )
-            total = np.full(len(h), -np.inf)
-            for node, chance in zip(nodes, special.log_softmax(-(nodes**2) / 2), strict=True):
-                total = np.logaddexp(total, np.fmax(at(h + sd * node), -np.inf) + chance)
-            return total
+        scales = np.array([mode.scales for mode in fits.modes])[self._fold].T
+        sd = problem.family.unit(problem.response) * np.sqrt(np.sum(scales**2 * self._new, axis=0))
+        params = self._params(fits, shifts)
+        table = np.hstack(
+            [
+                over_normal(partial(self._log_density, own, rows[part]), h[part], sd[part])
+                for own, part in zip(params, parts, strict=True)
+            ]
+        )
+        return np.fmax(self.weights * at_spread(table, best_spread(table, self.weights)), -1e100)
+
+    def _shifts(self, fits: _Fits, tested: list[Any], weights: NDArray) -> NDArray:
+        def score(shifts: NDArray) -> float:
+            return weights @ self._log_densities(fits, tested, shifts)
+
+        return best_shifts(score, len(self._dispersions), weights.sum())
+
+    def _params(self, fits: _Fits, shifts: NDArray) -> list[Variables]:
+        """Of each fold."""
+        factors = dict(zip(self._dispersions, np.exp(shifts), strict=True))
+        params = (fits.likelihood.params(fits.likelihood.split(m.point)[1]) for m in fits.modes)
+        return [{name: value * factors.get(name, 1.0) for name, value in p.items()} for p in params]
+
+    def _log_densities(self, fits: _Fits, tested: list[Any], shifts: NDArray) -> NDArray:
+        pairs = zip(self._params(fits, shifts), tested, strict=False)
+        return np.concatenate([self._log_density(params, *each) for params, each in pairs])
+
+    def _log_density(self, params: Variables, rows: NDArray, h: NDArray) -> NDArray:
+        family, response = self._problem.family, self._problem.response
+        trials = {} if response.trials is None else {"trials": response.trials[rows]}
+        with np.errstate(all="ignore"):
+            return family.log_density(NUMPY, response.y[rows], h, **params, **trials)

@@ -16,108 +16,203 @@ Its probability integral transform (PIT) takes the same weights, and a predictio
 A row with the frequency weight k stands for k rows. One of them is left out, or the whole row if
 k < 1, and its score counts k times.
 
+ArviZ uses one array both to remove a row and to score it. But weights ignore a constant in each
+row, so E[log q(yᵢ | θ̃ₛ)] + cᵢ gives it these weights and, with the right cᵢ, this score.
+
 The largest weights are smoothed by fitting a Pareto tail to them (Vehtari, Gelman and Gabry 2017).
 """
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from scipy import special
 
+from bayesdrop._workflow.calibration import FEWEST_DRAWS
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
 _SAMPLE_DIMS = ("chain", "draw")
-_FEWEST_DRAWS = 25  # Pareto smoothing fits the top fifth, and needs five values.
 _MOST_COPIES = 1_000_000
+_DESCRIPTION = (
+    "Each row's log-likelihood averaged over the dropout masks, plus a constant for each row. Its "
+    "importance weights are those of the dropout posterior, and its leave-one-out score is that "
+    "of the test-stage model. Its values are not log densities."
+)
 
 
-def leave_one_out(expected: xr.DataArray, test_stage: xr.DataArray, weights: Any = None) -> Any:
-    """Score each row with the test-stage model, under the posterior that lacks that row.
+class LeaveOneOut:
+    """The weights that remove each row from the dropout posterior, and what they give.
 
-    Removing a row from the dropout posterior divides by exp(`expected`), its log-likelihood
-    averaged over the masks, but what is scored is its `test_stage` log-likelihood. Both arrays
-    have the dims chain and draw, then the observations' own, and neither includes the `weights`.
+    `expected` is each row's log-likelihood averaged over the masks, without the rows' `weights`.
+    It has the variable's name, and the dims chain and draw and then the observations' own.
     """
-    import arviz_stats as azs
 
-    expected, test_stage = (a.transpose(*_SAMPLE_DIMS, ...) for a in (expected, test_stage))
-    log_weights, pareto_k, relative_ess = _smoothed_weights(expected, weights)
-    name = str(test_stage.name or "y")
-    tree = xr.DataTree.from_dict({"log_likelihood": test_stage.to_dataset(name=name)})
-    result = azs.loo(
-        tree,
-        pointwise=True,
-        var_name=name,
-        reff=relative_ess,
-        log_weights=log_weights.rename(name),
-        pareto_k=pareto_k,
-    )
-    if weights is None:
-        return result
-    scores, draws = result.elpd_i.to_numpy(), np.concatenate(test_stage.to_numpy())
-    fitted = special.logsumexp(draws, axis=0) - np.log(len(draws))
-    # As ArviZ has it for repeated rows, with Bessel's correction.
-    count = max(weights.sum(), len(weights), 2)
-    squares = weights @ (scores - np.average(scores, weights=weights)) ** 2
-    return replace(
-        result,
-        elpd=float(weights @ scores),
-        se=float(np.sqrt(squares * count / (count - 1))),
-        p=float(weights @ (fitted - scores)),
-        elpd_i=result.elpd_i * weights,
-    )
+    def __init__(self, idata: xr.DataTree, expected: xr.DataArray, weights: Any = None) -> None:
+        import arviz_stats  # noqa: F401  (it adds `.azstats` to arrays)
 
-
-def leave_one_out_pit(
-    expected: xr.DataArray,
-    predicted: xr.DataArray,
-    observed: Any,
-    rng: np.random.Generator,
-    weights: Any = None,
-) -> xr.DataTree:
-    """Where each `observed` value falls among the `predicted` ones, when its row is left out.
-
-    `expected` is as in `leave_one_out`, and `predicted` has its shape and the variable's name.
-    """
-    expected = expected.transpose(*_SAMPLE_DIMS, ...)
-    name = str(predicted.name or "y")
-    predicted = expected.copy(data=predicted.transpose(*_SAMPLE_DIMS, ...).to_numpy())
-    log_weights, pareto_k, _ = _smoothed_weights(expected, weights)
-    # Smoothing the tails keeps a PIT off 0 and 1, which ArviZ's test of uniformity needs. It would
-    # also replace the uniform draw that breaks a tie, so it is for continuous responses only.
-    is_continuous = bool((predicted % 1 != 0).any())
-    with np.errstate(all="ignore"):
-        pit, _ = predicted.azstats.loo_pit(
-            y_obs=pareto_k.copy(data=np.reshape(observed, pareto_k.shape)),
-            log_weights=log_weights,
-            pareto_k=pareto_k,
-            sample_dims=list(_SAMPLE_DIMS),
-            random_state=rng,
-            pareto_pit=is_continuous,
+        self._expected, self._weights = expected.transpose(*_SAMPLE_DIMS, ...), weights
+        self._name, self._draws = (
+            str(expected.name),
+            expected.sizes["chain"] * expected.sizes["draw"],
         )
-    if weights is not None:  # Only with every copy of each row are the PITs uniform.
-        rows = _copies(weights, rng)
-        pit, pareto_k = pit[rows], pareto_k[rows]
-        if not is_continuous:
-            chances = np.exp(log_weights)
-            below, tied = (
-                (chances * side).sum(_SAMPLE_DIMS).to_numpy()[rows]
-                for side in (predicted < observed, predicted == observed)
+        if self._draws < FEWEST_DRAWS:  # Pareto smoothing fits the top fifth, and needs five.
+            raise ValueError(
+                f"Leave-one-out needs at least {FEWEST_DRAWS} draws; idata has {self._draws}."
             )
-            pit = pit.copy(data=below + rng.random(len(rows)) * tied)
-    draws = expected.sizes["chain"] * expected.sizes["draw"]
-    if not is_continuous:
-        pit = pit.clip(0.5 / draws, 1 - 0.5 / draws)
-    if unreliable := int((pareto_k > min(1 - 1 / np.log10(draws), 0.7)).sum()):
-        _warn(
-            f"{unreliable} of {pit.size} rows have too high a Pareto k for their PIT to be "
-            "trusted. The result's `pareto_k` group says which.",
-            ApproximationWarning,
+        self._relative_ess = _relative_ess(idata["posterior"].to_dataset())
+
+    @property
+    def log_weights(self) -> np.ndarray:
+        """As (draws, rows)."""
+        return self._smoothed[0].transpose(*self._expected.dims).to_numpy().reshape(self._draws, -1)
+
+    def score(self, test_stage: Any) -> Any:
+        """As ``ELPDData``, from each draw's test-stage log density of one copy of each row."""
+        import arviz_stats as azs
+
+        (log_weights, pareto_k), weights = self._smoothed, self._weights
+        test_stage = self._like_expected(test_stage)
+        result = azs.loo(
+            xr.DataTree.from_dict({"log_likelihood": test_stage.to_dataset()}),
+            pointwise=True,
+            reff=self._relative_ess,
+            log_weights=log_weights.rename(self._name),
+            pareto_k=pareto_k,
         )
-    values = pit.to_dataset(name=name).assign_attrs(sample_dims=list(pit.dims))
-    return xr.DataTree.from_dict({"loo_pit": values, "pareto_k": pareto_k.to_dataset(name=name)})
+        return result if weights is None else self._with_scores(result.elpd_i, test_stage, result)
+
+    def scores(self, test_stage: Any) -> np.ndarray:
+        """Those of `score`, for one copy of each row, with no warning of their Pareto k."""
+        terms = self._smoothed[0] + self._like_expected(test_stage)
+        return terms.reduce(special.logsumexp, _SAMPLE_DIMS).to_numpy()
+
+    def refitted(self, scores: Any, test_stage: Any) -> Any:
+        """As `score`, for rows that have the `scores` of real refits, and so no Pareto k."""
+        from arviz_stats.utils import ELPDDataLOO
+
+        scores = self._expected.isel(chain=0, draw=0, drop=True).copy(data=scores)
+        result = ELPDDataLOO(
+            **dict.fromkeys(["elpd", "se", "p"], np.nan),
+            n_samples=self._draws,
+            n_data_points=scores.size,
+            scale="log",
+            warning=False,
+            good_k=self._good_k,
+            pareto_k=xr.zeros_like(scores),
+        )
+        return self._with_scores(scores, self._like_expected(test_stage), result)
+
+    def for_arviz(self, scores: np.ndarray) -> xr.DataArray:
+        """The ``log_likelihood`` from which `az.loo` gives the rows these `scores`."""
+        # Whole rows, so that the sum is the fit's likelihood, as power-scaling needs.
+        whole = self._untied(counts := 1.0 if self._weights is None else self._weights)
+        log_weights, _ = self._smoothed if self._weights is None else self._smooth(whole)
+        own = (log_weights + whole).reduce(special.logsumexp, _SAMPLE_DIMS)
+        return (whole - (own - counts * scores)).rename(self._name)
+
+    def pit(self, predicted: Any, observed: Any, rng: np.random.Generator) -> xr.DataTree:
+        """Where each `observed` value falls among the `predicted` ones, with its row left out."""
+        log_weights, pareto_k = self._smoothed
+        if unreliable := int((pareto_k > self._good_k).sum()):
+            _warn(
+                f"{unreliable} of {pareto_k.size} rows have too high a Pareto k for their PIT to "
+                "be trusted. The result's `pareto_k` group says which.",
+                ApproximationWarning,
+            )
+        return self._pit(predicted, observed, rng, log_weights, pareto_k)
+
+    def refitted_pit(self, predicted: Any, observed: Any, rng: np.random.Generator) -> xr.DataTree:
+        """As `pit`, for predictions from fits that lacked their rows."""
+        equal = xr.full_like(self._expected, -np.log(self._draws))
+        return self._pit(
+            predicted, observed, rng, equal, 0 * equal.isel(chain=0, draw=0, drop=True)
+        )
+
+    def _pit(
+        self, predicted: Any, observed: Any, rng: Any, log_weights: Any, pareto_k: Any
+    ) -> xr.DataTree:
+        predicted = self._like_expected(predicted)
+        # Smoothing the tails keeps a PIT off 0 and 1, which ArviZ's test of uniformity needs. It
+        # would also replace the uniform draw that breaks a tie, so it is for continuous y only.
+        is_continuous = bool((predicted % 1 != 0).any())
+        with np.errstate(all="ignore"):
+            pit, _ = predicted.azstats.loo_pit(
+                y_obs=pareto_k.copy(data=np.reshape(observed, pareto_k.shape)),
+                log_weights=log_weights,
+                pareto_k=pareto_k,
+                sample_dims=list(_SAMPLE_DIMS),
+                random_state=rng,
+                pareto_pit=is_continuous,
+            )
+        if self._weights is not None:  # Only with every copy of each row are the PITs uniform.
+            rows = _copies(self._weights, rng)
+            pit, pareto_k = pit[rows], pareto_k[rows]
+            if not is_continuous:
+                chances = np.exp(log_weights)
+                below, tied = (
+                    (chances * side).sum(_SAMPLE_DIMS).to_numpy()[rows]
+                    for side in (predicted < observed, predicted == observed)
+                )
+                pit = pit.copy(data=below + rng.random(len(rows)) * tied)
+        if not is_continuous:
+            pit = pit.clip(0.5 / self._draws, 1 - 0.5 / self._draws)
+        values = pit.to_dataset(name=self._name).assign_attrs(sample_dims=list(pit.dims))
+        groups = {"loo_pit": values, "pareto_k": pareto_k.to_dataset(name=self._name)}
+        return xr.DataTree.from_dict(groups)
+
+    @property
+    def _good_k(self) -> float:
+        return min(1 - 1 / np.log10(self._draws), 0.7)
+
+    @cached_property
+    def _smoothed(self) -> tuple[Any, Any]:
+        """The log weights, and each row's Pareto k."""
+        removed = 1.0 if self._weights is None else np.minimum(self._weights, 1.0)
+        return self._smooth(self._untied(removed))
+
+    def _smooth(self, removed: xr.DataArray) -> tuple[Any, Any]:
+        return removed.azstats.psislw(r_eff=self._relative_ess, dim=list(_SAMPLE_DIMS))
+
+    def _untied(self, counts: Any) -> xr.DataArray:
+        # ArviZ refuses a tail of equal values, as for a row that no parameter affects. A ramp far
+        # below Monte Carlo error breaks the ties, and has the bounded tail that suits such a row.
+        ramp = np.linspace(0, 1e-9, self._draws).reshape(self._expected.shape[:2])
+        return self._expected * counts + xr.DataArray(ramp, dims=_SAMPLE_DIMS)
+
+    def _like_expected(self, values: Any) -> xr.DataArray:
+        return self._expected.copy(data=np.reshape(np.asarray(values), self._expected.shape))
+
+    def _with_scores(self, scores: xr.DataArray, test_stage: xr.DataArray, result: Any) -> Any:
+        weights = np.ones(scores.size) if self._weights is None else self._weights
+        own, draws = scores.to_numpy(), np.concatenate(test_stage.to_numpy())
+        fitted = special.logsumexp(draws, axis=0) - np.log(len(draws))
+        # As ArviZ has it for repeated rows, with Bessel's correction.
+        count = max(weights.sum(), len(weights), 2)
+        squares = weights @ (own - np.average(own, weights=weights)) ** 2
+        return replace(
+            result,
+            elpd=float(weights @ own),
+            se=float(np.sqrt(squares * count / (count - 1))),
+            p=float(weights @ (fitted - own)),
+            elpd_i=scores * weights,
+        )
+
+
+def as_log_likelihood(arrays: list[xr.DataArray], noise: str) -> xr.Dataset:
+    attrs = {"description": _DESCRIPTION, "noise": noise, "sample_dims": list(_SAMPLE_DIMS)}
+    return xr.Dataset({array.name: array for array in arrays}, attrs=attrs)
+
+
+def _relative_ess(posterior: xr.Dataset) -> float:
+    """As `az.loo` has it, so that both smooth the same tail."""
+    if posterior.sizes["chain"] == 1:
+        return 1.0
+    with np.errstate(all="ignore"):
+        sizes = posterior.azstats.ess(method="mean").values()
+    draws = posterior.sizes["chain"] * posterior.sizes["draw"]
+    return float(np.hstack([each.to_numpy().ravel() for each in sizes]).mean() / draws)
 
 
 def _copies(weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -126,23 +221,3 @@ def _copies(weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     ends = np.cumsum(weights) * (max(min(total, _MOST_COPIES), len(weights)) / total)
     counts = np.diff(np.floor(ends + rng.random()), prepend=0).astype(int)
     return np.repeat(np.arange(len(weights)), counts)
-
-
-def _smoothed_weights(expected: xr.DataArray, weights: Any) -> tuple[Any, Any, float]:
-    """The log weights, each row's Pareto k, and the relative ESS of the draws."""
-    import arviz_stats  # noqa: F401  (it adds `.azstats` to arrays)
-
-    draws = expected.sizes["chain"] * expected.sizes["draw"]
-    if draws < _FEWEST_DRAWS:
-        raise ValueError(f"Leave-one-out needs at least {_FEWEST_DRAWS} draws; idata has {draws}.")
-    counts = 1.0 if weights is None else weights
-    total = (expected * counts).sum([dim for dim in expected.dims if dim not in _SAMPLE_DIMS])
-    ess = float(total.azstats.ess(method="mean", relative=True))
-    # Below the floor, ArviZ's tail would take in most of the draws.
-    ess = float(np.clip(np.nan_to_num(ess, nan=1.0), 0.05, 1.0))
-    # ArviZ refuses a tail of equal values, as for a row that no parameter affects. A ramp far
-    # below Monte Carlo error breaks the ties, and has the bounded tail that such a row deserves.
-    ramp = xr.DataArray(np.linspace(0, 1e-9, draws).reshape(expected.shape[:2]), dims=_SAMPLE_DIMS)
-    removed = expected * np.minimum(counts, 1.0) + ramp
-    log_weights, pareto_k = removed.azstats.psislw(r_eff=ess, dim=list(_SAMPLE_DIMS))
-    return log_weights, pareto_k, ess

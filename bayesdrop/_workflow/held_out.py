@@ -2,7 +2,7 @@
 
 With S draws θₛ from the dropout posterior of the training rows, a test row's score is
 
-    log [ (1/S) Σₛ q(yᵢ | θₛ) ],      q being the test-stage model.
+    log [ (1/S) Σₛ q(yᵢ | θₛ) ],      q being the calibrated test-stage model.
 
 If the row's group was held out, its effects in θₛ come from their population, so the mean over
 draws integrates them out.
@@ -20,7 +20,6 @@ from scipy import special
 
 from bayesdrop._graph.average import build_average
 from bayesdrop._graph.mask import is_mask, rates_of
-from bayesdrop._graph.model_edits import without_dropout
 from bayesdrop._graph.model_graph import mask_outputs, to_graph, to_model
 from bayesdrop._graph.plan import N_MASKS
 from bayesdrop._graph.weighted import row_weights
@@ -30,16 +29,16 @@ from bayesdrop._inference.interrupt import plain_interrupts
 from bayesdrop._inference.methods import METHODS
 from bayesdrop._inference.options import check_expectation, check_options, take
 from bayesdrop._inference.results import chain_count
-from bayesdrop._inference.sample import sample
+from bayesdrop._inference.sample import draw_posterior
 from bayesdrop._numerics.arguments import check_choice, check_count
 from bayesdrop._tuning.folds import Fold, pool_scores
+from bayesdrop._workflow.calibration import Calibration, Draws, as_arrays, effective_share
 from bayesdrop._workflow.draws import parameter_draws, posterior_of, whole
-from bayesdrop._workflow.loo import pointwise, total_size_factor
+from bayesdrop._workflow.model_stage import ModelStage
 from bayesdrop._workflow.refits import Refits, can_share
 from bayesdrop._workflow.row_switches import observations, with_rows
 
-# A fold -> the log density of its test rows under each draw, (draws, rows, ...).
-type Fit = Callable[[Fold], NDArray]
+type Fit = Callable[[Fold], Draws]  # of the free variables, given the training rows
 
 # A mean that rests on fewer effective draws than this has an error above 0.3 in its logarithm.
 _FEWEST_EFFECTIVE_DRAWS = 10
@@ -55,19 +54,32 @@ class Score(NamedTuple):
 
 
 def cross_validate(
-    fit: Fit, model: pm.Model, name: str, folds: Sequence[Fold], groups: Any
+    fit: Fit, model: pm.Model, name: str, folds: Sequence[Fold], groups: Any, noise: str
 ) -> Score:
+    """Each fold's noise is corrected on its own training rows, as a user's would be."""
+    fits = [fit(fold) for fold in folds]
+    stage = ModelStage(plan_fit(model, "auto"), fits[0])
+    found: list[Any] = [
+        stage.by_weights(draws, name, fold.train) if noise == "loo" else Calibration()
+        for draws, fold in zip(fits, folds, strict=True)
+    ]
+    if None in found:
+        found = [by_folds(stage, name, folds, fits)] * len(folds)
     scores, doubtful, weights = [], set(), row_weights(model[name])
-    for fold in folds:
+    for fold, draws, calibration in zip(folds, fits, found, strict=True):
+        logp = stage.held_out(draws, name, fold.test).scores(calibration.announced())
+        logp = logp.reshape(len(logp), len(fold.test), -1).sum(axis=2)
         counts = 1.0 if weights is None else weights[fold.test]
-        logp = fit(fold) / total_size_factor(model[name])
-        logp = logp.reshape(len(logp), len(fold.test), -1).sum(axis=2) / counts
-        total = special.logsumexp(logp, axis=0)
-        scores.append(counts * (total - np.log(len(logp))))
-        with np.errstate(invalid="ignore"):
-            effective = np.exp(2 * total - special.logsumexp(2 * logp, axis=0))
-        doubtful.update(fold.test[~(effective >= _FEWEST_EFFECTIVE_DRAWS)])
+        scores.append(counts * (special.logsumexp(logp, axis=0) - np.log(len(logp))))
+        doubtful.update(fold.test[effective_share(logp) * len(logp) < _FEWEST_EFFECTIVE_DRAWS])
     return Score(pool_scores(folds, scores, groups), len(doubtful))
+
+
+def by_folds(
+    stage: ModelStage, name: str, folds: Sequence[Fold], fits: Sequence[Draws]
+) -> Calibration:
+    pairs = zip(map(stage.thinned, fits), folds, strict=True)
+    return stage.calibrated([stage.held_out(d, name, fold.test) for d, fold in pairs], "folds")
 
 
 def prepare_fits(models: Sequence[pm.Model], name: str, options: dict[str, Any]) -> list[Fit]:
@@ -112,18 +124,17 @@ def prepare_fits(models: Sequence[pm.Model], name: str, options: dict[str, Any])
 
 def _by_refits(
     refits: Refits, model: Any, method: str, options: dict[str, Any], fold: Fold
-) -> NDArray:
+) -> Draws:
     with plain_interrupts():
-        return refits.held_out(model, fold, method, options)
+        return refits.draws(model, fold, method, options)
 
 
 def _by_sample(
     fitted: pm.Model, model: pm.Model, name: str, options: dict[str, Any], fold: Fold
-) -> NDArray:
+) -> Draws:
     is_kept = np.isin(range(len(observations(model, name))), fold.train)
-    posterior = posterior_of(whole(sample(model=with_rows(fitted, name, is_kept), **options)))
-    logp = pointwise(parameter_draws(posterior, model), without_dropout(model), name)
-    return np.concatenate(logp.to_numpy())[:, fold.test]
+    idata, _ = draw_posterior(model=with_rows(fitted, name, is_kept), **options)
+    return as_arrays(parameter_draws(posterior_of(whole(idata)), model))
 
 
 def _rates(model: pm.Model) -> dict[str, NDArray]:

@@ -20,20 +20,29 @@ from bayesdrop._graph.model_graph import resolve_model
 from bayesdrop._graph.plan import N_MASKS, Plan
 from bayesdrop._graph.weighted import row_weights
 from bayesdrop._inference.results import Seed, as_generator
+from bayesdrop._workflow.calibration import as_arrays
 from bayesdrop._workflow.draws import generative_model, parameter_draws, posterior_of
-from bayesdrop._workflow.elpd import leave_one_out, leave_one_out_pit
+from bayesdrop._workflow.elpd import LeaveOneOut
 from bayesdrop._workflow.fit_check import check_scoring, stored_mark
+from bayesdrop._workflow.model_calibration import model_calibration
+from bayesdrop._workflow.model_stage import ModelStage
 from bayesdrop._workflow.predict import predict
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
 
-def loo(idata: xr.DataTree, *, model: pm.Model | None = None, var_name: str | None = None) -> Any:
+def loo(
+    idata: xr.DataTree,
+    *,
+    model: pm.Model | None = None,
+    var_name: str | None = None,
+    noise: str = "loo",
+) -> Any:
     """Estimate how well the test-stage model predicts each row when that row is left out.
 
     Nothing is refitted. To remove a row, the draws are reweighted by the inverse of the factor that
     the row put into the fit, which comes from its log-likelihood averaged over the masks. The row
-    is then scored by the model that makes predictions, in which every mask takes its mean. So
-    dropout needs two likelihoods, and `az.loo` alone would use one for both jobs.
+    is then scored by the model that makes predictions, in which every mask takes its mean.
+    After `compute_log_likelihood`, `az.loo` gives the same score.
 
     Parameters
     ----------
@@ -43,6 +52,8 @@ def loo(idata: xr.DataTree, *, model: pm.Model | None = None, var_name: str | No
         The model that was sampled, with its data as they were; the enclosing one by default.
     var_name : str, optional
         The observed variable to score, needed if there are several.
+    noise : {"loo", "posterior"}
+        Which predictions to score, as in `predict`.
 
     Returns
     -------
@@ -78,7 +89,9 @@ def loo(idata: xr.DataTree, *, model: pm.Model | None = None, var_name: str | No
     >>> score.elpd_i.shape
     (4,)
     """
-    return leave_one_out(*_likelihoods(idata, model, var_name))
+    name = scored_variable(generative_model(model), var_name)
+    rows = left_out(idata, model, name)
+    return rows.score(at_test_stage(idata, model, name, noise, rows))
 
 
 def loo_pit(
@@ -86,6 +99,7 @@ def loo_pit(
     *,
     model: pm.Model | None = None,
     var_name: str | None = None,
+    noise: str = "loo",
     random_seed: Seed = None,
 ) -> xr.DataTree:
     """Check the calibration of the test-stage model, by leaving out each row in turn.
@@ -103,6 +117,8 @@ def loo_pit(
         The model that was sampled, with its data as they were; the enclosing one by default.
     var_name : str, optional
         The observed variable to check, needed if there are several.
+    noise : {"loo", "posterior"}
+        Which predictions to check, as in `predict`.
     random_seed : int or numpy.random.Generator, optional
         For the predictive draws, and for breaking ties.
 
@@ -139,46 +155,62 @@ def loo_pit(
     """
     rng, own = as_generator(random_seed), generative_model(model)
     name = scored_variable(own, var_name)
-    expected, _, weights = _likelihoods(idata, model, name)
-    observed = current_value(own.rvs_to_values[own[name]])
-    if observed.shape != expected.shape[2:]:
+    rows = left_out(idata, model, name)
+    if getattr(own[name].owner.op, "ndim_supp", 0):
         raise ValueError(
             f"A PIT needs one number for each density, but {name!r} is multivariate. Compare its "
             "draws from `bd.predict` with the data instead."
         )
-    drawn = predict(idata, model=own, var_names=[name], random_seed=rng).children
-    predicted = drawn["posterior_predictive"].dataset[name]
-    return leave_one_out_pit(expected, predicted, observed, rng, weights)
+    drawn = predict(idata, model=own, var_names=[name], noise=noise, random_seed=rng)
+    observed = current_value(own.rvs_to_values[own[name]])
+    return rows.pit(drawn["posterior_predictive"][name], observed, rng)
 
 
-def _likelihoods(
-    idata: xr.DataTree, model: pm.Model | None, var_name: str | None
-) -> tuple[xr.DataArray, xr.DataArray, np.ndarray | None]:
-    """For each draw and row, the log-likelihood that the fit used, and the one that predicts.
+def left_out(
+    idata: xr.DataTree, model: pm.Model | None, name: str, shown: xr.DataTree | None = None
+) -> LeaveOneOut:
+    """A row is removed by the same factor that put it in.
 
-    Both are those of one copy of a row. Last come the rows' weights, if they have any.
+    `shown` is the result that ArviZ will be given, if that is not `idata`.
     """
     given, posterior = resolve_model(model), posterior_of(idata)
     model = generative_model(given)
-    name = scored_variable(model, var_name)
     check_scoring(idata, model, name)
-    draws = parameter_draws(posterior, model)
-    density = MaskedDensity(model)
-    weights = row_weights(model[name])
-    counts = 1.0 if weights is None else weights
-    test_stage = pointwise(draws, without_dropout(model), name) / counts
-    score = test_stage / total_size_factor(model[name])
-    if name not in (term.name for term in density.terms):
-        return test_stage, score, weights
-
-    # A row is removed by the same factor that put it in.
+    if getattr(model, "_has_seen_rows", False):
+        _warn(
+            "This prior was fitted to all the rows, including each one that is left out, so these "
+            "scores flatter the model. The `GLM`'s own methods refit it to folds.",
+            ApproximationWarning,
+        )
     how, n_masks = _sampled_expectation(idata, given, name)
-    plan = Plan(density, {name: how})
-    averaged = build_average(plan, n_masks)
-    if how == "auto" and plan.expectations[name] == "monte_carlo":
+    plan = Plan(MaskedDensity(model), {name: how})
+    if how == "auto" and plan.expectations.get(name) == "monte_carlo":
         reasons = plan.fallback_reasons()
         _warn(f"{reasons} The leave-one-out weights use fixed Sobol masks.", ApproximationWarning)
-    return pointwise(draws, averaged, name) / counts, score, weights
+    fitted = build_average(plan, n_masks) if name in plan.expectations else without_dropout(model)
+    expected, weights = (
+        pointwise(parameter_draws(posterior, model), fitted, name),
+        row_weights(model[name]),
+    )
+    return LeaveOneOut(shown or idata, expected / (1.0 if weights is None else weights), weights)
+
+
+def at_test_stage(
+    idata: xr.DataTree, model: pm.Model | None, name: str, noise: str, rows: LeaveOneOut
+) -> Any:
+    """For each draw, the log density that predicts one copy of each row."""
+    model = generative_model(model)
+    draws = parameter_draws(posterior_of(idata), model)
+    calibration = model_calibration(idata, model, noise)
+    if calibration.spread != 1:
+        stage = ModelStage(Plan(MaskedDensity(model)), arrays := as_arrays(draws))
+        return (
+            stage.held_out(arrays, name)._replace(log_weights=rows.log_weights).scores(calibration)
+        )
+    draws = calibration.applied(draws)
+    weights = row_weights(model[name])
+    counts = total_size_factor(model[name]) * (1.0 if weights is None else weights)
+    return pointwise(draws, without_dropout(model), name) / counts
 
 
 def total_size_factor(rv: Variable) -> float:
@@ -216,6 +248,10 @@ def scored_variable(model: pm.Model, var_name: str | None) -> str:
 
 
 def pointwise(draws: xr.Dataset, copy: pm.Model, name: str) -> xr.DataArray:
+    return log_densities(draws, copy, [name], "likelihood")[name]
+
+
+def log_densities(draws: xr.Dataset, copy: pm.Model, names: list[str], kind: Any) -> xr.Dataset:
     # PyMC's next transform refuses initial values, and this copy has no use for them.
     copy.rvs_to_initial_values.update(dict.fromkeys(copy.free_RVs))
     # A variable added since the fit has no draws, and no bearing on the likelihood.
@@ -226,5 +262,5 @@ def pointwise(draws: xr.Dataset, copy: pm.Model, name: str) -> xr.DataArray:
         draws = draws.assign({rv.name: (dims, np.broadcast_to(0, (*sizes, *shape)))})
     tree = xr.DataTree.from_dict({"posterior": draws})
     return compute_log_density(
-        tree, model=copy, var_names=[name], extend_inferencedata=False, progressbar=False
-    )[name]
+        tree, model=copy, var_names=names, kind=kind, extend_inferencedata=False, progressbar=False
+    )

@@ -1,20 +1,26 @@
 """`bd.predict`: forward draws from a fitted model."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph.traversal import ancestors
 
-from bayesdrop._graph.evaluation import is_draw
+from bayesdrop._graph.evaluation import current_value, is_draw
 from bayesdrop._graph.mask import is_mask, parameters_of
 from bayesdrop._graph.model_edits import without_dropout
 from bayesdrop._inference.results import Seed, as_generator
+from bayesdrop._workflow.calibration import Calibration, check_noise
+from bayesdrop._workflow.dispersion import additive_location
 from bayesdrop._workflow.draws import generative_model, parameter_draws, posterior_of
 from bayesdrop._workflow.fit_check import check_predicting
+from bayesdrop._workflow.model_calibration import model_calibration
 from bayesdrop._workflow.new_data import with_data
+from bayesdrop._workflow.predictions import extended, row_labels
 
 
 def predict(
@@ -24,14 +30,16 @@ def predict(
     data: Mapping[str, Any] | None = None,
     coords: Mapping[str, Sequence[Any]] | None = None,
     dropout: bool = False,
+    noise: str = "loo",
     var_names: Sequence[str] | None = None,
+    extend_inferencedata: bool = False,
     random_seed: Seed = None,
 ) -> xr.DataTree:
     """Draw the observed variables, once for each posterior draw.
 
-    By default the draws come from the test-stage model, in which every mask takes its mean.
-    `pm.sample_posterior_predictive` would draw fresh masks instead, and so be noisier. Neither
-    `idata` nor the model is changed.
+    By default the draws come from the test-stage model, in which every mask takes its mean, and
+    their noise is calibrated. `pm.sample_posterior_predictive` would draw fresh masks instead, and
+    so be noisier. The model is not changed.
 
     Parameters
     ----------
@@ -45,18 +53,26 @@ def predict(
         rows that these imply. A data frame's columns are matched to the variable's last dim by
         name, if that has labels.
     coords : dict, optional
-        Labels for the new rows. A dim that changes length is numbered from 0 by default.
+        Labels for the new rows. By default they are a pandas index, if the data have one with no
+        repeats, and otherwise a dim that changes length is numbered from 0.
     dropout : bool
         False predicts with the single test-stage model. True draws fresh masks for each draw.
+    noise : {"loo", "posterior"}
+        Under dropout, σ and the other parameters of dispersion also absorb the noise of the masks,
+        which the test stage lacks. ``"loo"`` shifts them to fit rows that are left out, and
+        ``"posterior"`` uses them as they were fitted, as ``dropout=True`` always does.
     var_names : list of str, optional
         The observed variables, Deterministics and variables added since the fit to return;
         every observed variable by default.
+    extend_inferencedata : bool
+        Whether to add the predictions to `idata`, and return that.
     random_seed : int or numpy.random.Generator, optional
 
     Returns
     -------
     xarray.DataTree
-        With the group ``predictions``, or ``posterior_predictive`` when `data` is None.
+        With the group ``predictions``, or ``posterior_predictive`` and ``observed_data`` when
+        `data` is None.
 
     Raises
     ------
@@ -69,6 +85,8 @@ def predict(
     -----
     DropoutWarning
         If an observed variable has another distribution, link or parameters than in the fit.
+    ApproximationWarning
+        If the noise could not be calibrated. The message says why.
 
     See Also
     --------
@@ -92,20 +110,68 @@ def predict(
         raise ValueError("`coords` label new rows, so they need `data`.")
     posterior = posterior_of(idata)
     check_predicting(idata, model, dropout)
-    model = model if dropout else without_dropout(model)
-    model = with_data(model, {} if data is None else data, coords or {})
-    draws = parameter_draws(posterior, model)
-    names = _outputs(model, var_names, draws)
-    _check_fitted(model, names, draws)
-    return pm.sample_posterior_predictive(
-        xr.DataTree.from_dict({"posterior": draws}),
-        model=model,
-        var_names=names,
+    predicting = model if dropout else without_dropout(model)
+    coords = _index_labels(model, data) | dict(coords or {})
+    predicting = with_data(predicting, {} if data is None else data, coords)
+    draws = parameter_draws(posterior, predicting)
+    names = _outputs(predicting, var_names, draws)
+    _check_fitted(predicting, names, draws)
+    calibration = model_calibration(
+        idata, model, "posterior" if check_noise(noise) and dropout else noise
+    )
+    locations = _locations(predicting, names, calibration)
+    found = pm.sample_posterior_predictive(
+        xr.DataTree.from_dict({"posterior": calibration.applied(draws)}),
+        model=predicting,
+        var_names=[*names, *locations.values()],
         freeze_vars=list(draws.data_vars),
         predictions=data is not None,
         random_seed=int(rng.integers(2**30)),
         progressbar=False,
     )
+    group = "posterior_predictive" if data is None else "predictions"
+    for name, location in locations.items():
+        drawn = found[group].to_dataset()
+        drawn[name] += calibration.nudge(np.concatenate(drawn[location].values)).reshape(
+            drawn[name].shape
+        )
+        found[group] = drawn.drop_dims(set(drawn[location].dims[2:])).drop_vars(
+            location, errors="ignore"
+        )
+    if "observed_data" in found.children:  # Rows that `pm.set_data` added hold placeholders.
+        sizes = {
+            rv.name: np.size(current_value(model.rvs_to_values[rv])) for rv in model.observed_RVs
+        }
+        observed = found["observed_data"].to_dataset()
+        found["observed_data"] = observed[
+            [k for k, v in observed.items() if v.size == sizes.get(k)]
+        ]
+    return extended(idata, found) if extend_inferencedata else found
+
+
+def _locations(copy: pm.Model, names: list[str], calibration: Calibration) -> dict[str, str]:
+    """Add a Deterministic for the location of each variable whose spread is to be scaled."""
+    added = {}
+    for rv in copy.observed_RVs if calibration.spread != 1 else ():
+        is_shifted = any(var.name in calibration.shifts for var in ancestors([rv], copy.free_RVs))
+        if rv.name in names and is_shifted and (location := additive_location(rv)) is not None:
+            added[rv.name] = pm.Deterministic(f"{rv.name}'s location", location, copy).name
+    return added
+
+
+def _index_labels(model: pm.Model, data: Any) -> dict[str, Any]:
+    """For each dim of rows, the index on which all the data along it agree."""
+    free = {dim for rv in model.free_RVs for dim in model.named_vars_to_dims.get(rv.name, ())}
+    indexes = defaultdict(list)
+    for name, values in data.items() if isinstance(data, Mapping) else ():
+        dim = (*model.named_vars_to_dims.get(name, ()), None)[0]
+        if dim and dim not in free and (labels := row_labels(values)) is not None:
+            indexes[dim].append(labels)
+    return {
+        d: first
+        for d, (first, *rest) in indexes.items()
+        if all(np.array_equal(first, r) for r in rest)
+    }
 
 
 def _outputs(model: pm.Model, var_names: Sequence[str] | None, draws: xr.Dataset) -> list[str]:

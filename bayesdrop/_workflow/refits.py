@@ -20,14 +20,13 @@ from pytensor.graph.traversal import ancestors
 
 from bayesdrop._graph.averaged_model import AveragedModel
 from bayesdrop._graph.evaluation import substitute
-from bayesdrop._graph.model_edits import without_dropout
-from bayesdrop._graph.model_graph import to_graph, to_model
 from bayesdrop._inference.approximate import fit_normal, is_diagonal
 from bayesdrop._inference.checks import telling_draws, warn_if_capped
 from bayesdrop._inference.flat import FlatDensity
 from bayesdrop._inference.mcmc import warn_if_unconverged
 from bayesdrop._numerics.pareto import PARETO_DRAWS, report_pareto_k
 from bayesdrop._tuning.folds import Fold
+from bayesdrop._workflow.over_draws import over_draws
 from bayesdrop._workflow.row_switches import log_density, with_rows
 from bayesdrop._workflow.template import common_template
 
@@ -65,15 +64,16 @@ class Refits(FlatDensity):
         self._graphs[model] = graphs
         return True
 
-    def held_out(
+    def draws(
         self, model: AveragedModel, fold: Fold, method: str, options: Mapping[str, Any]
-    ) -> NDArray:
-        """Fit the training rows, and give each draw's test-stage log density of the test rows."""
+    ) -> dict[str, NDArray]:
+        """Of the free variables, given the fold's training rows."""
         self._common.select(list(self._graphs).index(model))
         self._is_kept.set_value(np.bincount(fold.train, minlength=self._is_kept.type.shape[0]))
         points = self._by_nuts(options) if method == "nuts" else self._by_normal(method, options)
         warn_if_capped(model, [self.unravel(point) for point in points[telling_draws([points])]])
-        return np.array([self._test_stage(point)[fold.test] for point in points])
+        natural = over_draws(model.replace_rvs_by_values(model.free_RVs))(self.unravel(points))
+        return {rv.name: values for rv, values in zip(model.free_RVs, natural, strict=True)}
 
     def _by_nuts(self, options: Mapping[str, Any]) -> NDArray:
         used = set(ancestors([self._graph[1]])) & {self._is_kept, *self._common.numbers}
@@ -103,19 +103,14 @@ class Refits(FlatDensity):
         return normal.draw(options["chains"] * options["draws"], rng)[0]
 
     def _graphs_of(self, model: AveragedModel) -> list[Variable]:
-        """The log density of the fit, and that of each row at the test stage."""
+        """The log density of the fit."""
         fitted = with_rows(model, self._name, self._is_kept)
-        plain = to_model(to_graph(without_dropout(model._plan.density.model), frozen=True), model)
         moved = [fitted[term.name] for term in model._plan.density.terms]
         moved = [rv for rv in moved if rv in fitted.basic_RVs]
         rest = [var for var in fitted.basic_RVs + fitted.potentials if var not in moved]
         total = pt.add(fitted.logp(rest), *(_as_built(fitted, rv).sum() for rv in moved))
-        rows = _as_built(plain, plain[self._name])
         parts = self.unravel(self._vector)
-        return [
-            substitute(graph, {v: parts[v.name] for v in own.value_vars})
-            for graph, own in ((total, fitted), (rows, plain))
-        ]
+        return [substitute(total, {v: parts[v.name] for v in fitted.value_vars})]
 
     @cached_property
     def _common(self) -> Any:
@@ -124,10 +119,6 @@ class Refits(FlatDensity):
     @cached_property
     def _graph(self) -> tuple[Variable, Variable]:
         return self._vector, self._common.outputs[0]
-
-    @cached_property
-    def _test_stage(self) -> Any:
-        return self._compiled(self._common.outputs[1])
 
     @cached_property
     def _sampler(self) -> Any:

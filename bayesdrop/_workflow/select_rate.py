@@ -15,17 +15,18 @@ from rich.progress import track
 
 from bayesdrop._inference.methods import METHODS
 from bayesdrop._inference.results import as_generator
-from bayesdrop._inference.sample import sample
 from bayesdrop._kernel.laws import read_rates
 from bayesdrop._regression.model.setting import Setting
 from bayesdrop._tuning.folds import read_folds
 from bayesdrop._tuning.rate_selection import RateSelection, tabulate
 from bayesdrop._tuning.rule import Scored
 from bayesdrop._tuning.search import Grids, search_all
+from bayesdrop._workflow.calibration import check_noise
 from bayesdrop._workflow.draws import generative_model, whole
 from bayesdrop._workflow.held_out import Score, cross_validate, prepare_fits
 from bayesdrop._workflow.loo import loo, scored_variable
 from bayesdrop._workflow.row_switches import check_separable, observations
+from bayesdrop._workflow.sample import sample
 from bayesdrop.exceptions import UnsupportedModelError, _warn
 
 RATES = (0.0, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)
@@ -41,6 +42,7 @@ def select_rate(
     cv: Any = None,
     groups: Any = None,
     var_name: str | None = None,
+    noise: str = "loo",
     n_jobs: int | None = None,
     **sample_kwargs: Any,
 ) -> RateSelection:
@@ -68,6 +70,8 @@ def select_rate(
     var_name : str, optional
         The observed variable to score, needed if there are several. With `cv`, the others stay
         whole in every fit.
+    noise : {"loo", "posterior"}
+        Which predictions to score, as in `predict`.
     n_jobs : int, optional
         How many rates joblib fits at once. Pass ``cores=1`` too, if each fit runs chains.
     **sample_kwargs
@@ -107,7 +111,7 @@ def select_rate(
     if not callable(build):
         raise TypeError("`build` must be a function that takes a rate and returns a model.")
     grids: Grids = {None: read_rates(RATES if rates is None else rates)}
-    how = Scoring(var_name, cv, groups, n_jobs, sample_kwargs)
+    how = Scoring(var_name, cv, groups, check_noise(noise), n_jobs, sample_kwargs)
     return select(lambda setting: build(setting.rate), grids, how)[None]
 
 
@@ -117,6 +121,7 @@ class Scoring(NamedTuple):
     var_name: str | None
     cv: Any
     groups: Any
+    noise: str
     n_jobs: int | None
     options: dict[str, Any]
     must_use_groups: bool = True
@@ -156,7 +161,7 @@ def _score_all(
     if refitted := how.cv is not None:
         results = run(_fold_jobs(builds, how._replace(options=options)))
     else:
-        results = run([partial(_by_loo, each, how.var_name, options) for each in builds])
+        results = run([partial(_by_loo, each, how.var_name, how.noise, options) for each in builds])
         shares = [score.unreliable / len(score.pointwise) for score, _ in results]
         if len(shares) > 1 and max(shares) > _MOST_UNRELIABLE:
             # Importance weights that fail flatter the least regularised fits the most.
@@ -176,7 +181,7 @@ def _score_all(
 
 
 def _fold_jobs(builds: Sequence[Callable[[], Any]], how: Scoring) -> list[Job]:
-    var_name, cv, groups, n_jobs, options, must_use_groups = how
+    var_name, cv, groups, noise, n_jobs, options, must_use_groups = how
     models = [_pymc_model(build()) for build in builds]
     name = scored_variable(models[0], var_name)
     y = observations(models[0], name)
@@ -191,12 +196,16 @@ def _fold_jobs(builds: Sequence[Callable[[], Any]], how: Scoring) -> list[Job]:
 
     if effective_n_jobs(n_jobs) == 1:
         pairs = zip(prepare_fits(models, name, options), models, strict=True)
-        return [partial(cross_validate, fit, model, name, folds, codes) for fit, model in pairs]
+        return [
+            partial(cross_validate, fit, model, name, folds, codes, noise) for fit, model in pairs
+        ]
 
     # Neither a model nor compiled code can be sent to another process, so each job makes its own.
     def alone(build: Callable[[], Any]) -> Score:
         model = _pymc_model(build())
-        return cross_validate(prepare_fits([model], name, options)[0], model, name, folds, codes)
+        return cross_validate(
+            prepare_fits([model], name, options)[0], model, name, folds, codes, noise
+        )
 
     return [partial(alone, build) for build in builds]
 
@@ -222,13 +231,15 @@ def _builder(built: Any) -> Any:
     return built
 
 
-def _by_loo(build: Callable[[], Any], var_name: str | None, options: dict[str, Any]) -> Score:
+def _by_loo(
+    build: Callable[[], Any], var_name: str | None, noise: str, options: dict[str, Any]
+) -> Score:
     model = build()
     if isinstance(model, pm.Model):
         name = scored_variable(model, var_name)
-        score = loo(whole(sample(model=model, **options)), model=model, var_name=name)
+        score = loo(whole(sample(model=model, **options)), model=model, var_name=name, noise=noise)
     else:
-        score = _builder(model).loo(whole(model.fit(**options)))
+        score = _builder(model).loo(whole(model.fit(**options)), noise=noise)
     return Score(score.elpd_i.to_numpy().ravel(), int((score.pareto_k > score.good_k).sum()))
 
 

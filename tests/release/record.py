@@ -86,11 +86,11 @@ def inputs(name, values, repeats=1):
     return sparse.csr_array(X) if form == "sparse" else X, arguments
 
 
-def results(name, builder, idata):
+def results(name, builder, idata, **scoring):
     """What no random number affects."""
     X, by_row = inputs(name, NEW)
     new = builder.predict(idata, X, **by_row).predictions
-    score = builder.loo(idata)
+    score = builder.loo(idata, **scoring)
     found = {key: new[key].values for key in ("mu", "p") if key in new}
     found["fitted"] = builder.predict(idata).posterior_predictive["mu"].mean(("chain", "draw"))
     found |= {"elpd": score.elpd, "elpd_i": score.elpd_i, "rate": builder.rate}
@@ -99,10 +99,10 @@ def results(name, builder, idata):
     return {key: np.asarray(values, float) for key, values in found.items()}
 
 
-def responses(name, builder, idata):
+def responses(name, builder, idata, **options):
     """Draws of y, as (draws, rows, repeats); given the draw, repeats are independent."""
     X, by_row = inputs(name, NEW, REPEATS)
-    y = builder.predict(idata, X, random_seed=0, **by_row).predictions["y"].values
+    y = builder.predict(idata, X, random_seed=0, **by_row, **options).predictions["y"].values
     return y.reshape(-1, len(NEW), REPEATS)
 
 

@@ -22,7 +22,6 @@ def test_each_release_is_whole(release, files):
 
 # With so few draws, ArviZ distrusts some rows' weights.
 @pytest.mark.filterwarnings("ignore:Estimated shape parameter")
-@pytest.mark.filterwarnings("ignore:The sparse prior's scales")
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_a_saved_file_gives_what_it_gave(path, tmp_path):
     name, expected = path.stem, json.loads(path.with_suffix(".json").read_text())
@@ -31,14 +30,16 @@ def test_a_saved_file_gives_what_it_gave(path, tmp_path):
     assert builder.classes == expected["classes"]
     builder.save(tmp_path / "again.nc", idata)
     for loaded in ((builder, idata), bd.load(tmp_path / "again.nc")):
-        found = record.results(name, *loaded)
+        found = record.results(name, *loaded, noise="posterior")
         for key, values in expected["results"].items():
             # The expectation of a softmax is a coarse quadrature, whose points are no promise.
             coarse = name == "glm-categorical" and key.startswith("elpd")
             tolerance = 1e-2 if coarse else 1e-5 if key.startswith("elpd") else 1e-9
             np.testing.assert_allclose(found[key], values, tolerance, 1e-12, err_msg=key)
 
-    y = record.responses(name, builder, idata)
+    # These releases calibrated the normal family alone, and never in their scores.
+    is_normal = "family='normal'" in repr(builder)
+    y = record.responses(name, builder, idata, noise="loo" if is_normal else "posterior")
     now, se = record.moments(y, np.array(expected["y"]["center"]))
     then, its_se = np.array(expected["y"]["moments"])
     assert np.all(abs(now - then) <= 5 * np.hypot(se, its_se))
@@ -82,7 +83,8 @@ def test_the_public_signatures_are_compatible(path):
         new = record.describe(objects[name], inherited=True) if name in objects else None
         faults += breaks(old, new, name)
     # The changelog lists these.
-    assert not [fault for fault in faults if not fault.endswith("default for calibrate")]
+    changed = "default for calibrate", "loo_pit has another default for noise"
+    assert not [fault for fault in faults if not fault.endswith(changed)]
 
 
 @pytest.mark.parametrize(

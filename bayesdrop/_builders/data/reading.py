@@ -21,6 +21,9 @@ from bayesdrop._families.response import Response
 from bayesdrop._regression.design.matrix import Design
 from bayesdrop._regression.design.row_blocks import Rows
 from bayesdrop._regression.model.blocks import Factor, Features, Predictor
+from bayesdrop._workflow.predictions import row_labels
+
+TYPICAL = object()  # as `groups`: one whose effects are all 0
 
 
 class Data(NamedTuple):
@@ -31,6 +34,12 @@ class Data(NamedTuple):
     response: Response
     labels: pd.Index | None = None  # the index of a Dask frame, whose rows have no fixed positions
     kept: NDArray | None = None  # whether each row of X had weight, if some had none
+    index: NDArray | None = None  # the labels of all the rows of X, if it has any
+
+    @property
+    def obs(self) -> NDArray:
+        """The labels of its rows in results."""
+        return self.positions if self.index is None else self.index[self.positions]
 
     @property
     def positions(self) -> NDArray:
@@ -74,7 +83,9 @@ def read_training(
             warn_of_case(labels, title(name))
         factors.append(Factor(name, labels, places))
     offset = None if given.get("offset") is None else response.offset
-    return Data(encoding, Predictor(features, factors, offset), response, index, kept)
+    return Data(
+        encoding, Predictor(features, factors, offset), response, index, kept, row_labels(X)
+    )
 
 
 def read_inputs(data: Data, X: Any, **given: Any) -> tuple[Predictor, NDArray | None, Any]:
@@ -82,7 +93,9 @@ def read_inputs(data: Data, X: Any, **given: Any) -> tuple[Predictor, NDArray | 
 
     Without `X` they are the training rows, with any arguments that are given replaced.
     """
-    encoding, (features, factors, offset), response, index, kept = data
+    encoding, (features, factors, offset), response, index, kept, _ = data
+    if given.get("groups") is TYPICAL:
+        factors, given["groups"] = [], None
     built_with = {"groups": factors or None, "offset": offset, "trials": response.trials}
     for name, values in given.items():
         if built_with[name] is None and values is not None:

@@ -6,12 +6,10 @@ few that inform a rare column are all there.
 """
 
 from dataclasses import replace
-from operator import getitem
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bayesdrop._regression.design.row_blocks import Rows, stack
 from bayesdrop._regression.fitting.objective import Evaluation, Likelihood, LogPosterior
 from bayesdrop._regression.precision.tall import Tall
 
@@ -32,24 +30,21 @@ class RowSample(LogPosterior):
 
     def __init__(self, density: LogPosterior, point: NDArray, at: Evaluation, size: int) -> None:
         """`at` is the density at `point`."""
-        problem, design = density.likelihood.problem, density.design
+        problem = density.likelihood.problem
         precision = density.precision(at, Tall)
         rows, leverage = precision.curvature.weights, precision.leverage()
         # A row without curvature here may have plenty a few sds away.
         leverage *= rows + density.weights * rows.sum() / density.weights.sum()
         chances = np.minimum(size * (leverage / leverage.sum() + 1 / len(rows)) / 2, 1.0)
         taken = np.random.default_rng(0).random(len(rows)) < chances
-        few = replace(design, rows=Rows.split(stack(list(design.rows.map(getitem, taken)))))
-        by_row = vars(problem.response) | {"weights": density.weights / chances}
-        names = (name for name in ("y", "weights", "offset", "trials") if by_row[name] is not None)
-        response = replace(problem.response, **{name: by_row[name][taken] for name in names})
-        sample, shrinkage = replace(problem, response=response, design=few), density.shrinkage
+        sample, shrinkage = problem.taking(taken), density.shrinkage
+        sample.response = replace(sample.response, weights=(density.weights / chances)[taken])
         likelihood = Likelihood(sample, shrinkage.rates, density.likelihood.gaussian)
         super().__init__(sample, shrinkage, likelihood)
         own = LogPosterior(sample, shrinkage, likelihood)(point)
         self._value, self._slope = at.value - own.value, at.gradient - own.gradient
         self._point = point
-        self._bend = precision.curvature.gram - few.gram((rows / chances)[taken])
+        self._bend = precision.curvature.gram - sample.design.gram((rows / chances)[taken])
 
     def log_prior(self, point: NDArray) -> tuple[float, NDArray]:
         (value, slope), step = super().log_prior(point), point - self._point

@@ -74,9 +74,16 @@ class Conjugate:
 
     def calibrated_variance(self) -> float:
         """The σ² at which leave-one-out predictive variances match the squared errors."""
-        spread = 1 + (1 / self._unexplained - 1) / self._problem.one_row
-        variance = np.average(self.loo_errors() ** 2 / spread, weights=self._weights)
+        spread = 1 + self.loo_spread()
+        if self.is_pooled:
+            variance = self.typical_error() ** 2 * np.average(1 / spread, weights=self._weights)
+        else:
+            variance = np.average(self.loo_errors() ** 2 / spread, weights=self._weights)
         return float(max(variance, (1e-12 * self._spread) ** 2))
+
+    def loo_spread(self) -> NDArray:
+        """The variance of each row's predictor when that row is left out, over σ²."""
+        return (1 / self._unexplained - 1) / self._problem.one_row
 
     @cached_property
     def _squares(self) -> tuple[float, float]:

@@ -49,17 +49,17 @@ class Factor:
 
     effect = property(lambda self: f"{self.name}_effect")
     sd = property(lambda self: f"{self.name}_sd")
+    is_new = property(lambda self: self.values >= len(self.labels))
 
-    def term(self, draws: Variables, rate: float, rng: np.random.Generator) -> tuple[Any, Any]:
-        """Its share of h: from the groups that were fitted, and from new ones."""
+    def term(self, draws: Variables, rate: float, rng: np.random.Generator) -> NDArray:
+        """Its share of h. A new group's effect is drawn from the population."""
         fitted, places = draws[self.effect], self.values
         count, known = fitted.shape
         new = rng.standard_normal((count, max(places.max(initial=0) + 1 - known, 0)))
         effects = np.hstack([fitted, draws[self.sd][:, None] * new])
         if rate:
             effects *= _thinning(rate, effects.shape, rng)
-        by_row = effects[:, places]
-        return by_row * (places < known), by_row * (places >= known) if new.size else 0.0
+        return effects[:, places]
 
 
 class Predictor(NamedTuple):
@@ -89,19 +89,17 @@ class Predictor(NamedTuple):
             design = design.with_groups(factor.values, weights)
         return design
 
-    def h(self, draws: Variables, rates: NDArray, rng: np.random.Generator) -> tuple[NDArray, Any]:
-        """As (draws, rows): what was fitted, and what new groups add to that.
+    def h(self, draws: Variables, rates: NDArray, rng: np.random.Generator) -> NDArray:
+        """As (draws, rows).
 
         Each draw gets one mask, at these rates of the design's columns, which all the rows share.
         """
-        h, unseen = self.features.term(draws, rates[: len(self.features.labels)], rng), 0.0
+        h = self.features.term(draws, rates[: len(self.features.labels)], rng)
         for factor, place in zip(self.factors, self.places[1:], strict=True):
-            fitted, new = factor.term(draws, rates[place.start - 1], rng)
-            h += fitted
-            unseen += new
+            h += factor.term(draws, rates[place.start - 1], rng)
         if self.offset is not None:
             h += self.offset
-        return h, unseen
+        return h
 
 
 def _thinning(rates: Any, shape: tuple[int, ...], rng: np.random.Generator) -> NDArray:

@@ -5,8 +5,9 @@ coefficients, with a column for each output; then the free values of the family'
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from bayesdrop._families.family import Family, Parameter, Shapes
 from bayesdrop._families.response import INTERCEPT_SD, Response
 from bayesdrop._regression.design.between_groups import share_between
 from bayesdrop._regression.design.matrix import Design
+from bayesdrop._regression.design.row_blocks import Rows, stack
 from bayesdrop._regression.model.blocks import Predictor, Variables
 from bayesdrop._regression.precision.tall import Curvature, Precision
 from bayesdrop._regression.precision.wide import form_for
@@ -23,6 +25,7 @@ from bayesdrop._regression.precision.wide import form_for
 DEFAULT_SCALE = 2.5  # of the features' prior, in the family's units
 CONJUGATE_SCALE = 10.0  # the least in the conjugate family, where it is a multiple of σ
 GROUP_SD_SCALE = 2.5  # of the half-normal prior of a factor's sd, in the family's units
+_BY_ROW = "y", "weights", "offset", "trials"
 
 
 class Shrinkage(NamedTuple):
@@ -109,6 +112,16 @@ class Problem:
         for place, scale in zip(self.predictor.places[1:], scales, strict=True):
             prior_sd[place] = scale * self.unit
         return shrinkage._replace(prior_sd=prior_sd)
+
+    def taking(self, is_taken: NDArray) -> "Problem":
+        """With the design and response of some rows alone, in memory, to evaluate them."""
+        rows = Rows.split(stack(list(self.design.rows.map(getitem, is_taken))))
+        by_row = {
+            k: v[is_taken] for k, v in vars(self.response).items() if k in _BY_ROW and v is not None
+        }
+        return replace(
+            self, response=replace(self.response, **by_row), design=replace(self.design, rows=rows)
+        )
 
     def shapes(self) -> Shapes:
         """Every variable of the posterior."""

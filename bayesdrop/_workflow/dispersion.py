@@ -1,0 +1,194 @@
+"""Which of a model's variables set a likelihood's dispersion, and nothing else.
+
+One is found for each argument of dispersion, by trying a small shift of each variable that leads to
+it. A shift must change every row's dispersion about alike, and leave its location, and any weights
+or bounds, as they are. So where σ has a predictor of its own, it is the intercept that moves.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.transforms import CholeskyCovPacked
+from pytensor.graph import Variable
+from pytensor.graph.traversal import ancestors
+
+from bayesdrop._graph.evaluation import NotApplicable, current_value, downstream, is_draw, shape_of
+from bayesdrop._workflow.calibration import Shift
+from bayesdrop._workflow.over_draws import interpreted
+
+_TRIAL = 0.01
+_MOST_ENTRIES = 200  # that are tried one by one, for an intercept among other coefficients
+
+
+class Roles(NamedTuple):
+    """The parameters of a distribution, as graphs."""
+
+    spreads: Sequence[Variable]  # each is positive
+    locations: Sequence[Variable]  # ways to state one location, of which any may be the one held
+    others: Sequence[Variable] = ()
+
+
+def _location_scale(mu: Any, sigma: Any, *others: Any) -> Roles:
+    return Roles([sigma], [mu], others)
+
+
+def _by_concentration(a: Any) -> Roles:
+    return Roles([a.sum(-1)], [a / a.sum(-1, keepdims=True)])
+
+
+def _variances(matrix: Any) -> Any:
+    return pt.diagonal(matrix, axis1=-2, axis2=-1)
+
+
+_ADDITIVE = "normal", "laplace", "logistic", "cauchy", "gumbel", "moyal", "skewnormal"
+# By the name of PyMC's random Op, from its parameters.
+_ROLES: dict[str, Callable[..., Roles]] = {
+    **dict.fromkeys((*_ADDITIVE, "truncated_normal", "vonmises"), _location_scale),
+    "t": lambda nu, mu, sigma: Roles([sigma, nu], [mu]),
+    "skewstudentt": lambda a, b, mu, sigma: Roles([sigma], [mu], [a, b]),
+    "asymmetriclaplace": lambda b, kappa, mu: Roles([b], [mu], [kappa]),
+    "exgaussian": lambda mu, sigma, nu: Roles([sigma], [mu], [nu]),
+    "lognormal": lambda mu, sigma: Roles([sigma], [mu, mu + sigma**2 / 2]),
+    "wald": lambda mu, lam, shift: Roles([lam], [mu], [shift]),
+    "gamma": lambda shape, scale: Roles([shape], [shape * scale]),
+    "invgamma": lambda a, b: Roles([a], [b / (a - 1), b / a]),
+    # By its scale, its mean, or its hazard.
+    "weibull": lambda k, scale: Roles([k], [scale, scale * pt.gamma(1 + 1 / k), scale**k]),
+    "beta": lambda a, b: Roles([a + b], [a / (a + b)]),
+    "beta_binomial": lambda n, a, b: Roles([a + b], [a / (a + b)]),
+    "negative_binomial": lambda n, p: Roles([n], [n * (1 - p) / p]),
+    "dirichlet": _by_concentration,
+    "dirichlet_multinomial": lambda n, a: _by_concentration(a),
+    "multivariate_normal": lambda mu, cov: Roles([_variances(cov)], [mu]),
+    "multivariate_studentt": lambda nu, mu, scale: Roles([_variances(scale), nu], [mu]),
+}
+
+
+class Dispersions(NamedTuple):
+    shifts: dict[str, Shift]
+    entangled: list[str]  # variables that set a dispersion, but cannot move without the location
+
+
+def find_dispersions(
+    model: pm.Model,
+    likelihoods: Sequence[tuple[Variable, bool]],
+    masks: Sequence[Variable],
+    draw: Callable[[Variable], Any],
+) -> Dispersions:
+    """`likelihoods` are on named stand-ins, each with whether its noise is to be corrected.
+
+    `draw` gives one value for each stand-in, the masks among them.
+    """
+    by_likelihood = [(list(_roles(rv, masks)), is_meant) for rv, is_meant in likelihoods]
+    roles = [each for own, _ in by_likelihood for each in own]
+    spreads = [s for own, is_meant in by_likelihood if is_meant for r in own for s in r.spreads]
+    leading = {var.name for var in ancestors(spreads) if var.owner is None}
+    movable = {
+        rv.name: s for rv in model.free_RVs if rv.name in leading and (s := _shift(model, rv))
+    }
+    if not movable:
+        return Dispersions({}, [])
+
+    held = [r.locations for r in roles if r.locations] + [[v] for r in roles for v in r.others]
+    inputs, evaluate = interpreted(graphs := [*spreads, *(way for ways in held for way in ways)])
+    point = {var.name: np.asarray(draw(var), var.dtype) for var in inputs}
+    before = evaluate(*point.values())
+
+    def evenness(name: str, shift: Shift) -> np.ndarray:
+        """For each spread, 1 if the shift moves all its rows alike; 0 if it moves anything else."""
+        moved = shift._replace(by=_TRIAL)(point[name][None])[0].astype(point[name].dtype)
+        after = evaluate(*(point | {name: moved}).values())
+        pairs = list(zip(before, after, strict=True))
+        is_same = {
+            way: np.allclose(*pair, 1e-5, 0) for way, pair in zip(graphs, pairs, strict=True)
+        }
+        stays = all(any(map(is_same.get, ways)) for ways in held)
+        with np.errstate(all="ignore"):
+            changes = [np.log(b / a) for a, b in pairs[: len(spreads)]]
+            found = np.array([np.mean(c) ** 2 / (np.mean(c**2) + 1e-12) for c in changes])
+        return np.nan_to_num(found).round(2) * stays
+
+    # Of equals the smallest is first, which is an intercept rather than the effects about it.
+    trials = sorted(movable.items(), key=lambda pair: point[pair[0]].size)
+    scores = [evenness(*trial) for trial in trials]
+    if np.max(scores, axis=0).min() < 1:
+        entries = [
+            (name, shift._replace(entry=k))
+            for name, shift in trials
+            if 1 < point[name].size <= _MOST_ENTRIES and shift.lower is shift.upper is None
+            for k in range(point[name].size)
+        ]
+        trials, scores = trials + entries, scores + [evenness(*trial) for trial in entries]
+    shifts, entangled = {}, set()
+    for spread, own in zip(spreads, np.transpose(scores), strict=True):
+        if own.max() >= 0.5:
+            shifts.setdefault(*trials[own.argmax()])
+        elif not _is_masked(spread, masks):
+            entangled |= {var.name for var in ancestors([spread])} & movable.keys()
+    return Dispersions(shifts, sorted(entangled))
+
+
+def additive_location(rv: Variable) -> Variable | None:
+    """If `rv` is a location plus noise on the whole line, that location, in the shape of `rv`."""
+    if getattr(rv.owner.op, "name", None) not in (*_ADDITIVE, "t"):
+        return None
+    return pt.broadcast_to(next(_roles(rv, [])).locations[0], shape_of(rv))
+
+
+def _roles(rv: Variable, masks: Sequence[Variable]) -> Iterator[Roles]:
+    """Of `rv`, and of what it mixes, censors or truncates."""
+    node, op = rv.owner, rv.owner.op
+    if base := getattr(op, "base_rv_op", None):
+        yield from _roles(base.make_node(*node.inputs[:-2]).default_output(), masks)
+        yield Roles([], [], node.inputs[-2:])
+        return
+    has_signature = not isinstance(op, pm.SymbolicRandomVariable) or op.extended_signature
+    params = op.dist_params(node) if has_signature else node.inputs
+    params = [var for var in params if isinstance(var, pt.TensorVariable)]
+    if parts := [part for var in params for part in ancestors([var]) if _is_part(part, var)]:
+        for part in parts:
+            yield from _roles(part, masks)
+        yield Roles([], [], [v for v in params if not any(map(is_draw, ancestors([v])))])
+    elif (name := getattr(op, "name", None)) in _ROLES:
+        yield _ROLES[name](*params)
+    elif any(_is_masked(var, masks) for var in params):
+        # Of any other distribution, such as a `CustomDist`: a positive parameter with no mask.
+        plain = [v for v in params if not _is_masked(v, masks) and v.dtype.startswith("float")]
+        yield Roles(plain, [], [var for var in params if var not in plain])
+
+
+def _is_part(var: Variable, parameter: Variable) -> bool:
+    """Whether `var` is the distribution that `parameter` is, but for its shape."""
+    if not (is_draw(var) and isinstance(var, pt.TensorVariable)):
+        return False
+    inner = (v for v in ancestors([parameter], blockers=[var]) if v is not var)
+    return not any(map(is_draw, inner))
+
+
+def _is_masked(graph: Variable, masks: Sequence[Variable]) -> bool:
+    return graph in downstream(masks, [graph])
+
+
+def _shift(model: pm.Model, rv: Variable) -> Shift | None:
+    """None for a variable that is discrete, or whose entries or bounds depend on others."""
+    transform = model.rvs_to_transforms[rv]
+    if not rv.dtype.startswith("float") or getattr(rv.owner.op, "name", "") == "dropout_mask":
+        return None
+    if isinstance(transform, CholeskyCovPacked):
+        return Shift()
+    if transform is None:
+        return Shift(lower=None)
+    with suppress(NotApplicable):
+        if not transform.ndim_supp:
+            ends = (pt.constant(end, dtype="float64") for end in (-np.inf, np.inf))
+            bounds = [
+                np.unique(current_value(transform.backward(e, *rv.owner.inputs))) for e in ends
+            ]
+            if all(len(bound) == 1 for bound in bounds):
+                lower, upper = (float(b[0]) if np.isfinite(b[0]) else None for b in bounds)
+                return Shift(0.0, lower, upper)
+    return None

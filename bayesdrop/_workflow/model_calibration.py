@@ -1,0 +1,108 @@
+"""Finding the calibration of a PyMC model's draws: as it is fitted, or else on first need."""
+
+import warnings
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import pymc as pm
+import xarray as xr
+from pymc.data import MinibatchOp
+from pytensor.compile import SharedVariable
+
+from bayesdrop._graph.density import MaskedDensity
+from bayesdrop._graph.mark import NO_DROPOUT, nodes_of
+from bayesdrop._graph.mask import parameters_of
+from bayesdrop._graph.model_graph import to_graph, to_model
+from bayesdrop._graph.plan import Plan
+from bayesdrop._inference.checks import InexactDrawsError
+from bayesdrop._numerics.waiting import waiting
+from bayesdrop._tuning.folds import read_folds
+from bayesdrop._workflow.calibration import DRAWS, Calibration, as_arrays, calibration_of
+from bayesdrop._workflow.draws import parameter_draws, posterior_of
+from bayesdrop._workflow.fit_check import stored_mark
+from bayesdrop._workflow.held_out import by_folds, prepare_fits
+from bayesdrop._workflow.model_stage import ModelStage
+from bayesdrop._workflow.row_switches import check_separable, observations
+from bayesdrop.exceptions import DropoutWarning, UnsupportedModelError
+
+_FOLDS, _TUNE = 5, 300
+
+
+def calibrate_fit(idata: xr.DataTree, plan: Plan, options: Mapping[str, Any]) -> None:
+    """Keep it with the draws, since at prediction the model may hold other data, or no nodes."""
+    posterior = idata["posterior"]
+    is_whole = all(rv.name in posterior for rv in parameters_of(plan.density.model))
+    if is_whole and not posterior.attrs.get("interrupted"):
+        _find(idata, plan, options).keep_in(idata)
+
+
+def model_calibration(idata: xr.DataTree, model: pm.Model, noise: str) -> Calibration:
+    """`model` is the generative one, and may have changed as far as `bd.predict` allows."""
+    return calibration_of(idata, noise, partial(find_calibration, idata, model))
+
+
+def find_calibration(idata: xr.DataTree, model: pm.Model) -> Calibration:
+    """For draws that hold none, such as those of `pm.sample`."""
+    fitted = stored_mark(idata).get("nodes", getattr(model, "_removed_nodes", {}) | nodes_of(model))
+    dropping = {name: words for name, words in fitted.items() if words != NO_DROPOUT}
+    if not dropping:
+        return Calibration()
+    plan = Plan(MaskedDensity(with_fitted_data(model, idata)))
+    if any(isinstance(var.owner.op, MinibatchOp) for var in plan.density.parents.values()):
+        return Calibration(doubt="the model draws minibatches. Pass one that holds all the rows.")
+    if dropping.items() <= nodes_of(model).items():
+        return _find(idata, plan, {})
+    draws = as_arrays(parameter_draws(posterior_of(idata), plan.density.model))
+    doubt = "correcting these draws' noise needs the model with its dropout nodes. Pass that once."
+    return Calibration(doubt=doubt if ModelStage(plan, draws, every=True).shifts else "")
+
+
+def with_fitted_data(model: pm.Model, idata: xr.DataTree) -> pm.Model:
+    """A copy of `model` whose `pm.Data` are those that `idata` records."""
+    copy, kept = to_model(to_graph(model), model), {}
+    for group in {"constant_data", "observed_data"} & idata.children.keys():
+        kept |= dict(idata[group].data_vars)
+    holders = {var.name: var for var in copy.data_vars}
+    holders |= {rv.name: copy.rvs_to_values[rv] for rv in copy.observed_RVs}
+    for name, values in kept.items():
+        if isinstance(holder := holders.get(name), SharedVariable) and holder.ndim == values.ndim:
+            holder.set_value(values.to_numpy().astype(holder.dtype))
+        for dim in set(values.dims) & set(copy.named_vars_to_dims.get(name, ())):
+            if isinstance(copy.dim_lengths[dim], SharedVariable):
+                copy.set_dim(dim, values.sizes[dim], values[dim].to_numpy())
+    return copy
+
+
+@waiting("Calibrating the noise")
+def _find(idata: xr.DataTree, plan: Plan, options: Mapping[str, Any]) -> Calibration:
+    if not plan.density.terms:
+        return Calibration()
+    draws = as_arrays(parameter_draws(posterior_of(idata), plan.density.model))
+    stage = ModelStage(plan, draws)
+    try:
+        return stage.by_weights(draws) or _by_refitting(stage, plan, idata, options)
+    except (UnsupportedModelError, InexactDrawsError):
+        return Calibration(
+            doubt="single rows weigh too much in this fit for leave-one-out, and its likelihood "
+            "cannot be split into folds, so the noise is not corrected."
+        )
+
+
+def _by_refitting(
+    stage: ModelStage, plan: Plan, idata: xr.DataTree, given: Mapping[str, Any]
+) -> Calibration:
+    """Short fits to folds of the largest variable whose noise is to be corrected."""
+    model, method = plan.density.model, idata["posterior"].attrs.get("method")
+    name = max(stage.names, key=lambda name: len(observations(model, name)))
+    if len(y := observations(model, name)) < 2:
+        raise UnsupportedModelError
+    check_separable(model, name, folds := read_folds(min(_FOLDS, len(y)), len(y), y=y))
+    options = {"method": method, "chains": 1, "draws": DRAWS, "random_seed": 0, "quiet": True}
+    if method not in ("laplace", "regression_vb", "advi"):
+        options |= {"method": "step" if plan.sampled else "nuts", "tune": _TUNE}
+        options |= {key: given.get(key) for key in ("target_accept", "max_treedepth")}
+    # The fit itself has said whatever there is to say of its method.
+    with warnings.catch_warnings(action="ignore", category=DropoutWarning):
+        [fit] = prepare_fits([model], name, options | {"progressbar": False})
+        return by_folds(stage, name, folds, [fit(fold) for fold in folds])

@@ -1,0 +1,76 @@
+"""A graph's values at a few hundred draws, by NumPy, in less time than compiling would take."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from numpy.typing import NDArray
+from pytensor.graph import Variable, vectorize_graph
+from pytensor.graph.traversal import ancestors, explicit_graph_inputs
+
+from bayesdrop._graph.evaluation import downstream, substitute
+from bayesdrop._graph.expectations.batching import passes_through_sparse
+from bayesdrop._workflow.calibration import Draws
+
+_INTERPRETED = pytensor.compile.Mode("py", "minimum_compile")
+_AT_ONCE = 50  # draws, which bounds the memory of a network's hidden layers
+
+
+def interpreted(
+    outputs: Sequence[Variable], inputs: Sequence[Variable] | None = None
+) -> tuple[list[Variable], Callable[..., list[NDArray]]]:
+    """The graphs' inputs, and a function of them."""
+    inputs = list(explicit_graph_inputs(outputs) if inputs is None else inputs)
+    function = pytensor.function(inputs, outputs, mode=_INTERPRETED, on_unused_input="ignore")
+
+    def evaluate(*values: Any) -> list[NDArray]:
+        with np.errstate(all="ignore"):
+            return function(*values)
+
+    return inputs, evaluate
+
+
+def over_draws(outputs: Sequence[Variable]) -> Callable[[Draws], list[NDArray]]:
+    """A function from draws of the graphs' inputs, by name, to the draws of each graph."""
+    inputs = list(explicit_graph_inputs(outputs))
+    if any(passes_through_sparse(graph, inputs) for graph in outputs):  # They take no batch.
+        _, once = interpreted(outputs, inputs)
+
+        def evaluate(*values: NDArray) -> list[NDArray]:
+            found = [once(*each) for each in zip(*values, strict=True)]
+            return list(map(np.array, zip(*found, strict=True)))
+    else:
+        batches = {var: pt.tensor(dtype=var.dtype, shape=(None, *var.type.shape)) for var in inputs}
+        batched = vectorize_graph(list(outputs), batches)
+        _, evaluate = interpreted(batched, list(batches.values()))  # type: ignore[assignment]
+
+    def at(draws: Draws) -> list[NDArray]:
+        values = [np.asarray(draws[var.name], var.dtype) for var in inputs]
+        starts = range(0, len(values[0]), _AT_ONCE)
+        found = [evaluate(*(v[start : start + _AT_ONCE] for v in values)) for start in starts]
+        return list(map(np.concatenate, zip(*found, strict=True)))
+
+    return at
+
+
+def staged(graph: Variable, late: Collection[str]) -> Callable[[Draws], Callable[[Draws], NDArray]]:
+    """As `over_draws`, but what the `late` inputs do not reach is computed once, beforehand."""
+    inputs = list(explicit_graph_inputs([graph]))
+    changing = downstream([var for var in inputs if var.name in late], [graph])
+    drawn = downstream(inputs, [graph])
+    feeding = [
+        v for var in ancestors([graph]) if var in changing and var.owner for v in var.owner.inputs
+    ]
+    early = [var for var in dict.fromkeys(feeding or [graph]) if var in drawn - changing]
+    cuts = {var: var.type(f"early {k}") for k, var in enumerate(early)}
+    first, second = over_draws(early) if early else None, over_draws([substitute(graph, cuts)])
+
+    def prepare(draws: Draws) -> Callable[[Draws], NDArray]:
+        known = dict(
+            zip((cut.name for cut in cuts.values()), first(draws) if first else [], strict=True)
+        )
+        return lambda moved: second({**moved, **known})[0]
+
+    return prepare
