@@ -205,7 +205,9 @@ class Average:
         tries = Cell(where(self._tile.n_large > _MANY_LARGE, 100, 0))
         for _ in loop(0, tries):
             t = rule.last_node * _RETREAT
-            bound = log_size(t) + large_terms.log_bound(self._tile, t, rule.last_node)
+            bound = Cell(log_size(t))
+            with when(rule.matters(bound + 1.0, t)):  # Otherwise spare a pass over the terms.
+                bound += large_terms.log_bound(self._tile, t, rule.last_node)
             must_stay = rule.matters(bound + 1.0, t)
             tries.set(where(must_stay, 0, tries))
             rule.last_node.set(where(must_stay, rule.last_node, t))

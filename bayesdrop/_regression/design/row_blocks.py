@@ -14,6 +14,7 @@ Matrix = Any  # A two-dimensional ndarray or a CSR array.
 LARGEST_FACTOR = 4000  # The side of the largest dense matrix that is factorised.
 _BLOCK_VALUES = 2**19
 _FEWEST_BLOCK_ROWS = 256  # Where each block may return a d × d matrix.
+_WIDE_BLOCK_ROWS = 64  # Where each still returns, or walks over, vectors of d values.
 
 
 class Rows:
@@ -38,7 +39,9 @@ class Rows:
             step = int(n * max(_BLOCK_VALUES, 20 * d) / max(X.nnz, 1))
         else:
             step = _BLOCK_VALUES // max(d, 1)
-        step = max(step, _FEWEST_BLOCK_ROWS if d < LARGEST_FACTOR else 8)
+        # Whole tiles of the kernel, and an eighth of X at most, since a pass may copy its block.
+        wide = min(_WIDE_BLOCK_ROWS, 8 * max(1, n // 64))
+        step = max(step, _FEWEST_BLOCK_ROWS if d < LARGEST_FACTOR else wide)
         blocks = [X] if step >= n else [X[start : start + step] for start in range(0, n, step)]
         return cls(blocks, [block.shape[0] for block in blocks])
 
