@@ -87,7 +87,9 @@ def _unguided(
 
 def _guided(surrogate: Surrogate, peak: Normal, rng: np.random.Generator) -> tuple[SplitHMC, bool]:
     """A sampler that steers by the surrogate, tilted to match the target where the draws lie."""
-    normal, mode = fit_to_bulk(surrogate, peak, rng), peak.mean
+    flat = surrogate.target
+    # With a sketch, moves may take no steps, and so lean on the normal alone.
+    normal, mode = fit_to_bulk(surrogate, peak, rng, in_full=flat.has_sketch), peak.mean
     for _ in range(_TILT_ROUNDS):
         z, before = rng.standard_normal((_TILT_PAIRS, len(mode))), surrogate.tilt
         surrogate.fit_tilt(list(normal.at(np.r_[z, -z])), 1)
@@ -99,13 +101,15 @@ def _guided(surrogate: Surrogate, peak: Normal, rng: np.random.Generator) -> tup
     # Where the tilt has moved it far, the curvature is another.
     if np.abs(peak.difference(Normal(mode, peak.factor))).max() > 1:
         normal = fit_to_bulk(surrogate, normal, rng)
-    flat, normal = surrogate.target, SinglePrecisionNormal.of(normal)
+    normal = SinglePrecisionNormal.of(normal)
     estimate = _sketch(flat, normal.draw(_SKETCH_CHECKS, rng)[0]) if flat.has_sketch else None
     # Two steps cost little beside a judge that hears every case, and save rejections.
-    sampler = SplitHMC(surrogate, normal, 0 if estimate else 2, lambda point: surrogate(point)[0])
+    sampler = SplitHMC(surrogate, normal, 0 if estimate else 2, flat.value, estimate)
     sampler, suits = calibrate(sampler, mode, rng, most_steps=16)
-    sampler = replace(sampler, judge=flat.value, estimate=estimate)
-    return sampler, suits and passes_pilot(sampler, rng, _GUIDED_ACCEPTANCE)
+    if sampler.judge is None:  # Steps are calibrated on the surrogate alone.
+        sampler = replace(sampler, judge=flat.value)
+        suits = suits and passes_pilot(sampler, rng, _GUIDED_ACCEPTANCE)
+    return sampler, suits
 
 
 def _sketch(flat: FlatDensity, points: np.ndarray) -> Estimate | None:

@@ -128,10 +128,13 @@ def acceptance(energy_error: float) -> float:
     return math.exp(-max(0.0, energy_error))
 
 
-def fit_to_bulk(log_density: LogDensity, normal: Normal, rng: np.random.Generator) -> Normal:
+def fit_to_bulk(
+    log_density: LogDensity, normal: Normal, rng: np.random.Generator, *, in_full: bool = False
+) -> Normal:
     """`normal`, moved and reshaped until the forces on its own draws average out.
 
-    With many parameters the draws lie far from the mode, where the curvature is another.
+    With many parameters the draws lie far from the mode, where the curvature is another. A normal
+    that was close already keeps its correlations, unless it is fitted `in_full`.
     """
     size, rounds = len(normal.mean), 0
     while (rounds := rounds + 1) <= _FITTING_ROUNDS:
@@ -144,7 +147,7 @@ def fit_to_bulk(log_density: LogDensity, normal: Normal, rng: np.random.Generato
         normal = Normal(normal.at(shift), normal.factor / np.sqrt(curvature))
         if abs(curvature.mean() - 1) < 0.05 and np.mean(shift**2) < 0.05:
             break
-    if rounds == 1 or normal.is_diagonal:
+    if (rounds == 1 and not in_full) or normal.is_diagonal:
         return normal
     return _with_mean_curvature(log_density, normal, rng)
 
@@ -181,7 +184,7 @@ def calibrate(
 ) -> tuple[SplitHMC, bool]:
     """`sampler` with the fewest steps, from its own up, that pass a pilot; and whether any do.
 
-    Its judge, if it has one, must be just a quicker way to the value of its own log density.
+    It keeps its judge only if it takes no steps. Otherwise the pilot is of its own log density.
     """
     for steps in (each for each in _STEPS if sampler.steps <= each <= most_steps):
         sampler = replace(sampler, steps=steps, judge=None if steps else sampler.judge)

@@ -26,17 +26,18 @@ class _HermiteNodes(Op):
     """(count, mu, variance, w) -> the standard nodes, each row's scale, and weights by node."""
 
     def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+        self.layout, self._rows = layout, np.arange(len(layout.order))
+        self._least = least_width(np.zeros(len(self._rows)), 0)
 
     def make_node(self, *inputs: Any) -> Apply:
-        n_rows = len(self.layout.order)
+        n_rows = len(self._rows)
         outputs = [pt.dvector(), pt.dvector(shape=(n_rows,)), pt.dmatrix(shape=(None, n_rows))]
         return Apply(self, list(inputs), outputs)
 
     def perform(self, node: Apply, inputs: list[Any], storage: list[Any]) -> None:
         count, mu, variance, w = int(inputs[0]), *inputs[1:]
-        noise = CompiledNoise(mu, variance, w, self.layout, np.arange(len(mu)))
-        rule = HermiteRule(np, noise, count, least_width(mu, 0))
+        noise = CompiledNoise(mu, variance, w, self.layout, self._rows)
+        rule = HermiteRule(np, noise, count, self._least)
         storage[0][0], storage[1][0] = rule.roots[:count].copy(), rule.scale
         storage[2][0] = rule.weights().T[:count]
 
