@@ -8,6 +8,7 @@ for name in (
     "sampling",
     "quadrature",
     "softmax",
+    "jax_sampling",
     "normal_model",
     "glm_speed",
     "crossed",

@@ -70,6 +70,11 @@ class Windows(NamedTuple):
         first = start - lags * step - mu
         return cls(((above - first) / step).max(axis=1) + 1, start[:, 0], lags, first)
 
+    def scale(self, xp: Any) -> Any:
+        """A row too wide for the largest rule takes s · E log Σ exp(h/s). This is s, or else 1."""
+        # The part of a window that is the Gumbel's own does not shrink with h.
+        return xp.where(self.nodes <= LEVELS[-1], 1.0, self.nodes / (0.8 * LEVELS[-1]))[:, None]
+
 
 class Rule(NamedTuple):
     """The constants of one of the `LEVELS`."""

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -72,6 +72,18 @@ class DenseNoise:
         phi = (factors / factors[:, :, :1]).prod(axis=1) * normal
         return phi * xp.exp(-1j * t * origin[:, None]), self.log_mean_exp(tilt)
 
+    def characteristic(self, t: Any, origin: Any) -> tuple[Any, Any]:
+        """The real and imaginary parts of E exp(it(h − μ − origin)), for each row's t.
+
+        It adds up the factors' logs, which JAX differentiates far sooner than their product.
+        """
+        xp, f = self.xp, self._rates[:, :, None]
+        half, balance = self.terms[:, :, None] / (2 - 2 * f) * t[:, None], 1 - 2 * f
+        real, imag = xp.cos(half), balance * xp.sin(half)
+        size = xp.exp((xp.log(real**2 + imag**2).sum(1) - self.variance[:, None] * t**2) / 2)
+        angle = (xp.arctan2(imag, real) - balance * half).sum(1) - t * origin[:, None]
+        return size * xp.cos(angle), size * xp.sin(angle)
+
     def log_mean_exp(self, tilt: Any) -> Any:
         """log E exp(tilt · (h − μ)), which is also the closed form of every log link."""
         xp, a, f = self.xp, self.terms * tilt[:, None], self._rates
@@ -133,18 +145,27 @@ def softmax_gap(
     """
     xp, rule = noise.xp, gumbel.rule(nodes, accuracy.step)
     mu = noise.mu.reshape(-1, classes)
-    mu = xp.maximum(mu - hold(mu.max(axis=1, keepdims=True)), gumbel.FAR_BELOW)
-    limits, proxy = noise.bounds()
-    bounds = hold((mu, limits.reshape(*mu.shape, 2), proxy.reshape(mu.shape)))
-    windows = gumbel.Windows.of(xp, *bounds, accuracy)
-    first = (windows.first + (bounds[0] - mu)).ravel()
-    zeros = xp.zeros(len(first))
-    phi, _ = noise.transform(zeros, zeros + rule.spacing, first, nodes)
-    parts = xp.stack([phi.real, phi.imag], axis=2).reshape(len(first), -1)[:, 2:]
-    own = xp.column_stack([first, zeros + 1, parts]) @ rule.table
+    mu = mu - hold(mu.max(axis=1, keepdims=True))
+    plain = xp.log(xp.exp(mu).sum(axis=1))
+
+    def windows_of(mu: Any, noise: DenseNoise) -> gumbel.Windows:
+        limits, proxy = noise.bounds()
+        bounds = mu, limits.reshape(*mu.shape, 2), proxy.reshape(mu.shape)
+        return gumbel.Windows.of(xp, *hold(bounds), accuracy)
+
+    unscaled = windows_of(mu, noise)
+    scale = unscaled.scale(xp)
+    mu, by_cell = xp.maximum(mu / scale, gumbel.FAR_BELOW), xp.repeat(scale, classes, axis=0)
+    noise = replace(
+        noise, variance=noise.variance / by_cell[:, 0] ** 2, terms=noise.terms / by_cell
+    )
+    windows = windows_of(mu, noise)
+    first = (windows.first + (hold(mu) - mu)).ravel()
+    real, imag = noise.characteristic(rule.spacing * np.arange(1, nodes)[None], first)
+    own = first[:, None] * rule.table[0] + rule.table[1]
+    own += real @ rule.table[2::2] + imag @ rule.table[3::2]
     index = windows.lags.reshape(-1, 1) + np.arange(nodes)
     inside = xp.minimum(index, nodes - 1)
     passes = xp.take_along_axis(own, inside.astype(int), 1) * xp.exp((inside - index) * rule.step)
     area = (1 - (1 - passes).reshape(*mu.shape, nodes).prod(axis=1)) @ rule.weights
-    gap = windows.start + rule.offset + area - xp.log(xp.exp(mu).sum(axis=1))
-    return gap, windows.nodes <= nodes
+    return scale[:, 0] * (windows.start + rule.offset + area) - plain, unscaled.nodes <= nodes

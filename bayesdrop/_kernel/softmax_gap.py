@@ -3,8 +3,6 @@
 This runs `gumbel`'s rule on compiled loops. `reference.softmax_gap` is the same in plain arrays.
 """
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -33,7 +31,10 @@ def softmax_gap(
             for each, rest in zip((mu, *noise.bounds()), ((), (2,), ()), strict=True)
         )
         mu = mu - mu.max(axis=1, keepdims=True)
-        windows, scale = _windows(mu, limits, proxy, accuracy)
+        windows = Windows.of(np, mu, limits, proxy, accuracy)
+        if ((scale := windows.scale(np)) != 1).any():
+            smaller = mu / scale, limits / scale[..., None], proxy / scale**2
+            windows = Windows.of(np, *smaller, accuracy)
         lags = np.nan_to_num(windows.lags, posinf=0).astype(np.int64, order="C")
         chances = np.exp(mu)
     totals = chances.sum(axis=1)
@@ -52,13 +53,3 @@ def softmax_gap(
         d_mu -= chances * (weights / totals)[:, None]
     gap, d_w = scale[:, 0] * (windows.start + found) - np.log(totals), d_jumps / (1 - layout.rates)
     return Means(gap, d_mu, d_variance / scale, d_w, int(np.count_nonzero(scale != 1)))
-
-
-def _windows(mu: NDArray, limits: Any, proxy: NDArray, accuracy: Accuracy) -> tuple[Windows, Any]:
-    """Past the largest rule a row takes s · E log Σ exp(h/s). Also returns each row's s."""
-    windows = Windows.of(np, mu, limits, proxy, accuracy)
-    if (fits := windows.nodes <= LEVELS[-1]).all():
-        return windows, np.ones((len(mu), 1))
-    # The part of a window that is the Gumbel's own does not shrink with h.
-    scale = np.where(fits, 1.0, windows.nodes / (0.8 * LEVELS[-1]))[:, None]
-    return Windows.of(np, mu / scale, limits / scale[..., None], proxy / scale**2, accuracy), scale

@@ -28,6 +28,7 @@ class RowMeans(Op):
 
     differentiate: bool
     continuous: Sequence[int]
+    sizes: int | None = None  # the input that holds what the rows will be multiplied by
 
     @classmethod
     def calls_in(cls, graphs: list[Variable]) -> list[Apply]:
@@ -99,7 +100,7 @@ class CurveMean(RowMeans):
     """Of a curve that the compiled kernel knows. Its inputs are mu, variance, w, sizes, *layout."""
 
     __props__ = ("curve", "differentiate")
-    continuous = (1, 2, 3)
+    continuous, sizes = (1, 2, 3), 4
 
     def __init__(self, curve: str, differentiate: bool) -> None:
         self.curve, self.differentiate = curve, differentiate

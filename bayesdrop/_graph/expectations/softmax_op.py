@@ -28,7 +28,7 @@ class SoftmaxGap(Refined):
     """Its inputs are the rows' sizes, then mu and variance by (row, class), and w."""
 
     __props__ = ("classes", "differentiate")
-    continuous = (2, 3, 4)
+    continuous, sizes = (2, 3, 4), 1
 
     def __init__(self, classes: Classes, differentiate: bool = False) -> None:
         self.classes, self.differentiate = classes, differentiate
