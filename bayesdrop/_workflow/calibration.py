@@ -108,14 +108,14 @@ class Calibration(NamedTuple):
 
 
 def calibration_of(idata: xr.DataTree, noise: str, find: Callable[[], Calibration]) -> Calibration:
-    """The one that `noise` asks for. Draws that hold none get it from `find`, and then keep it."""
+    """The one that `noise` asks for. Draws that hold none get it from `find`, and are not changed."""
     if check_noise(noise) == "posterior":
         return Calibration()
     if kept := json.loads(idata["posterior"].attrs.get(ATTRIBUTE, "{}")):
         shifts = {name: Shift(**shift) for name, shift in kept.pop("shifts").items()}
         calibration = Calibration(shifts, **kept)
-    elif not (calibration := find()).doubt:  # A doubt may end with another model, or more draws.
-        calibration.keep_in(idata)
+    else:
+        calibration = find()
     return calibration.announced()
 
 

@@ -13,10 +13,20 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.transforms import CholeskyCovPacked
+from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
 
-from bayesdrop._graph.evaluation import NotApplicable, current_value, downstream, is_draw, shape_of
+from bayesdrop._graph.evaluation import (
+    NotApplicable,
+    current_value,
+    downstream,
+    is_draw,
+    shape_of,
+    substitute,
+)
+from bayesdrop._graph.mask import is_mask, rates_of
+from bayesdrop._graph.weighted import WeightedRV
 from bayesdrop._workflow.calibration import Shift
 from bayesdrop._workflow.over_draws import interpreted
 
@@ -73,19 +83,15 @@ class Dispersions(NamedTuple):
     entangled: list[str]  # variables that set a dispersion, but cannot move without the location
 
 
-def find_dispersions(
-    model: pm.Model,
-    likelihoods: Sequence[tuple[Variable, bool]],
-    masks: Sequence[Variable],
-    draw: Callable[[Variable], Any],
-) -> Dispersions:
-    """`likelihoods` are on named stand-ins, each with whether its noise is to be corrected.
-
-    `draw` gives one value for each stand-in, the masks among them.
-    """
-    by_likelihood = [(list(_roles(rv, masks)), is_meant) for rv, is_meant in likelihoods]
-    roles = [each for own, _ in by_likelihood for each in own]
-    spreads = [s for own, is_meant in by_likelihood if is_meant for r in own for s in r.spreads]
+def find_dispersions(model: pm.Model, draws: Draws, *, every: bool = False) -> Dispersions:
+    """Of the likelihoods that a mask reaches, or with `every` of all."""
+    stand_ins = {rv: rv.type(rv.name) for rv in model.basic_RVs}
+    masks = [stand_ins[rv] for rv in model.free_RVs if is_mask(rv) and rates_of(rv).any()]
+    roles, spreads = [], []
+    for rv in model.observed_RVs:
+        own = substitute(unscaled(rv), {var: v for var, v in stand_ins.items() if var is not rv})
+        roles += (parts := list(_roles(own, masks)))
+        spreads += [s for r in parts for s in r.spreads] if every or _is_masked(own, masks) else []
     leading = {var.name for var in ancestors(spreads) if var.owner is None}
     movable = {
         rv.name: s for rv in model.free_RVs if rv.name in leading and (s := _shift(model, rv))
@@ -95,7 +101,7 @@ def find_dispersions(
 
     held = [r.locations for r in roles if r.locations] + [[v] for r in roles for v in r.others]
     inputs, evaluate = interpreted(graphs := [*spreads, *(way for ways in held for way in ways)])
-    point = {var.name: np.asarray(draw(var), var.dtype) for var in inputs}
+    point = {var.name: np.asarray(_value(model, var.name, draws), var.dtype) for var in inputs}
     before = evaluate(*point.values())
 
     def evenness(name: str, shift: Shift) -> np.ndarray:
@@ -130,6 +136,19 @@ def find_dispersions(
         elif not _is_masked(spread, masks):
             entangled |= {var.name for var in ancestors([spread])} & movable.keys()
     return Dispersions(shifts, sorted(entangled))
+
+
+def unscaled(rv: Variable) -> Variable:
+    """Without the rows' weights or the factor of `total_size`, which scale only its density."""
+    return (
+        rv.owner.inputs[0] if isinstance(rv.owner.op, WeightedRV | MinibatchRandomVariable) else rv
+    )
+
+
+def _value(model: pm.Model, name: str, draws: Draws) -> Any:
+    if is_mask(rv := model[name]):
+        return np.broadcast_to(1 - rates_of(rv), shape_of(rv))
+    return draws[name][0] if name in draws else current_value(model.rvs_to_values[rv])
 
 
 def additive_location(rv: Variable) -> Variable | None:
@@ -176,7 +195,7 @@ def _is_masked(graph: Variable, masks: Sequence[Variable]) -> bool:
 def _shift(model: pm.Model, rv: Variable) -> Shift | None:
     """None for a variable that is discrete, or whose entries or bounds depend on others."""
     transform = model.rvs_to_transforms[rv]
-    if not rv.dtype.startswith("float") or getattr(rv.owner.op, "name", "") == "dropout_mask":
+    if not rv.dtype.startswith("float") or is_mask(rv):
         return None
     if isinstance(transform, CholeskyCovPacked):
         return Shift()

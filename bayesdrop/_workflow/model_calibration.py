@@ -7,9 +7,10 @@ from typing import Any
 
 import pymc as pm
 import xarray as xr
-from pymc.data import MinibatchOp
+from pymc.model.transform.basic import remove_minibatched_nodes
 from pytensor.compile import SharedVariable
 
+from bayesdrop._compat.pymc import without_initvals
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.mark import NO_DROPOUT, nodes_of
 from bayesdrop._graph.mask import parameters_of
@@ -18,7 +19,8 @@ from bayesdrop._graph.plan import Plan
 from bayesdrop._inference.checks import InexactDrawsError
 from bayesdrop._numerics.waiting import waiting
 from bayesdrop._tuning.folds import read_folds
-from bayesdrop._workflow.calibration import DRAWS, Calibration, as_arrays, calibration_of
+from bayesdrop._workflow.calibration import DRAWS, Calibration, Draws, as_arrays, calibration_of
+from bayesdrop._workflow.dispersion import Dispersions, find_dispersions
 from bayesdrop._workflow.draws import parameter_draws, posterior_of
 from bayesdrop._workflow.fit_check import stored_mark
 from bayesdrop._workflow.held_out import by_folds, prepare_fits
@@ -33,8 +35,14 @@ def calibrate_fit(idata: xr.DataTree, plan: Plan, options: Mapping[str, Any]) ->
     """Keep it with the draws, since at prediction the model may hold other data, or no nodes."""
     posterior = idata["posterior"]
     is_whole = all(rv.name in posterior for rv in parameters_of(plan.density.model))
-    if is_whole and not posterior.attrs.get("interrupted"):
-        _find(idata, plan, options).keep_in(idata)
+    if not is_whole or posterior.attrs.get("interrupted"):
+        return
+    calibration, model = Calibration(), plan.density.model
+    if plan.density.terms:
+        draws = as_arrays(posterior_of(idata)[[rv.name for rv in parameters_of(model)]])
+        if any(found := find_dispersions(model, draws)):
+            calibration = _find(idata, plan, draws, found, options)
+    calibration.keep_in(idata)
 
 
 def model_calibration(idata: xr.DataTree, model: pm.Model, noise: str) -> Calibration:
@@ -48,14 +56,17 @@ def find_calibration(idata: xr.DataTree, model: pm.Model) -> Calibration:
     dropping = {name: words for name, words in fitted.items() if words != NO_DROPOUT}
     if not dropping:
         return Calibration()
-    plan = Plan(MaskedDensity(with_fitted_data(model, idata)))
-    if any(isinstance(var.owner.op, MinibatchOp) for var in plan.density.parents.values()):
-        return Calibration(doubt="the model draws minibatches. Pass one that holds all the rows.")
-    if dropping.items() <= nodes_of(model).items():
-        return _find(idata, plan, {})
-    draws = as_arrays(parameter_draws(posterior_of(idata), plan.density.model))
-    doubt = "correcting these draws' noise needs the model with its dropout nodes. Pass that once."
-    return Calibration(doubt=doubt if ModelStage(plan, draws, every=True).shifts else "")
+    fitted_model = remove_minibatched_nodes(without_initvals(with_fitted_data(model, idata)))
+    draws = as_arrays(parameter_draws(posterior_of(idata), fitted_model))
+    has_nodes = dropping.items() <= nodes_of(model).items()
+    try:
+        if not any(found := find_dispersions(fitted_model, draws, every=not has_nodes)):
+            return Calibration()
+        if has_nodes:
+            return _find(idata, Plan(MaskedDensity(fitted_model)), draws, found, {})
+    except ValueError as error:
+        return Calibration(doubt=f"the model does not hold the fit's data. {error}")
+    return Calibration(doubt="correcting these draws' noise needs the model with its nodes.")
 
 
 def with_fitted_data(model: pm.Model, idata: xr.DataTree) -> pm.Model:
@@ -75,11 +86,10 @@ def with_fitted_data(model: pm.Model, idata: xr.DataTree) -> pm.Model:
 
 
 @waiting("Calibrating the noise")
-def _find(idata: xr.DataTree, plan: Plan, options: Mapping[str, Any]) -> Calibration:
-    if not plan.density.terms:
-        return Calibration()
-    draws = as_arrays(parameter_draws(posterior_of(idata), plan.density.model))
-    stage = ModelStage(plan, draws)
+def _find(
+    idata: xr.DataTree, plan: Plan, draws: Draws, found: Dispersions, options: Mapping[str, Any]
+) -> Calibration:
+    stage = ModelStage(plan, draws, found)
     try:
         return stage.by_weights(draws) or _by_refitting(stage, plan, idata, options)
     except (UnsupportedModelError, InexactDrawsError):

@@ -9,7 +9,6 @@ import pymc as pm
 import pytensor.tensor as pt
 from numpy.typing import NDArray
 from pymc.model.fgraph import ModelObservedRV
-from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors, explicit_graph_inputs
 
@@ -17,7 +16,7 @@ from bayesdrop._graph.density import without_checks
 from bayesdrop._graph.evaluation import current_value, shape_of, substitute
 from bayesdrop._graph.model_graph import named_outputs
 from bayesdrop._graph.plan import Plan, expected_logp
-from bayesdrop._graph.weighted import WeightedRV, row_weights
+from bayesdrop._graph.weighted import row_weights
 from bayesdrop._workflow.calibration import (
     DRAWS,
     Calibration,
@@ -27,7 +26,12 @@ from bayesdrop._workflow.calibration import (
     fit_shifts,
     spaced,
 )
-from bayesdrop._workflow.dispersion import Dispersions, additive_location, find_dispersions
+from bayesdrop._workflow.dispersion import (
+    Dispersions,
+    additive_location,
+    find_dispersions,
+    unscaled,
+)
 from bayesdrop._workflow.over_draws import over_draws, staged
 
 _MASKS = 16  # for a term with no exact expectation; only the weights depend on them
@@ -38,25 +42,15 @@ _DENSITIES = 400_000  # draws × rows, past which fewer draws serve as well
 class ModelStage:
     """`draws`, of every free variable but the masks, show which variables set the dispersion."""
 
-    def __init__(self, plan: Plan, draws: Draws, *, every: bool = False) -> None:
-        """With `every`, the noise of likelihoods that no mask reaches counts too."""
+    def __init__(self, plan: Plan, draws: Draws, found: Dispersions | None = None) -> None:
         self._plan, density = plan, plan.density
         self._model, self._terms = density.model, {term.name: term for term in density.terms}
         self._observed, self._data = {}, {}
         for name, var in named_outputs(density.graph).items():
             if isinstance(var.owner.op, ModelObservedRV):
-                rv = substitute(var.owner.inputs[0], density._cuts)
-                is_scaled = isinstance(rv.owner.op, WeightedRV | MinibatchRandomVariable)
-                self._observed[name] = rv.owner.inputs[0] if is_scaled else rv
+                self._observed[name] = unscaled(substitute(var.owner.inputs[0], density._cuts))
                 self._data[name] = np.asarray(current_value(var.owner.inputs[1]), var.dtype)
-        masks = {var: 1 - mask.rates for var, mask in density.affine.masks.items()}
-        known = self._data | {name: values[0] for name, values in draws.items()}
-        self.shifts, self.entangled = Dispersions({}, [])
-        if every or self._terms.keys() & self._observed.keys():
-            likelihoods = [(rv, every or k in self._terms) for k, rv in self._observed.items()]
-            self.shifts, self.entangled = find_dispersions(
-                self._model, likelihoods, list(masks), lambda v: masks.get(v, known.get(v.name))
-            )
+        self.shifts, self.entangled = found or find_dispersions(self._model, draws)
         # The observed variables whose predictions the shifts change.
         self.names = [
             name

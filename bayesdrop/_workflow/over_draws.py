@@ -14,7 +14,7 @@ from bayesdrop._graph.evaluation import downstream, substitute
 from bayesdrop._graph.expectations.batching import passes_through_sparse
 from bayesdrop._workflow.calibration import Draws
 
-_INTERPRETED = pytensor.compile.Mode("py", "minimum_compile")
+_INTERPRETED = pytensor.compile.Mode("py", None)
 _AT_ONCE = 50  # draws, which bounds the memory of a network's hidden layers
 
 

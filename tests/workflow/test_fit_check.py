@@ -210,7 +210,7 @@ def test_a_builders_mark_travels_with_its_draws():
 def test_loo_weights_by_the_masks_that_were_sampled(idata, route):
     model = build()
     averaged = bd.average_masks(model, expectation="monte_carlo", n_masks=2)
-    with pytest.warns(DropoutWarning, match=r"bd\.loo"):
+    with pytest.warns(DropoutWarning, match=r"bd\.compute_log_likelihood"):
         expected = pm.compute_log_likelihood(idata.copy(), model=averaged, progressbar=False)
     if route == "attrs":
         own = json.dumps(mark(model) | {"n_masks": 2})
