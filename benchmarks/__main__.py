@@ -14,6 +14,7 @@ for name in (
     "crossed",
     "growth",
     "repeated_fits",
+    "calibration",
 ):
     print(f"\npython -m benchmarks.{name}", flush=True)
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

@@ -153,7 +153,7 @@ class Builder(ABC):
             self._data.response.y,
         )
         draws, calibration = self._draws(idata), self._calibration(idata, noise)
-        if folds := self._folds(draws):
+        if folds := self._folds(draws, noise):
             y = np.empty((len(draws["w"]), len(observed)))
             for test, _, own in folds:
                 own = {k: np.resize(v, (len(y), *v.shape[1:])) for k, v in own.items()}
@@ -289,7 +289,7 @@ class Builder(ABC):
         """The factor on the spread of each row's predictor, in drawing y."""
         return calibration.spread
 
-    def _folds(self, draws: Variables) -> list[tuple[NDArray, NDArray, Variables]]:
+    def _folds(self, draws: Variables, noise: str) -> list[tuple[NDArray, NDArray, Variables]]:
         """Where weights cannot leave a row out: each fold's test rows, their weights, and draws."""
         return []
 
@@ -324,7 +324,7 @@ class Builder(ABC):
             self._calibration(idata, noise),
         )
         weights, totals = self._data.response.weights, None
-        for test, tested, own in self._folds(draws):
+        for test, tested, own in self._folds(draws, noise):
             terms = self._log_densities(own, calibration, 0.0, test)
             scores = special.logsumexp(terms, axis=0) - np.log(len(terms))
             share = np.bincount(test, tested * scores, len(weights)) / weights

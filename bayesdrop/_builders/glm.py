@@ -33,6 +33,8 @@ from bayesdrop._tuning.choose import choose
 from bayesdrop._tuning.rate_selection import RateSelection
 from bayesdrop._tuning.splits import make_splits
 from bayesdrop._workflow.calibration import Calibration, calibration_of
+from bayesdrop._workflow.elpd import FLATTERED
+from bayesdrop.exceptions import ApproximationWarning, _warn
 
 _FOLD_DRAWS = 500
 
@@ -370,9 +372,14 @@ class GLM(Builder):
                 widest = np.maximum(widest, own * new.is_new)
         return np.where(widest > 0, widest, calibration.spread)
 
-    def _folds(self, draws: Variables) -> list[tuple[NDArray, NDArray, Variables]]:
+    def _folds(self, draws: Variables, noise: str) -> list[tuple[NDArray, NDArray, Variables]]:
         """The sparse prior's variances were fitted to every row, which no weights can undo."""
-        splits = make_splits(self._problem, None) if self.prior == "sparse" else []
+        if self.prior != "sparse":
+            return []
+        if noise == "posterior":
+            _warn(FLATTERED, ApproximationWarning)
+            return []
+        splits = make_splits(self._problem, None)
         refits = zip(splits, self._stage.refits(splits, draws, _FOLD_DRAWS), strict=False)
         return [(split.test, split.test_weights, own) for split, (_, own) in refits]
 

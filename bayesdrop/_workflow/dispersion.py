@@ -27,7 +27,7 @@ from bayesdrop._graph.evaluation import (
 )
 from bayesdrop._graph.mask import is_mask, rates_of
 from bayesdrop._graph.weighted import WeightedRV
-from bayesdrop._workflow.calibration import Shift
+from bayesdrop._workflow.calibration import Draws, Shift
 from bayesdrop._workflow.over_draws import interpreted
 
 _TRIAL = 0.01

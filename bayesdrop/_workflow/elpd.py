@@ -35,6 +35,10 @@ from bayesdrop.exceptions import ApproximationWarning, _warn
 
 _SAMPLE_DIMS = ("chain", "draw")
 _MOST_COPIES = 1_000_000
+FLATTERED = (
+    "The sparse prior's scales were fitted to all the rows, including each one that is left out, "
+    "so these scores flatter the model. By default the GLM's own methods refit them to folds."
+)
 _DESCRIPTION = (
     "Each row's log-likelihood averaged over the dropout masks, plus a constant for each row. Its "
     "importance weights are those of the dropout posterior, and its leave-one-out score is that "

@@ -22,7 +22,7 @@ from bayesdrop._graph.weighted import row_weights
 from bayesdrop._inference.results import Seed, as_generator
 from bayesdrop._workflow.calibration import as_arrays
 from bayesdrop._workflow.draws import generative_model, parameter_draws, posterior_of
-from bayesdrop._workflow.elpd import LeaveOneOut
+from bayesdrop._workflow.elpd import FLATTERED, LeaveOneOut
 from bayesdrop._workflow.fit_check import check_scoring, stored_mark
 from bayesdrop._workflow.model_calibration import model_calibration
 from bayesdrop._workflow.model_stage import ModelStage
@@ -177,11 +177,7 @@ def left_out(
     model = generative_model(given)
     check_scoring(idata, model, name)
     if getattr(model, "_has_seen_rows", False):
-        _warn(
-            "This prior was fitted to all the rows, including each one that is left out, so these "
-            "scores flatter the model. The `GLM`'s own methods refit it to folds.",
-            ApproximationWarning,
-        )
+        _warn(FLATTERED, ApproximationWarning)
     how, n_masks = _sampled_expectation(idata, given, name)
     plan = Plan(MaskedDensity(model), {name: how})
     if how == "auto" and plan.expectations.get(name) == "monte_carlo":

@@ -22,6 +22,7 @@ def test_each_release_is_whole(release, files):
 
 # With so few draws, ArviZ distrusts some rows' weights.
 @pytest.mark.filterwarnings("ignore:Estimated shape parameter")
+@pytest.mark.filterwarnings("ignore:The sparse prior's scales")
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_a_saved_file_gives_what_it_gave(path, tmp_path):
     name, expected = path.stem, json.loads(path.with_suffix(".json").read_text())

@@ -1,0 +1,229 @@
+"""The calibrated test stage of a hand-written model, and the groups that ArviZ reads."""
+
+import json
+
+import arviz as az
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor
+import pytest
+import xarray as xr
+from scipy import optimize, special, stats
+
+import bayesdrop as bd
+from bayesdrop.exceptions import ApproximationWarning
+
+pytestmark = pytest.mark.interpreted
+rng = np.random.default_rng(0)
+ROWS, RATE, NOISE, PRIOR = 120, 0.3, 0.3, 1.0
+X = rng.normal(size=(ROWS, 2))
+Y = X @ [2.0, -1.0] + NOISE * rng.normal(size=ROWS)
+
+
+def build(rate=RATE, X=X, y=Y):
+    with pm.Model(coords={"obs": range(len(y))}) as model:
+        w = bd.Dropout("w_tilde", pm.Normal("w", 0, PRIOR, shape=X.shape[1]), rate)
+        h = pm.Deterministic("mu", pm.Data("X", X, dims=("obs", "feature")) @ w, dims="obs")
+        pm.Normal("y", h, pm.LogNormal("sigma", 0, 2), observed=y, dims="obs")
+    return model
+
+
+def exact(rate=RATE, X=X, y=Y, count=2000, prior_power=1.0):
+    """Independent draws: σ from a grid with w integrated out, and then w from its normal."""
+    rng, sigma = np.random.default_rng(1), np.geomspace(0.02, 30, 3000)
+    scales, axes = np.linalg.eigh(X.T @ X + np.diag(rate / (1 - rate) * (X**2).sum(0)))
+    precision = scales / sigma[:, None] ** 2 + prior_power / PRIOR**2
+    mean = (axes.T @ X.T @ y) / sigma[:, None] ** 2 / precision
+    log_p = (mean**2 * precision - np.log(precision)).sum(1) / 2 - y @ y / sigma**2 / 2
+    log_p += prior_power * stats.lognorm.logpdf(sigma, 2) + (1 - len(y)) * np.log(sigma)
+    k = rng.choice(len(sigma), count, p=special.softmax(log_p))
+    w = (mean[k] + rng.normal(size=mean[k].shape) / precision[k] ** 0.5) @ axes.T
+    draws = {"w": w.reshape(2, count // 2, -1), "sigma": sigma[k].reshape(2, -1)}
+    groups = {"posterior": draws, "observed_data": {"y": y}, "constant_data": {"X": X}}
+    return az.from_dict(groups, dims={"y": ["obs"], "X": ["obs", "feature"]})
+
+
+def flat(idata, name):
+    return np.concatenate(idata.posterior[name].values)
+
+
+def shift_of(idata):
+    return json.loads(idata.posterior.attrs["calibration"])["shifts"]["sigma"]["by"]
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    with pytensor.config.change_flags(mode="FAST_COMPILE"):
+        return bd.sample(200, model=build(), method="laplace", random_seed=0, progressbar=False)
+
+
+@pytest.fixture(scope="module")
+def refits():
+    """For each row, draws of its mean and of σ from a fit without it."""
+    fits = (exact(X=np.delete(X, i, 0), y=np.delete(Y, i)) for i in range(ROWS))
+    return np.array([(flat(f, "w") @ x, flat(f, "sigma")) for f, x in zip(fits, X, strict=True)])
+
+
+def refitted_score(refits, shift):
+    terms = stats.norm.logpdf(Y[:, None], refits[:, 0], refits[:, 1] * np.exp(shift))
+    return np.sum(special.logsumexp(terms, axis=1) - np.log(terms.shape[1]))
+
+
+def test_the_shift_is_the_one_that_real_refits_choose(fitted, refits):
+    best = optimize.minimize_scalar(lambda by: -refitted_score(refits, by), bounds=(-3, 1)).x
+    # The mean of log σ over 200 draws errs by 0.005, and Laplace's mode lies 2/ROWS below it.
+    assert shift_of(fitted) == pytest.approx(best, abs=4 * 0.005 + 2 / ROWS)
+    assert best < -0.4
+
+
+@pytest.mark.parametrize("noise", ["loo", "posterior"])
+def test_both_loos_agree_with_real_refits(refits, noise):
+    idata, model = exact(), build()
+    ours = bd.loo(idata, model=model, noise=noise)
+    assert bd.compute_log_likelihood(idata, model=model, noise=noise) is idata
+    theirs = az.loo(idata, pointwise=True)
+    np.testing.assert_allclose(theirs.elpd_i, ours.elpd_i, atol=1e-8)
+    np.testing.assert_allclose(theirs.pareto_k, ours.pareto_k, atol=1e-6)
+    best = optimize.minimize_scalar(lambda by: -refitted_score(refits, by), bounds=(-3, 1))
+    # The sum's sd over draws is near 20, so its mean over 2,000 errs by 0.45.
+    wanted = -best.fun if noise == "loo" else refitted_score(refits, 0)
+    assert ours.elpd == pytest.approx(wanted, abs=4 * 0.45)
+
+
+def test_at_rate_0_the_groups_are_pymcs_own():
+    idata, model = exact(0, count=200), build(0)
+    theirs = pm.compute_log_likelihood(
+        idata.copy(), model=bd.without_dropout(model), progressbar=False
+    )
+    pm.stats.compute_log_prior(theirs, model=bd.without_dropout(model), progressbar=False)
+    bd.compute_log_prior(bd.compute_log_likelihood(idata, model=model), model=model)
+    for group in "log_likelihood", "log_prior":
+        xr.testing.assert_allclose(idata[group].dataset, theirs[group].dataset, atol=1e-8)
+    assert bd.loo(idata, model=model).elpd == pytest.approx(az.loo(theirs).elpd, abs=1e-6)
+
+
+def test_power_scaling_agrees_with_a_refit_under_the_scaled_prior():
+    rows, power = slice(8), 1.5
+    idata = bd.compute_log_prior(
+        exact(X=X[rows], y=Y[rows], count=8000), model=build(RATE, X[rows], Y[rows])
+    )
+    total = idata.log_prior["w"].sum("w_dim_0") + idata.log_prior["sigma"]
+    weights = np.exp(
+        total.azstats.power_scale_lw(alpha=power, dim=["chain", "draw"])
+    ).values.ravel()
+    w = flat(idata, "w")[:, 0]
+    refit = flat(exact(X=X[rows], y=Y[rows], count=80_000, prior_power=power), "w")[:, 0]
+    error = w.std() * np.sqrt(np.sum((weights / weights.sum()) ** 2) + 1 / len(refit))
+    assert np.average(w, weights=weights) == pytest.approx(refit.mean(), abs=4 * error)
+    assert abs(w.mean() - refit.mean()) > 8 * error
+
+
+def test_the_log_likelihood_moves_with_the_draws_as_the_fits_does():
+    idata = bd.compute_log_likelihood(exact(count=100), model=build())
+    w, sigma = flat(idata, "w"), flat(idata, "sigma")[:, None]
+    expected = (
+        stats.norm.logpdf(Y, w @ X.T, sigma) - RATE / (1 - RATE) * w**2 @ X.T**2 / sigma**2 / 2
+    )
+    gaps = np.concatenate(idata.log_likelihood["y"].values) - expected
+    np.testing.assert_allclose(gaps - gaps[0], 0, atol=1e-8)
+    assert "not log densities" in idata.log_likelihood.attrs["description"]
+
+
+def test_a_prior_that_a_mask_reaches_is_averaged():
+    with pm.Model() as model:
+        a = pm.Normal("a", bd.Dropout("t", pm.Normal("mu"), RATE), shape=2)
+        pm.Normal("y", a, observed=[0.0, 1.0])
+    mu, a = rng.normal(size=(1, 5)), rng.normal(size=(1, 5, 2))
+    found = bd.compute_log_prior(az.from_dict({"posterior": {"mu": mu, "a": a}}), model=model)
+    kept, dropped = stats.norm.logpdf(a, mu[..., None] / (1 - RATE)), stats.norm.logpdf(a)
+    np.testing.assert_allclose(found.log_prior["a"], (1 - RATE) * kept + RATE * dropped)
+
+
+def sd_and_mu(idata, model, **options):
+    drawn = bd.predict(idata, model=model, var_names=["y", "mu"], random_seed=0, **options)
+    drawn = drawn["predictions" if "data" in options else "posterior_predictive"]
+    return float((drawn["y"] - drawn["mu"]).std()), drawn["mu"].values
+
+
+def test_only_the_noise_moves_and_it_survives_saving_and_thinning(fitted, tmp_path):
+    model, factor = build(), np.exp(shift_of(fitted))
+    fitted.to_netcdf(tmp_path / "draws.nc", engine="h5netcdf")
+    thinned = xr.load_datatree(tmp_path / "draws.nc").isel(draw=slice(0, 60, 10))
+    plain = bd.without_dropout(model)
+    (wide, mu), (narrow, same) = (sd_and_mu(thinned, plain, noise=n) for n in ("posterior", "loo"))
+    assert narrow / wide == pytest.approx(factor)
+    np.testing.assert_array_equal(mu, same)
+    assert sd_and_mu(thinned, model, dropout=True)[0] == pytest.approx(wide, rel=0.1)
+
+
+def test_draws_from_elsewhere_are_calibrated_on_the_data_that_they_record():
+    idata, model = exact(count=200), build()
+    first = sd_and_mu(idata, model, data={"X": X[:7]})[0]
+    pm.set_data({"X": X[:7]}, model, coords={"obs": range(7)})
+    assert sd_and_mu(idata, model, data={"X": X[:7]})[0] == pytest.approx(first)
+    assert first < 0.7 * flat(idata, "sigma").mean()
+    assert idata.identical(exact(count=200))
+    assert "y" not in bd.predict(idata, model=model).get("observed_data", ())
+
+
+def test_a_correction_that_cannot_be_trusted_says_so():
+    with pytest.warns(ApproximationWarning, match="needs the model with its nodes"):
+        bd.predict(exact(count=50), model=bd.without_dropout(build()))
+    with pytest.warns(ApproximationWarning, match="fewer than 25 draws"):
+        bd.predict(exact(count=10), model=build())
+    with pytest.raises(ValueError, match="noise must be one of"):
+        bd.predict(exact(count=10), model=build(), noise="fitted", dropout=True)
+
+
+def test_nothing_is_computed_at_rate_0_or_without_a_noise_parameter(monkeypatch):
+    monkeypatch.setattr("bayesdrop._workflow.model_calibration.ModelStage", None)
+    with pm.Model() as logistic:
+        pm.Bernoulli("y", logit_p=X[:, 0] * bd.Dropout("t", pm.Normal("w"), RATE), observed=Y > 0)
+    for model in build(0), logistic:
+        idata = bd.sample(30, model=model, method="laplace", random_seed=0, progressbar=False)
+        assert json.loads(idata.posterior.attrs["calibration"])["shifts"] == {}
+
+
+def test_a_wide_model_is_calibrated_on_folds(monkeypatch):
+    monkeypatch.setattr("pytensor.config.mode", "NUMBA")
+    wide = np.random.default_rng(2).normal(size=(1080, 50))
+    y = wide @ rng.normal(size=50) * 0.4 + NOISE * rng.normal(size=len(wide))
+    model = build(RATE, wide[:80], y[:80])
+    idata = bd.sample(
+        200, model=model, method="nuts", tune=200, chains=1, random_seed=0, progressbar=False
+    )
+    assert json.loads(idata.posterior.attrs["calibration"])["source"] == "folds"
+    drawn = bd.predict(idata, model=model, data={"X": wide[80:]}, random_seed=0).predictions
+    assert list(drawn.data_vars) == ["y"]
+    errors = (y[80:] - drawn["y"].mean(("chain", "draw"))) / drawn["y"].std(("chain", "draw"))
+    # The log of a scale that 80 rows fix has the sd 0.08.
+    assert abs(np.log(errors.std())) < 3 * 0.08
+
+
+def test_a_frames_index_labels_the_rows(fitted):
+    new = pd.DataFrame(X[:3], index=["größe", "a/b", "$x$"])
+    drawn = bd.predict(fitted, model=build(), data={"X": new}).predictions
+    assert list(drawn["obs"].values) == list(new.index)
+    twice = bd.predict(fitted, model=build(), data={"X": new.iloc[[0, 0]]}).predictions
+    assert list(twice["obs"].values) == [0, 1]
+
+
+@pytest.mark.filterwarnings("ignore:FigureCanvasAgg")
+def test_arviz_runs_its_own_checks(fitted):
+    idata = fitted.copy()
+    with build():
+        assert bd.predict(idata, extend_inferencedata=True, random_seed=0) is idata
+        bd.compute_log_prior(bd.compute_log_likelihood(idata))
+        ours = bd.loo_pit(idata, random_seed=0)["loo_pit"]["y"]
+    # Two sets of 400 predictive draws, whose PITs each have an sd of 0.025 at most.
+    assert float((az.loo_pit(idata)["y"] - ours).std()) < 0.04
+    errors = Y - X @ flat(idata, "w").mean(axis=0)
+    assert az.loo_metrics(idata).mean == pytest.approx(errors.std(), rel=0.1)
+    assert az.loo_r2(idata, "y").mean == pytest.approx(1 - errors.var() / Y.var(), abs=0.03)
+    assert len(az.psense_summary(idata, var_names=["w", "sigma"])) == 3
+    for plot in az.plot_ppc_dist, az.plot_loo_pit, az.plot_loo_interval:
+        plot(idata)
+    az.plot_psense_dist(idata, var_names="sigma")
+    plt.close("all")
