@@ -281,8 +281,8 @@ class Builder(ABC):
             groups = {"posterior_predictive": group, "observed_data": self._observed_data}
         else:
             groups = {"predictions": group}
-        if extend:
-            idata.update(groups)
+        for name in groups if extend else ():
+            idata[name] = groups[name]
         return idata if extend else xr.DataTree.from_dict(groups)
 
     def _spreads(self, predictor: Predictor, draws: Variables, calibration: Calibration) -> Any:

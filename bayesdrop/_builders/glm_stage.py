@@ -50,17 +50,19 @@ class GLMStage:
         shifts = {parameter.name: Shift() for parameter in self._dispersions}
         if not (shifts and (self.shrinkage.rates.any() or is_sparse)) or problem.observations < 2:
             return Calibration()
+        # The closed form keeps a row's own share of the penalty, which in a small group is large.
+        if problem.family.conjugate and (is_sparse or not self.setting.group_rates):
+            return self._in_closed_form(draws, fit)
+        few = {name: values[spaced(len(values))] for name, values in draws.items()}
+        some = problem.taking(is_taken := self._sample())
+        if not is_sparse and len(few["w"]) >= FEWEST_DRAWS:
+            likelihood = Likelihood(some, self.shrinkage.rates, gaussian)
+            expected = likelihood.pointwise(problem.as_points(few))
+            if (log_weights := by_weights(expected, problem.one_row[is_taken])) is not None:
+                part = self._held_out(some, few)._replace(log_weights=log_weights)
+                return fit_shifts(shifts, [part], self._log_prior, "leave-one-out")
         if problem.family.conjugate:
             return self._in_closed_form(draws, fit)
-        draws = {name: values[spaced(len(values))] for name, values in draws.items()}
-        is_taken = self._sample(problem.response.weights > 0)
-        some = problem.taking(is_taken)
-        if not is_sparse and len(draws["w"]) >= FEWEST_DRAWS:
-            likelihood = Likelihood(some, self.shrinkage.rates, gaussian)
-            expected = likelihood.pointwise(problem.as_points(draws))
-            if (log_weights := by_weights(expected, problem.one_row[is_taken])) is not None:
-                part = self._held_out(some, draws)._replace(log_weights=log_weights)
-                return fit_shifts(shifts, [part], self._log_prior, "leave-one-out")
         splits = [self._sampled(split, is_taken) for split in make_splits(problem, 5)]
         parts = [self._held_out(*each) for each in self.refits(splits, draws)]
         return fit_shifts(shifts, parts, self._log_prior, "folds")
@@ -71,7 +73,7 @@ class GLMStage:
         if not self.shrinkage.rates.any() or len(factor.labels) < 3:
             return 1.0
         if (key := (factor.name, *calibration.shifts.values())) not in self._spreads:
-            is_taken, tables, weights = self._sample(self.problem.response.weights > 0), [], []
+            is_taken, tables, weights = self._sample(), [], []
             splits = make_splits(self.problem, group_folds(factor.values))
             for some, own in self.refits([self._sampled(s, is_taken) for s in splits], draws):
                 h, typical = self._h(some, own), _typical(calibration.applied(own))
@@ -131,10 +133,9 @@ class GLMStage:
         shifts = {"sigma": Shift(float(np.log(noise)) / 2)}
         return Calibration(shifts, "leave-one-out", float(np.sqrt(spread)))
 
-    def _sample(self, is_open: NDArray) -> NDArray:
-        return is_open & (
-            np.random.default_rng(0).random(len(is_open)) < _MOST_ROWS / is_open.sum()
-        )
+    def _sample(self) -> NDArray:
+        count = len(self.problem.response.y)
+        return np.random.default_rng(0).random(count) < _MOST_ROWS / count
 
     def _sampled(self, split: Split, is_taken: NDArray) -> Split:
         return Split(split.train, *(each[is_taken[split.test]] for each in split[1:]))

@@ -31,7 +31,7 @@ DRAWS, FEWEST_DRAWS = 200, 25
 # The share of the draws that count, in the median row, below which:
 _RELIABLE_WEIGHTS = 0.6  # the weights cannot leave it out
 _NOISE_LEADS, _NOISE_MATTERS = 0.5, 0.25  # in its prediction, the predictor sets the width
-_SPREAD_SD = 0.5  # of the prior on the log spread
+_SPREAD_SD = 1.0  # of the prior on the log spread
 TOO_WIDE = (
     "the predictor's own uncertainty sets their width, and only the noise can be corrected, so "
     "intervals may stay too wide. A lower rate or a narrower prior would help."

@@ -49,7 +49,8 @@ def test_y_scatters_about_mu_and_mu_follows_the_coefficients(family):
     idata = fit(glm, 1000)
     h = np.einsum("ij,sj...->si...", X, draws_of(idata)) + draws_of(idata, "intercept")[:, None]
     h += arguments.get("offset", 0)
-    mu, drawn = (predicted(glm, idata, X, name, **arguments) for name in ("mu", "y"))
+    mu = predicted(glm, idata, X, "mu", **arguments)
+    drawn = predicted(glm, idata, X, noise="posterior", **arguments)
     if family == "ordinal":
         expected = special.expit(h[..., None] - draws_of(idata, "cutpoints")[:, None]).sum(axis=2)
     elif family == "categorical":

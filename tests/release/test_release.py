@@ -11,6 +11,8 @@ from tests.release import record
 
 HERE = Path(__file__).parent
 FILES, SNAPSHOTS = sorted(HERE.glob("*/*.nc")), sorted(HERE.glob("*/signatures.json"))
+# A network's y was calibrated in another way. These are its moments in 9a8bfd7, without that.
+UNCORRECTED = json.loads((HERE / "uncorrected.json").read_text())
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
@@ -38,11 +40,12 @@ def test_a_saved_file_gives_what_it_gave(path, tmp_path):
             tolerance = 1e-2 if coarse else 1e-5 if key.startswith("elpd") else 1e-9
             np.testing.assert_allclose(found[key], values, tolerance, 1e-12, err_msg=key)
 
-    # These releases calibrated the normal family alone, and never in their scores.
-    is_normal = "family='normal'" in repr(builder)
-    y = record.responses(name, builder, idata, noise="loo" if is_normal else "posterior")
+    # These releases calibrated only the normal family's y, and never their scores.
+    uncorrected = UNCORRECTED.get(f"{path.parent.name}/{name}")
+    is_same = "family='normal'" in repr(builder) and not uncorrected
+    y = record.responses(name, builder, idata, noise="loo" if is_same else "posterior")
     now, se = record.moments(y, np.array(expected["y"]["center"]))
-    then, its_se = np.array(expected["y"]["moments"])
+    then, its_se = np.array(uncorrected or expected["y"]["moments"])
     assert np.all(abs(now - then) <= 5 * np.hypot(se, its_se))
 
 

@@ -73,8 +73,9 @@ def refitted_score(refits, shift):
 
 def test_the_shift_is_the_one_that_real_refits_choose(fitted, refits):
     best = optimize.minimize_scalar(lambda by: -refitted_score(refits, by), bounds=(-3, 1)).x
-    # The mean of log σ over 200 draws errs by 0.005, and Laplace's mode lies 2/ROWS below it.
-    assert shift_of(fitted) == pytest.approx(best, abs=4 * 0.005 + 2 / ROWS)
+    corrected = np.log(flat(fitted, "sigma")).mean() + shift_of(fitted)
+    # Over 200 draws, the means of log σ and of w move this by 0.005 and 0.007.
+    assert corrected == pytest.approx(np.log(refits[:, 1]).mean() + best, abs=4 * 0.0086)
     assert best < -0.4
 
 
@@ -160,11 +161,12 @@ def test_only_the_noise_moves_and_it_survives_saving_and_thinning(fitted, tmp_pa
 
 def test_draws_from_elsewhere_are_calibrated_on_the_data_that_they_record():
     idata, model = exact(count=200), build()
+    before = idata.copy(deep=True)
     first = sd_and_mu(idata, model, data={"X": X[:7]})[0]
     pm.set_data({"X": X[:7]}, model, coords={"obs": range(7)})
     assert sd_and_mu(idata, model, data={"X": X[:7]})[0] == pytest.approx(first)
     assert first < 0.7 * flat(idata, "sigma").mean()
-    assert idata.identical(exact(count=200))
+    assert idata.identical(before)
     assert "y" not in bd.predict(idata, model=model).get("observed_data", ())
 
 
@@ -190,7 +192,7 @@ def test_a_wide_model_is_calibrated_on_folds(monkeypatch):
     monkeypatch.setattr("pytensor.config.mode", "NUMBA")
     wide = np.random.default_rng(2).normal(size=(1080, 50))
     y = wide @ rng.normal(size=50) * 0.4 + NOISE * rng.normal(size=len(wide))
-    model = build(RATE, wide[:80], y[:80])
+    model = build(0.02, wide[:80], y[:80])
     idata = bd.sample(
         200, model=model, method="nuts", tune=200, chains=1, random_seed=0, progressbar=False
     )
@@ -198,8 +200,8 @@ def test_a_wide_model_is_calibrated_on_folds(monkeypatch):
     drawn = bd.predict(idata, model=model, data={"X": wide[80:]}, random_seed=0).predictions
     assert list(drawn.data_vars) == ["y"]
     errors = (y[80:] - drawn["y"].mean(("chain", "draw"))) / drawn["y"].std(("chain", "draw"))
-    # The log of a scale that 80 rows fix has the sd 0.08.
-    assert abs(np.log(errors.std())) < 3 * 0.08
+    # Held-out rows share their fits, which about halves their number.
+    assert abs(np.log(errors.std())) < 3 * np.sqrt(1 / 80)
 
 
 def test_a_frames_index_labels_the_rows(fitted):

@@ -103,7 +103,7 @@ CASES = {
 
 def found_in(likelihood):
     with pm.Model() as model:
-        effect = scale("sd") * pm.Normal("a", 1, shape=2)[GROUP]
+        effect = scale("sd") * pm.Normal("a", [1, -2])[GROUP]
         likelihood(pm.Normal("intercept") + effect + X * bd.Dropout("t", pm.Normal("w", 1), 0.3))
     point = make_initial_point_fn(model=bd.without_dropout(model), return_transformed=False)(0)
     return find_dispersions(model, {name: value[None] for name, value in point.items()})
