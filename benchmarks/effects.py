@@ -1,4 +1,4 @@
-"""What a fixed rate does to credible and predictive intervals."""
+"""What a fixed rate does to credible and predictive intervals, and to totals."""
 
 import numpy as np
 
@@ -33,12 +33,27 @@ def coverage(rng: np.random.Generator) -> np.ndarray:
     return 100 * np.transpose(found)
 
 
+def totals(rng: np.random.Generator, family: str) -> list[float]:
+    """The fitted means' total, as a percentage of that of y."""
+    X = rng.normal(size=(400, 4))
+    mean = np.exp(X @ [2, -1, 1, 0.5] / 3 - 2 * (family == "bernoulli"))
+    y = rng.poisson(mean) if family == "poisson" else rng.random(400) < mean / (1 + mean)
+    found = []
+    for rate in RATES:
+        glm = bd.GLM(X, y, family=family, rate=rate)
+        idata = glm.fit(200, chains=1, method="laplace", random_seed=rng)
+        found.append(100 * float(glm.predict(idata).posterior_predictive["mu"].mean()) / y.mean())
+    return found
+
+
 def main() -> None:
     print(f"| rate | {' | '.join(map(str, RATES))} |")
     rng = np.random.default_rng(0)
     covered = np.array([coverage(rng) for _ in range(100)])
     for k, label in enumerate(("coefficients", 'new y, noise="posterior"', 'new y, noise="loo"')):
         show(label, covered[:, k], 1)
+    for family in "poisson", "bernoulli":
+        show(f"total, {family}", [totals(rng, family) for _ in range(5)], 1)
 
 
 if __name__ == "__main__":

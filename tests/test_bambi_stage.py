@@ -1,0 +1,53 @@
+"""On a result of `bambi.fit`, Bambi's own calls and ArviZ's give the calibrated test stage."""
+
+import arviz as az
+import bambi as bmb
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import bayesdrop as bd
+
+pytestmark = pytest.mark.interpreted
+rng = np.random.default_rng(0)
+x = rng.normal(5, 1, 1300)
+FRAME = pd.DataFrame({"x": x, "y": rng.normal(2 * x, 0.3 * np.exp(0.2 * (x - 5)))})
+TRAIN, FRESH = FRAME[:300], FRAME[300:]
+OPTIONS = {"draws": 200, "chains": 2, "method": "laplace", "random_seed": 0, "progressbar": False}
+
+
+@pytest.mark.parametrize(
+    ("formulas", "shifted"), [(["y ~ x"], "sigma"), (["y ~ x", "sigma ~ x"], "sigma_Intercept")]
+)
+def test_bambis_predictions_and_arvizs_score_are_calibrated(formulas, shifted):
+    model = bmb.Model(bmb.Formula(*formulas), TRAIN)
+    idata = bd.bambi.fit(model, 0.2, **OPTIONS)
+    fitted = idata["dropout_posterior"].to_dataset()
+    assert [k for k, v in fitted.items() if not v.equals(idata.posterior[k])] == [shifted]
+    assert az.loo(idata).elpd == pytest.approx(bd.bambi.loo(model, idata).elpd, abs=1e-6)
+    assert az.loo(idata).elpd > bd.bambi.loo(model, idata, noise="posterior").elpd + 20
+    assert len(az.psense_summary(idata)) == len(fitted)
+
+    drawn = model.predict(idata, "response", FRESH, inplace=False, random_seed=0)
+    y = np.concatenate(drawn.posterior_predictive["y"].values)
+    errors = (FRESH["y"] - y.mean(axis=0)) / y.std(axis=0)
+    assert abs(np.log(errors.std())) < 3 * np.sqrt(1 / 600 + 1 / 2000)
+    with pytest.raises(ValueError, match="lost its `dropout_posterior`"):
+        bd.bambi.loo(model, idata.drop_nodes("dropout_posterior"))
+
+
+def test_interpret_reads_the_test_stage():
+    model = bmb.Model("y ~ x", TRAIN)
+    idata = bd.bambi.fit(model, 0.2, log_densities=False, **OPTIONS)
+    found = bmb.interpret.predictions(model, idata, {"x": [4.0, 6.0]}).summary["estimate"]
+    means = idata.posterior.to_dataset().mean()
+    np.testing.assert_allclose(
+        found, float(means["Intercept"]) + float(means["x"]) * np.array([4, 6])
+    )
+    assert "log_likelihood" not in idata.children
+
+
+def test_the_noise_can_be_left_as_it_was_fitted():
+    idata = bd.bambi.fit(bmb.Model("y ~ x", TRAIN), 0.2, noise="posterior", **OPTIONS)
+    xr.testing.assert_equal(idata["posterior"].dataset, idata["dropout_posterior"].dataset)
