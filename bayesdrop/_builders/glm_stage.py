@@ -63,7 +63,7 @@ class GLMStage:
                 return fit_shifts(shifts, [part], self._log_prior, "leave-one-out")
         if problem.family.conjugate:
             return self._in_closed_form(draws, fit)
-        splits = [self._sampled(split, is_taken) for split in make_splits(problem, 5)]
+        splits = [self._sampled(split, is_taken) for split in make_splits(problem, None)]
         parts = [self._held_out(*each) for each in self.refits(splits, draws)]
         return fit_shifts(shifts, parts, self._log_prior, "folds")
 

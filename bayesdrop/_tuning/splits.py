@@ -18,9 +18,13 @@ class Split(NamedTuple):
     test_weights: NDArray
 
 
+def fold_count(rows: float) -> int:
+    return 10 if rows < _FEW_ROWS else 5
+
+
 def make_splits(problem: Problem, cv: list[Fold] | int | None) -> list[Split]:
     if not isinstance(cv, list):
-        return _dealt(problem, cv or (10 if problem.observations < _FEW_ROWS else 5))
+        return _dealt(problem, cv or fold_count(problem.observations))
     y, weights = problem.response.y, problem.response.weights
     is_unseen = (~np.isin(y[fold.test], y[fold.train]) for fold in cv)
     if problem.response.classes and np.concatenate(list(is_unseen)).mean() > 0.5:

@@ -19,6 +19,7 @@ from bayesdrop._graph.plan import Plan
 from bayesdrop._inference.checks import InexactDrawsError
 from bayesdrop._numerics.waiting import waiting
 from bayesdrop._tuning.folds import read_folds
+from bayesdrop._tuning.splits import fold_count
 from bayesdrop._workflow.calibration import DRAWS, Calibration, Draws, as_arrays, calibration_of
 from bayesdrop._workflow.dispersion import Dispersions, find_dispersions
 from bayesdrop._workflow.draws import parameter_draws, posterior_of
@@ -28,7 +29,7 @@ from bayesdrop._workflow.model_stage import ModelStage
 from bayesdrop._workflow.row_switches import check_separable, observations
 from bayesdrop.exceptions import DropoutWarning, UnsupportedModelError
 
-_FOLDS, _TUNE = 5, 300
+_TUNE = 300
 
 
 def calibrate_fit(idata: xr.DataTree, plan: Plan, options: Mapping[str, Any]) -> None:
@@ -107,7 +108,7 @@ def _by_refitting(
     name = max(stage.names, key=lambda name: len(observations(model, name)))
     if len(y := observations(model, name)) < 2:
         raise UnsupportedModelError
-    check_separable(model, name, folds := read_folds(min(_FOLDS, len(y)), len(y), y=y))
+    check_separable(model, name, folds := read_folds(min(fold_count(len(y)), len(y)), len(y), y=y))
     options = {"method": method, "chains": 1, "draws": DRAWS, "random_seed": 0, "quiet": True}
     if method not in ("laplace", "regression_vb", "advi"):
         options |= {"method": "step" if plan.sampled else "nuts", "tune": _TUNE}

@@ -8,9 +8,10 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
+from pymc.backends.arviz import find_observations
 from pytensor.graph.traversal import ancestors
 
-from bayesdrop._graph.evaluation import current_value, is_draw
+from bayesdrop._graph.evaluation import is_draw
 from bayesdrop._graph.mask import is_mask, parameters_of
 from bayesdrop._graph.model_edits import without_dropout
 from bayesdrop._inference.results import Seed, as_generator
@@ -125,28 +126,32 @@ def predict(
         model=predicting,
         var_names=[*names, *locations.values()],
         freeze_vars=list(draws.data_vars),
-        predictions=data is not None,
+        predictions=True,
         random_seed=int(rng.integers(2**30)),
         progressbar=False,
     )
-    group = "posterior_predictive" if data is None else "predictions"
+    drawn = found["predictions"].to_dataset()
     for name, location in locations.items():
-        drawn = found[group].to_dataset()
-        drawn[name] += calibration.nudge(np.concatenate(drawn[location].values)).reshape(
-            drawn[name].shape
-        )
-        found[group] = drawn.drop_dims(set(drawn[location].dims[2:])).drop_vars(
-            location, errors="ignore"
-        )
-    if "observed_data" in found.children:  # Rows that `pm.set_data` added hold placeholders.
-        sizes = {
-            rv.name: np.size(current_value(model.rvs_to_values[rv])) for rv in model.observed_RVs
-        }
-        observed = found["observed_data"].to_dataset()
-        found["observed_data"] = observed[
-            [k for k, v in observed.items() if v.size == sizes.get(k)]
-        ]
+        nudge = calibration.nudge(np.concatenate(drawn[location].values))
+        drawn[name] = drawn[name] + nudge.reshape(drawn[name].shape)
+        drawn = drawn.drop_vars([location, *drawn[location].dims[2:]])
+    found["predictions"] = drawn
+    found = _with_observations(found, model) if data is None else found
     return extended(idata, found) if extend_inferencedata else found
+
+
+def _with_observations(found: xr.DataTree, model: pm.Model) -> xr.DataTree:
+    """As predictions of the model's own rows, unless `pm.set_data` has left y behind."""
+    drawn = found["predictions"].to_dataset()
+    observed = {
+        name: drawn[name].isel(chain=0, draw=0, drop=True).copy(data=values)
+        for name, values in find_observations(model).items()
+        if name in drawn and drawn[name].shape[2:] == np.shape(values)
+    }
+    groups = {"posterior_predictive": drawn, "observed_data": xr.Dataset(observed)}
+    if "predictions_constant_data" in found.children:
+        groups["constant_data"] = found["predictions_constant_data"].to_dataset()
+    return xr.DataTree.from_dict({name: group for name, group in groups.items() if group})
 
 
 def _locations(copy: pm.Model, names: list[str], calibration: Calibration) -> dict[str, str]:

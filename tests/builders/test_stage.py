@@ -202,3 +202,14 @@ def test_a_typical_group_has_no_effect():
     for given, group in (X, "predictions"), (None, "posterior_predictive"):
         found = glm.predict(idata, given, group_effects=False)
         np.testing.assert_allclose(draws_of(found, "mu", group), wanted)
+
+
+def test_the_search_scores_the_calibrated_predictions():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(400, 4))
+    y = RESPONSES["gamma"](rng, X @ [2, -1, 1, 0.5])
+    glm = bd.GLM(X, y, family="gamma", rates=[0.3], prior_scale=1.0)
+    idata, found = fit(glm), glm.rate_selection.table["elpd"][0.3]
+    # Folds and leave-one-out differ by about the number of parameters.
+    assert found == pytest.approx(glm.loo(idata).elpd, abs=6)
+    assert found > glm.loo(idata, noise="posterior").elpd + 40

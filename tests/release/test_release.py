@@ -11,7 +11,7 @@ from tests.release import record
 
 HERE = Path(__file__).parent
 FILES, SNAPSHOTS = sorted(HERE.glob("*/*.nc")), sorted(HERE.glob("*/signatures.json"))
-# A network's y was calibrated in another way. These are its moments in 9a8bfd7, without that.
+# Networks, and group dropout, had another calibration. These are y's moments in 9a8bfd7 without it.
 UNCORRECTED = json.loads((HERE / "uncorrected.json").read_text())
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
