@@ -108,7 +108,7 @@ class Calibration(NamedTuple):
 
 
 def calibration_of(idata: xr.DataTree, noise: str, find: Callable[[], Calibration]) -> Calibration:
-    """The one that `noise` asks for. Draws that hold none get it from `find`, and are not changed."""
+    """The one that `noise` asks for: the draws' own, or else that of `find`."""
     if check_noise(noise) == "posterior":
         return Calibration()
     if kept := json.loads(idata["posterior"].attrs.get(ATTRIBUTE, "{}")):

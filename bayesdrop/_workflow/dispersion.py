@@ -153,9 +153,10 @@ def _value(model: pm.Model, name: str, draws: Draws) -> Any:
 
 def additive_location(rv: Variable) -> Variable | None:
     """If `rv` is a location plus noise on the whole line, that location, in the shape of `rv`."""
-    if getattr(rv.owner.op, "name", None) not in (*_ADDITIVE, "t"):
+    if (name := getattr(rv.owner.op, "name", "")) not in (*_ADDITIVE, "t"):
         return None
-    return pt.broadcast_to(next(_roles(rv, [])).locations[0], shape_of(rv))
+    [location] = _ROLES[name](*rv.owner.op.dist_params(rv.owner)).locations
+    return pt.broadcast_to(location, shape_of(rv))
 
 
 def _roles(rv: Variable, masks: Sequence[Variable]) -> Iterator[Roles]:

@@ -1,6 +1,7 @@
 """The calibrated test stage of a hand-written model, and the groups that ArviZ reads."""
 
 import json
+import warnings
 
 import arviz as az
 import matplotlib.pyplot as plt
@@ -13,6 +14,8 @@ import xarray as xr
 from scipy import optimize, special, stats
 
 import bayesdrop as bd
+from bayesdrop._workflow.calibration import as_arrays
+from bayesdrop._workflow.model_calibration import find_calibration
 from bayesdrop.exceptions import ApproximationWarning
 
 pytestmark = pytest.mark.interpreted
@@ -188,20 +191,37 @@ def test_nothing_is_computed_at_rate_0_or_without_a_noise_parameter(monkeypatch)
         assert json.loads(idata.posterior.attrs["calibration"])["shifts"] == {}
 
 
-def test_a_wide_model_is_calibrated_on_folds(monkeypatch):
-    monkeypatch.setattr("pytensor.config.mode", "NUMBA")
-    wide = np.random.default_rng(2).normal(size=(1080, 50))
-    y = wide @ rng.normal(size=50) * 0.4 + NOISE * rng.normal(size=len(wide))
-    model = build(0.02, wide[:80], y[:80])
-    idata = bd.sample(
-        200, model=model, method="nuts", tune=200, chains=1, random_seed=0, progressbar=False
-    )
-    assert json.loads(idata.posterior.attrs["calibration"])["source"] == "folds"
-    drawn = bd.predict(idata, model=model, data={"X": wide[80:]}, random_seed=0).predictions
+@pytest.mark.parametrize(("rate", "source"), [(0.02, "folds"), (0.2, "leave-one-out")])
+def test_a_wide_model_is_calibrated(rate, source, monkeypatch):
+    def exact_fits(models, name, options):
+        return [lambda fold: as_arrays(exact(rate, X[fold.train], y[fold.train], 200).posterior)]
+
+    # Ten runs of NUTS would take most of this file's time. The next test has real refits.
+    monkeypatch.setattr("bayesdrop._workflow.model_calibration.prepare_fits", exact_fits)
+    rng = np.random.default_rng(2)
+    X = rng.normal(size=(1080, 50))
+    y = X @ rng.normal(size=50) * 0.4 + NOISE * rng.normal(size=len(X))
+    model, idata = build(rate, X[:80], y[:80]), exact(rate, X[:80], y[:80], 400)
+    found = find_calibration(idata, model).keep_in(idata)
+    assert (found.source, found.spread < 0.9) == (source, True)
+    drawn = bd.predict(idata, model=model, data={"X": X[80:]}, random_seed=0).predictions
     assert list(drawn.data_vars) == ["y"]
-    errors = (y[80:] - drawn["y"].mean(("chain", "draw"))) / drawn["y"].std(("chain", "draw"))
+    mean, sd = drawn["y"].mean(("chain", "draw")), drawn["y"].std(("chain", "draw"))
     # Held-out rows share their fits, which about halves their number.
-    assert abs(np.log(errors.std())) < 3 * np.sqrt(1 / 80)
+    assert abs(np.log(((y[80:] - mean) / sd).std())) < 3 * np.sqrt(1 / 80)
+    with warnings.catch_warnings(action="ignore"):  # of Pareto k
+        score = bd.loo(idata, model=model)
+    fresh = stats.norm.logpdf(y[80:], mean, sd).mean()
+    assert score.elpd == pytest.approx(80 * fresh, abs=4 * score.se)
+
+
+def test_folds_stand_in_for_weights_that_are_unreliable(monkeypatch, fitted):
+    monkeypatch.setattr("bayesdrop._workflow.calibration._RELIABLE_WEIGHTS", 2)
+    monkeypatch.setattr("bayesdrop._workflow.model_calibration.fold_count", lambda rows: 3)
+    monkeypatch.setattr("bayesdrop._workflow.refits.PARETO_DRAWS", 30)
+    found = find_calibration(fitted, build())
+    assert found.source == "folds"
+    assert found.shifts["sigma"].by == pytest.approx(shift_of(fitted), abs=np.sqrt(1 / ROWS))
 
 
 def test_a_frames_index_labels_the_rows(fitted):
