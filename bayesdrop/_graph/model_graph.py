@@ -1,6 +1,7 @@
 """Models as graphs and back, keeping what PyMC's own round trip refuses."""
 
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import pymc as pm
@@ -15,6 +16,7 @@ from pymc.model.transform.optimization import freeze_dims_and_data
 from pymc.pytensorf import toposort_replace
 from pytensor.compile import view_op
 from pytensor.graph import FunctionGraph, Variable
+from pytensor.graph.traversal import ancestors
 
 from bayesdrop._compat.pymc import without_initvals
 from bayesdrop._graph.evaluation import current_value
@@ -22,10 +24,23 @@ from bayesdrop._graph.mask import SUFFIX, is_mask, mask_mean
 
 
 def resolve_model(model: pm.Model | None) -> pm.Model:
-    """`model`, or that of the enclosing ``with`` block."""
+    """`model`, or that of the enclosing ``with`` block; for `pymc.dims`, its ordinary twin."""
     if model is not None and not isinstance(model, pm.Model):
         raise TypeError(f"`model` must be a pm.Model; got {type(model).__name__}.")
-    return pm.modelcontext(model)
+    model = pm.modelcontext(model)
+    lowering = lowering_of(model, model.named_vars.values())
+    return model if lowering is None else lowering.model
+
+
+def lowering_of(model: pm.Model, values: Iterable[Any]) -> Any:
+    """The model's `Lowering`, if any of the values is built from variables with named dims."""
+    variables = [value for value in values if isinstance(value, Variable)]
+    if not any(hasattr(var.type, "dims") for var in ancestors(variables)):
+        return None
+    # Importing `pymc.dims` adds rewrites to every model's density, so only its users pay for it.
+    from bayesdrop._graph.lowering import Lowering
+
+    return Lowering(model.root)
 
 
 def to_graph(model: pm.Model, *, frozen: bool = False, inlined: bool = False) -> FunctionGraph:

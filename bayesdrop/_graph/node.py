@@ -12,6 +12,7 @@ from pytensor.graph import Variable
 from bayesdrop._graph.evaluation import as_float, current_value, is_random, joint_shape, shape_of
 from bayesdrop._graph.location import parent_of
 from bayesdrop._graph.mask import SUFFIX, MaskRV
+from bayesdrop._graph.model_graph import lowering_of
 from bayesdrop._kernel.laws import MASK_LAWS, check_rate
 from bayesdrop._numerics.arguments import check_choice
 
@@ -69,7 +70,8 @@ def Dropout(
     Returns
     -------
     TensorVariable
-        The thinned variable, to use in place of `x`.
+        The thinned variable, to use in place of `x`. It has named dims if `x` has, as in
+        `pymc.dims`.
 
     Raises
     ------
@@ -101,9 +103,16 @@ def Dropout(
     model = pm.modelcontext(None)
     _check_options(model, name, noise, rescale)
     x_dims = model.named_vars_to_dims.get(x.name) if isinstance(x, Variable) else None
+    dims, is_named = _known_dims(model, mask_dims), hasattr(getattr(x, "type", None), "dims")
+    if is_named:  # Dims of the mask that `x` lacks enlarge it, as anywhere in `pymc.dims`.
+        x_dims = (*(dim for dim in dims or () if dim not in x.dims), *x.dims)
+    if lowering := lowering_of(model, [x, rate, center]):
+        x, rate, center = (
+            lowering.down(value, axes) if isinstance(value, Variable) else value
+            for value, axes in ((x, x_dims), (rate, dims or x_dims), (center, x_dims))
+        )
     x, rate = _numeric(x, "x"), _constant_rate(rate)
     origin = parent_of(x) if center is None else _numeric(center, "center")
-    dims = _known_dims(model, mask_dims)
     entries = None if mask_entries is None else _entries(mask_entries, shape_of(x))
 
     size = _mask_size(model, x, mask_shape, dims, entries)
@@ -123,10 +132,13 @@ def Dropout(
         thinned = origin + (x - origin) * factor
 
     follows_x = mask_shape is None and dims is None and entries is None
+    keeps_dims = is_named or shape_of(thinned) == shape_of(x)
+    if lowering:
+        mask, thinned = lowering.up([mask, thinned])
+    if is_named:
+        thinned = lowering.with_dims(thinned, x_dims)
     model.register_rv(mask, name + SUFFIX, dims=x_dims if follows_x else dims)
-    return pm.Deterministic(
-        name, thinned, dims=x_dims if shape_of(thinned) == shape_of(x) else None
-    )
+    return pm.Deterministic(name, thinned, dims=x_dims if keeps_dims else None)
 
 
 def _check_options(model: pm.Model, name: str, noise: str, rescale: bool) -> None:
