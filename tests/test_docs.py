@@ -22,7 +22,7 @@ PUBLIC = [
     *(f"bayesdrop.sklearn:BayesianDropout{kind}" for kind in ("Regressor", "Classifier")),
 ]
 # These run chains or refits. For the others, compiling would take longer than interpreting.
-COMPILED = {"README.md", "bambi.md", "inference.md", "workflow.md"}
+COMPILED = {"README.md", "bambi.md", "groups.md", "inference.md", "workflow.md"}
 
 
 def blocks(page):

@@ -51,7 +51,9 @@ def _check_axis(values: Any, indexed: Variable, axis: int, names: list[str]) -> 
     if (outside := values[(values >= length) | (values < -length)]).size:
         raise ValueError(
             f"{source} index past the end of {target}: the index {outside[0]} is out of bounds "
-            f"for {length} entries. Number the groups from 0 to {length - 1}."
+            f"for {length} entries. Number the groups from 0 to {length - 1}. To predict new "
+            f"groups, give {target} a dim, and pass its labels in `coords`, as in "
+            "`bd.predict(idata, data={'group': [0, 0, 1]}, coords={'school': ['old', 'new']})`."
         )
     # Constants such as x[-1] and x[[0, -1]] are meant; one for each row is a column of codes.
     is_codes = values.size > max(length, 2) and values.min() == -1 and values.max() >= 0

@@ -183,7 +183,7 @@ def _roles(rv: Variable, masks: Sequence[Variable]) -> Iterator[Roles]:
 
 def _is_part(var: Variable, parameter: Variable) -> bool:
     """Whether `var` is the distribution that `parameter` is, but for its shape."""
-    if not (is_draw(var) and isinstance(var, pt.TensorVariable)):
+    if var.name or not (is_draw(var) and isinstance(var, pt.TensorVariable)):
         return False
     inner = (v for v in ancestors([parameter], blockers=[var]) if v is not var)
     return not any(map(is_draw, inner))

@@ -1,7 +1,9 @@
 """Matching a result's draws to a model."""
 
+from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pymc as pm
 import xarray as xr
@@ -32,10 +34,13 @@ def whole(idata: Any) -> Any:
     return idata
 
 
-def parameter_draws(posterior: xr.Dataset, model: pm.Model) -> xr.Dataset:
+def parameter_draws(
+    posterior: xr.Dataset, model: pm.Model, growing: Collection[str] = ()
+) -> xr.Dataset:
     """The draws of the free variables alone, so that all else is computed afresh from them.
 
     A variable that no observation depends on may have been added since the fit, and is left out.
+    The dims in `growing` may have labels that the fit lacks, whose entries are placeholders.
     """
     fitted = set(ancestors(model.observed_RVs + model.potentials))
     free = [rv for rv in parameters_of(model) if rv in fitted or rv.name in posterior]
@@ -45,16 +50,31 @@ def parameter_draws(posterior: xr.Dataset, model: pm.Model) -> xr.Dataset:
     for rv, shape in zip(free, shapes_of(free), strict=True):
         if rv.name not in posterior:
             raise ValueError(f"`idata` has no draws of {rv.name!r}. Pass this model's own result.")
-        draws[rv.name] = own = _by_label(posterior[rv.name], model)
+        draws[rv.name] = own = _by_label(posterior[rv.name], model, growing)
         if own.shape[2:] != shape:
             raise ValueError(
                 f"{rv.name!r} has shape {shape} in the model and {own.shape[2:]} "
-                "in `idata`. The data may change in size, but a free variable may not."
+                "in `idata`. A free variable changes in size only with its labels: size it by "
+                "`dims` alone, and give `bd.predict` the labels in `coords`."
             )
     return xr.Dataset(draws)
 
 
-def _by_label(draws: xr.DataArray, model: pm.Model) -> xr.DataArray:
+def places_of(labels: Sequence[Any], known: Sequence[Any]) -> np.ndarray | None:
+    """Where each label is among the `known`, or −1; None if they are the same labels in order.
+
+    308 and "308" are one label, since an array or a file that holds any text holds only text.
+    """
+    own, fitted = (pd.Index(list(each)).to_flat_index() for each in (labels, known))
+    if own.equals(fitted) or not fitted.is_unique:
+        return None
+    as_text = {str(label): place for place, label in enumerate(fitted)}
+    places = fitted.get_indexer(own)
+    places[places < 0] = [as_text.get(str(label), -1) for label in own[places < 0]]
+    return None if np.array_equal(places, range(len(fitted))) else places
+
+
+def _by_label(draws: xr.DataArray, model: pm.Model, growing: Collection[str]) -> xr.DataArray:
     """`draws` in the model's order of dims and labels, since PyMC pairs them by position."""
     dims = model.named_vars_to_dims.get(draws.name, ())
     if set(dims) != set(draws.dims[2:]):
@@ -62,13 +82,13 @@ def _by_label(draws: xr.DataArray, model: pm.Model) -> xr.DataArray:
     for dim in dims:
         if model.coords.get(dim) is None or dim not in draws.indexes:
             continue
-        fitted, own = draws.indexes[dim], pd.Index(model.coords[dim])
-        if len(own) != len(fitted) or not fitted.is_unique or own.equals(fitted):
+        own = pd.Index(model.coords[dim])
+        if (places := places_of(own, draws.indexes[dim])) is None:
             continue
-        if (places := fitted.get_indexer(own)).min() < 0:
+        if places.min() < 0 and dim not in growing:
             raise ValueError(
                 f"The fit has no draws of {draws.name!r} for {dim} {own[places.argmin()]!r}. Give "
                 "the model the fit's labels, or rename those of the draws with `assign_coords`."
             )
-        draws = draws.isel({dim: places})
+        draws = draws.isel({dim: places}).assign_coords({dim: own.to_numpy()})
     return draws.transpose("chain", "draw", *dims)

@@ -83,6 +83,9 @@ def with_fitted_data(model: pm.Model, idata: xr.DataTree) -> pm.Model:
         for dim in set(values.dims) & set(copy.named_vars_to_dims.get(name, ())):
             if isinstance(copy.dim_lengths[dim], SharedVariable):
                 copy.set_dim(dim, values.sizes[dim], values[dim].to_numpy())
+    for dim, labels in idata["posterior"].indexes.items():
+        if isinstance(copy.dim_lengths.get(dim), SharedVariable):
+            copy.set_dim(dim, len(labels), labels)
     return copy
 
 

@@ -1,22 +1,28 @@
 """Putting new data into a copy of a model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import narwhals as nw
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
+import xarray as xr
 from pymc.distributions.custom import CustomSymbolicDistRV
 from pymc.distributions.shape_utils import change_dist_size
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.compile import SharedVariable
 from pytensor.graph import Variable
-from pytensor.graph.traversal import toposort
+from pytensor.graph.traversal import ancestors, toposort
 
-from bayesdrop._graph.evaluation import current_value, is_draw, shape_of, shapes_of, substitute
+from bayesdrop._graph.entries import axis_of, distribution_parameters, over, sources
+from bayesdrop._graph.evaluation import current_value, shape_of, shapes_of, substitute
 from bayesdrop._graph.indices import check_indices
+from bayesdrop._graph.mask import parameters_of
 from bayesdrop._graph.model_graph import named_outputs, to_graph, to_model
+from bayesdrop._workflow.draws import places_of
+from bayesdrop._workflow.new_groups import follow_groups
 
 type Coords = Mapping[str, Sequence[Any]]
 
@@ -27,9 +33,24 @@ def with_data(model: pm.Model, data: Mapping[str, Any], coords: Coords) -> pm.Mo
         raise TypeError("`data` must map names of pm.Data to new values, as in {'X': X_new}.")
     if unknown := set(coords) - set(model.dim_lengths):
         raise ValueError(f"`coords`: {sorted(unknown)} not among the dims {list(model.coords)}.")
+    coords = {
+        dim: each.values if isinstance(each, xr.DataArray) else each for dim, each in coords.items()
+    }
     changed = to_model(to_graph(model), model)
-    for name, values in data.items():
-        values = _as_array(model, name, values)
+    groups = [dim for dim in coords if over(model, dim, parameters_of(model))]
+    for dim in coords.keys() - groups:
+        is_used = over(model, dim, model.observed_RVs + model.data_vars)
+        if not is_used and places_of(coords[dim], model.coords[dim] or ()) is not None:
+            raise ValueError(
+                f"`coords`: no free variable, data or observed variable has the dim {dim!r}. To "
+                f"predict other groups, declare their effects with dims={dim!r}."
+            )
+    for dim in groups:
+        _resize_dim(changed, dim, len(_distinct(coords[dim], dim)), coords)
+    arrays = {name: _as_array(changed, name, values) for name, values in data.items()}
+    for dim in groups:
+        arrays |= _relabelled(model, dim, coords[dim], arrays, data)
+    for name, values in arrays.items():
         for dim, length in zip(model.named_vars_to_dims.get(name, ()), values.shape, strict=False):
             _resize_dim(changed, dim, length, coords)
         changed[name].set_value(values)
@@ -54,6 +75,60 @@ def with_data(model: pm.Model, data: Mapping[str, Any], coords: Coords) -> pm.Mo
     return result
 
 
+def _distinct(labels: Sequence[Any], dim: str) -> Sequence[Any]:
+    if isinstance(labels, str) or not np.iterable(labels):
+        raise TypeError(f"`coords`: {dim!r} must be a list of labels; got {labels!r}.")
+    index = pd.Index(list(labels)).to_flat_index()
+    if not len(index) or not index.is_unique or index.hasnans:
+        raise ValueError(
+            f"`coords`: {dim!r} must name each group once, and none may be missing. For a column "
+            "of labels, `pd.factorize` gives the index and the labels."
+        )
+    return labels
+
+
+def _relabelled(
+    model: pm.Model, dim: str, labels: Sequence[Any], arrays: dict[str, Any], given: Mapping
+) -> dict[str, np.ndarray]:
+    """The groups' own data in the order of `labels`. Nothing else may keep to the old order."""
+    known = model.coords[dim] or range(int(current_value(model.dim_lengths[dim])))
+    if (places := places_of(labels, known)) is None:
+        return {}
+    entries = follow_groups(model, dim, labels, known)
+    labelled = over(model, dim, model.data_vars)
+    renewed = {*labelled, *(model[name] for name in given)}
+    is_appended = np.array_equal(places[: len(known)], range(min(len(known), len(places))))
+    for index in () if is_appended else entries.indices:
+        if renewed.isdisjoint(ancestors([index])):
+            raise ValueError(
+                f"`coords` change the labels of {dim!r}, but {_described(model, index)} still "
+                "picks groups by their old positions. Hold each row's group in a pm.Data, and "
+                "pass it in `data` as positions among the new labels."
+            )
+    for var in entries.companions:
+        if {*renewed, model.dim_lengths[dim]}.isdisjoint(ancestors([var], model.basic_RVs)):
+            raise ValueError(
+                f"`coords` change the labels of {dim!r}, but {_described(model, var)} has a value "
+                f"for each of the old ones. Declare it with dims={dim!r} and no `shape`, and data "
+                "with pm.Data."
+            )
+    used, moved = set(ancestors(model.basic_RVs)), {}
+    for var in (var for var in labelled if var.name not in given):
+        if places.min() < 0 and var in used:
+            raise ValueError(
+                f"`data` must give {var.name!r} for each label of {dim!r}, since some are new."
+            )
+        old = arrays.get(var.name, current_value(var))
+        moved[var.name] = old.take(places, axis_of(model, var, dim))
+    return moved
+
+
+def _described(model: pm.Model, var: Variable) -> str:
+    named = sources(model.data_vars + model.free_RVs, var)
+    shaped = [other for other in named if other.ndim >= min(var.ndim, 1)]
+    return " and ".join(repr(other.name) for other in shaped) or "a constant of the model"
+
+
 def _follow(graph: Any, old: Variable, new: Variable) -> None:
     if old not in graph.variables:
         return
@@ -69,9 +144,11 @@ def _as_array(model: pm.Model, name: str, values: Any) -> np.ndarray:
     settable = [var.name for var in model.data_vars if isinstance(var, SharedVariable)]
     if name not in settable:
         raise ValueError(f"`data`: {name!r} is not among the model's pm.Data, {settable}.")
+    dims = model.named_vars_to_dims.get(name) or ("",)
+    if isinstance(values, pd.Series | pd.DataFrame) and over(model, dims[0], parameters_of(model)):
+        values = _by_index(values, model.coords[dims[0]])
     old, frame = model[name].get_value(borrow=True), nw.from_native(values, pass_through=True)
     if isinstance(frame, nw.DataFrame):
-        dims = model.named_vars_to_dims.get(name, (None,))
         values = _in_model_order(frame, model.coords.get(dims[-1]), name).to_numpy()
     try:
         array = np.asarray(values, dtype=float)
@@ -90,6 +167,14 @@ def _as_array(model: pm.Model, name: str, values: Any) -> np.ndarray:
     return array.astype(old.dtype)
 
 
+def _by_index(values: Any, labels: Sequence[Any] | None) -> Any:
+    """The rows of a table of groups that has every label in its index, in the labels' order."""
+    if labels is None or isinstance(values.index, pd.RangeIndex):
+        return values
+    places = places_of(labels, values.index)
+    return values if places is None or places.min() < 0 else values.iloc[places]
+
+
 def _in_model_order(frame: Any, labels: Sequence[Any] | None, name: str) -> Any:
     if labels is None or not all(isinstance(c, str) for c in [*labels, *frame.columns]):
         return frame
@@ -100,13 +185,15 @@ def _in_model_order(frame: Any, labels: Sequence[Any] | None, name: str) -> Any:
 
 def _resize_dim(model: pm.Model, dim: str, length: int, coords: Coords) -> None:
     if dim in coords:
-        if len(coords[dim]) != length:
-            raise ValueError(
-                f"`coords`: {dim!r} has {len(coords[dim])} labels for {length} values."
-            )
-        model.set_dim(dim, length, coords[dim])
-    elif current_value(model.dim_lengths[dim]) != length:
-        model.set_dim(dim, length, range(length))
+        if len(labels := coords[dim]) != length:
+            raise ValueError(f"`coords`: {dim!r} has {len(labels)} labels for {length} values.")
+        model.coords[dim] = tuple(labels)
+    elif len(model.coords[dim] or ()) != length:
+        # With no labels, no draws are taken for those of the entries that now have their numbers.
+        model.coords[dim] = None
+    # Any other length is the shape of the data that first named the dim.
+    if isinstance(model.dim_lengths[dim], SharedVariable):
+        model.dim_lengths[dim].set_value(length)
 
 
 def _distribution(rv: Variable) -> Variable:
@@ -135,7 +222,7 @@ def _implied_size(old: Variable, new: Variable) -> tuple[int, ...]:
         f"`data`: the sizes do not agree in the parameters of {name!r}. Everything that has a "
         "value for each row must be a pm.Data, and be given new values."
     )
-    parameters = [list(_parameters(rv)) for rv in (old, new)]
+    parameters = [list(distribution_parameters(rv)) for rv in (old, new)]
     try:
         before, after = (
             shapes_of([rv, *(var for var, _ in each)])
@@ -162,18 +249,3 @@ def _implied_size(old: Variable, new: Variable) -> tuple[int, ...]:
     if any(len(lengths) + (axis in kept) > 1 for axis, lengths in enumerate(changed)):
         raise disagree
     return tuple(min(lengths, default=n) for lengths, n in zip(changed, after[0], strict=False))
-
-
-def _parameters(rv: Variable, extra: int = 0) -> Iterator[tuple[Variable, int | None]]:
-    """Each parameter, through mixtures and censoring, with its number of core axes if known."""
-    op = rv.owner.op
-    cores = getattr(op, "ndims_params", None)
-    inputs = rv.owner.inputs if cores is None else op.dist_params(rv.owner)
-    for var, core in zip(inputs, cores or [None] * len(inputs), strict=True):
-        if not isinstance(var, pt.TensorVariable):
-            continue
-        if is_draw(var) and not var.name:
-            support = var.owner.op.ndim_supp or 0
-            yield from _parameters(var, extra + (0 if core is None else core - support))
-        else:
-            yield var, None if core is None else core + extra

@@ -21,7 +21,9 @@ from bayesdrop._workflow.draws import generative_model, parameter_draws, posteri
 from bayesdrop._workflow.fit_check import check_predicting
 from bayesdrop._workflow.model_calibration import model_calibration
 from bayesdrop._workflow.new_data import with_data
+from bayesdrop._workflow.new_groups import Widths, can_widen, new_groups, with_new_groups
 from bayesdrop._workflow.predictions import extended, row_labels
+from bayesdrop._workflow.widening import widths_of
 
 
 def predict(
@@ -54,14 +56,17 @@ def predict(
         rows that these imply. A data frame's columns are matched to the variable's last dim by
         name, if that has labels.
     coords : dict, optional
-        Labels for the new rows. By default they are a pandas index, if the data have one with no
-        repeats, and otherwise a dim that changes length is numbered from 0.
+        Labels, by dim. For a dim of groups, they are the groups that the index in `data` counts.
+        A label that the fit has keeps its draws, and any other is a new group, drawn from the
+        population once for all its rows. Rows are labelled by default by a pandas index, if the
+        data have one with no repeats, and otherwise a dim that changes length is numbered from 0.
     dropout : bool
         False predicts with the single test-stage model. True draws fresh masks for each draw.
     noise : {"loo", "posterior"}
         Under dropout, σ and the other parameters of dispersion also absorb the noise of the masks,
-        which the test stage lacks. ``"loo"`` shifts them to fit rows that are left out, and
-        ``"posterior"`` uses them as they were fitted, as ``dropout=True`` always does.
+        which the test stage lacks, and the groups' sd shrinks. ``"loo"`` shifts the former to fit
+        rows that are left out, and widens new groups to match those that were seen.
+        ``"posterior"`` uses both as they were fitted, as ``dropout=True`` always does.
     var_names : list of str, optional
         The observed variables, Deterministics and variables added since the fit to return;
         every observed variable by default.
@@ -78,14 +83,18 @@ def predict(
     Raises
     ------
     ValueError
-        If the new data disagree in their number of rows, hold NaN, or index a group that the fit
-        lacks; if `idata` has no draws of a variable that is needed and is not in `var_names`; or
+        If the new data disagree in their number of rows, hold NaN, or index a group that has no
+        label; if `idata` has no draws of a variable that is needed and is not in `var_names`; or
         if a dropout node that affects the predictions is not the fit's.
+    bayesdrop.exceptions.UnsupportedModelError
+        If the groups' labels change, and a variable's entries depend on each other along that dim,
+        as those of a zero-sum prior, a random walk or a GP do.
 
     Warns
     -----
     DropoutWarning
-        If an observed variable has another distribution, link or parameters than in the fit.
+        If an observed variable has another distribution, link or parameters than in the fit, or
+        if a new group is drawn from a prior that has no fitted parameter.
     ApproximationWarning
         If the noise could not be calibrated. The message says why.
 
@@ -103,36 +112,57 @@ def predict(
     ...     idata = bd.sample(500, chains=2, method="laplace", progressbar=False)
     ...     bd.predict(idata, data={"x": [3.0, 4.0, 5.0]}).predictions["y"].shape
     (2, 500, 3)
+
+    A school that was seen, and a new one:
+
+    >>> with pm.Model(coords={"school": ["A", "B", "C"]}):
+    ...     a = pm.Normal("a", pm.Normal("mean"), 1, dims="school")
+    ...     y = pm.Normal("y", a[pm.Data("code", [0, 1, 2])], observed=[0.8, 2.3, 1.1])
+    ...     idata = bd.sample(500, chains=2, method="laplace", progressbar=False)
+    ...     new = bd.predict(idata, data={"code": [0, 1, 1]}, coords={"school": ["C", "Z"]})
+    >>> new.predictions["y"].shape
+    (2, 500, 3)
     """
     rng, model = as_generator(random_seed), generative_model(model)
     if not isinstance(dropout, bool):
         raise TypeError(f"`dropout` must be True or False; got {dropout!r}.")
     if coords and data is None:
-        raise ValueError("`coords` label new rows, so they need `data`.")
+        raise ValueError("`coords` label new rows and their groups, so they need `data`.")
     posterior = posterior_of(idata)
     check_predicting(idata, model, dropout)
     predicting = model if dropout else without_dropout(model)
     coords = _index_labels(model, data) | dict(coords or {})
     predicting = with_data(predicting, {} if data is None else data, coords)
-    draws = parameter_draws(posterior, predicting)
-    names = _outputs(predicting, var_names, draws)
+    names = _outputs(predicting, var_names, posterior)
+    new = new_groups(posterior, predicting, names, coords)
+    draws = parameter_draws(posterior, predicting, new)
     _check_fitted(predicting, names, draws)
-    calibration = model_calibration(
-        idata, model, "posterior" if check_noise(noise) and dropout else noise
-    )
+    noise = "posterior" if check_noise(noise) and dropout else noise
+    calibration = model_calibration(idata, model, noise)
+    widths: Widths = {}
+    if new and noise == "loo":
+        widths = widths_of(idata, calibration.applied(posterior), model, new)
+
+    def draw(names: list[str], widths: Widths) -> xr.DataTree:
+        whole = calibration.applied(with_new_groups(draws, predicting, new, widths, rng))
+        return pm.sample_posterior_predictive(
+            xr.DataTree.from_dict({"posterior": whole}),
+            model=predicting,
+            var_names=names,
+            freeze_vars=list(draws.data_vars),
+            predictions=True,
+            random_seed=int(rng.integers(2**30)),
+            progressbar=False,
+        )
+
     locations = _locations(predicting, names, calibration)
-    found = pm.sample_posterior_predictive(
-        xr.DataTree.from_dict({"posterior": calibration.applied(draws)}),
-        model=predicting,
-        var_names=[*names, *locations.values()],
-        freeze_vars=list(draws.data_vars),
-        predictions=True,
-        random_seed=int(rng.integers(2**30)),
-        progressbar=False,
-    )
-    drawn = found["predictions"].to_dataset()
+    found = draw([*names, *locations.values()], widths)
+    located = drawn = found["predictions"].to_dataset()
+    if locations and new:  # The predictor's spread is scaled, but not that of the population.
+        typical = {str(name): 0.0 for name in draws.data_vars if can_widen(predicting[name])}
+        located = draw(list(locations.values()), typical)["predictions"].to_dataset()
     for name, location in locations.items():
-        nudge = calibration.nudge(np.concatenate(drawn[location].values))
+        nudge = calibration.nudge(np.concatenate(located[location].values))
         drawn[name] = drawn[name] + nudge.reshape(drawn[name].shape)
         drawn = drawn.drop_vars([location, *drawn[location].dims[2:]])
     found["predictions"] = drawn
