@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from bayesdrop._graph.node import Dropout as Dropout
     from bayesdrop._inference.step import DropoutStep as DropoutStep
     from bayesdrop._regression.model.setting import Setting as Setting
+    from bayesdrop._trade import compute_trade as compute_trade
+    from bayesdrop._trade import plot_trade as plot_trade
     from bayesdrop._workflow.log_densities import compute_log_likelihood as compute_log_likelihood
     from bayesdrop._workflow.log_densities import compute_log_prior as compute_log_prior
     from bayesdrop._workflow.loo import loo as loo
@@ -57,6 +59,8 @@ _HOMES = {
     "loo_pit": "_workflow.loo",
     "plot_paths": "_builders.paths",
     "plot_posteriors": "_workflow.plots",
+    "plot_trade": "_trade",
+    "compute_trade": "_trade",
     "predict": "_workflow.predict",
     "select_rate": "_workflow.select_rate",
     "without_dropout": "_graph.model_edits",

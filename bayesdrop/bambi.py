@@ -4,6 +4,7 @@ import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -24,14 +25,14 @@ from bayesdrop._inference.results import Seed
 from bayesdrop._kernel.laws import read_rate, read_rates
 from bayesdrop._numerics.extras import needs_extra
 from bayesdrop._regression.model.setting import Setting
-from bayesdrop._tuning.rate_selection import RateSelection
 from bayesdrop._workflow import loo as scoring
 from bayesdrop._workflow.calibration import FEWEST_DRAWS, TOO_WIDE, check_noise
 from bayesdrop._workflow.draws import posterior_of
 from bayesdrop._workflow.log_densities import compute_log_prior, log_likelihood
 from bayesdrop._workflow.model_calibration import model_calibration
+from bayesdrop._workflow.model_scorer import Scoring, with_one_seed
 from bayesdrop._workflow.sample import sample
-from bayesdrop._workflow.select_rate import RATES, Scoring, select
+from bayesdrop._workflow.select_rate import RATES, Choice, read_grids, select
 
 with needs_extra("bambi"):
     import bambi as bmb
@@ -245,24 +246,25 @@ def loo_pit(
 
 def select_rate(
     model: bmb.Model,
-    rates: Sequence[float] | None = None,
+    rates: Sequence[float] | Mapping[str, Sequence[float]] | None = None,
     group_rates: Sequence[float] | None = None,
     *,
     cv: Any = None,
     noise: str = "loo",
     n_jobs: int | None = None,
     **sample_kwargs: Any,
-) -> RateSelection:
-    """Choose the `rate` and `group_rate` of `fit`, by the held-out score of every pair.
+) -> Choice:
+    """Choose the `rate` and `group_rate` of `fit` by held-out scores, searching each in turn.
 
     Parameters
     ----------
     model : bambi.Model
-    rates : sequence of float, optional
-        For the common terms. By default 0, 0.02, 0.05, 0.1, 0.2, 0.3 and 0.5.
+    rates : sequence of float, or dict of them, optional
+        For the common terms, by default 0, 0.02, 0.05, 0.1, 0.2, 0.3 and 0.5; or a grid for each
+        term that is named, such as ``{"1|school": [0, 0.2], "x|school": [0, 0.2]}``.
     group_rates : sequence of float, optional
-        For the group terms, both intercepts and slopes. By default 0, 0.05, 0.2 and 0.5 if `cv`
-        is ``"groups"`` or a factor's name, and otherwise only 0.
+        For the group terms that `rates` does not name. By default 0, 0.05, 0.2 and 0.5 if `cv`
+        is ``"groups"`` or a factor's name and `rates` is no dict, and otherwise only 0.
     cv : str, splitter, iterable or int, optional
         None scores by `loo`. ``"groups"`` holds out whole groups in five folds, and predicts them
         as new groups; with several grouping factors, give the name of one. Anything else is as in
@@ -270,15 +272,16 @@ def select_rate(
     noise : {"loo", "posterior"}
         Which predictions to score, as in `bayesdrop.predict`.
     n_jobs : int, optional
-        How many pairs joblib fits at once.
+        How many rates joblib fits at once.
     **sample_kwargs
         Passed to `bayesdrop.sample`.
 
     Returns
     -------
     RateSelection
-        ``.rate`` and ``.group_rate`` are the best pair. ``.table`` has a row for each rate, at its
-        own best group rate. ``.group_rate_selection`` has the same for each group rate.
+        ``.rate`` and ``.group_rate`` are the winner's arguments for `fit`, ``.rates`` has every
+        term's rate, and ``.idata`` is the result of that `fit`. ``.table`` has a row for each
+        rate, ``.group_rate_selection`` for each group rate, and ``.searches`` for each term.
 
     Raises
     ------
@@ -304,20 +307,29 @@ def select_rate(
     cv, groups = _folds_and_groups(model, cv)
     if rates is None:
         rates = RATES if main.common_terms else [0]
+    grids, options = dict(read_grids(rates)), with_one_seed(sample_kwargs)
     if group_rates is None:
-        group_rates = _GROUP_RATES if is_by_group and main.group_specific_terms else [0]
-    grids = {None: read_rates(rates), "groups": read_rates(group_rates, "group_rates")}
-    if any(grids["groups"]) and not main.group_specific_terms:
+        has_groups = is_by_group and main.group_specific_terms
+        group_rates = _GROUP_RATES if has_groups and None in grids else [0]
+    terms = [name for name in grids if name is not None]
+    grids["group_rate"] = read_rates(group_rates, "group_rates")
+    if any(grids["group_rate"]) and not main.group_specific_terms:
         raise ValueError("`group_rates` needs a group term in the formula, such as (1 | school).")
 
-    def build(setting: Setting) -> pm.Model:
-        return _build(model, _nodes(model, setting.rate, setting.rate_of("groups"))).model
+    def rate_of(setting: Setting) -> Any:
+        return {name: setting.rate_of(name) for name in terms} or setting.rate
 
-    found = select(
-        build, grids, Scoring(None, cv, groups, check_noise(noise), n_jobs, sample_kwargs, False)
-    )
-    choice = found[None]
-    choice.group_rate_selection, choice.group_rate = found["groups"], found["groups"].rate
+    def nodes(setting: Setting) -> dict[str, dict[str, Any]]:
+        return _nodes(model, rate_of(setting), setting.rate_of("group_rate"))
+
+    # Bambi's own `predict` makes new groups, and does not correct their spread.
+    how = Scoring(None, cv, groups, check_noise(noise), n_jobs, options, False, widens=False)
+    choice, best = select(lambda at: _build(model, nodes(at)).model, grids, how)
+    choice.rate, choice.group_rate = rate_of(best), best.rate_of("group_rate")
+    choice.group_rate_selection = choice.searches["group_rate"]
+    choice.model, choice.rates = model, {name: node["rate"] for name, node in nodes(best).items()}
+    choice._fit = partial(fit, model, choice.rates, noise=noise, **options)
+    vars(choice).pop("idata", None)  # The search's own fit is not in Bambi's form.
     return choice
 
 
@@ -326,13 +338,38 @@ def _check_model(model: Any, name: str) -> None:
         raise TypeError(f"`{name}` must be a bambi.Model; got {type(model).__name__}.")
 
 
-def _folds_and_groups(spec: bmb.Model, cv: Any) -> tuple[Any, Any]:
-    """`cv` and `groups` as `bayesdrop.select_rate` takes them."""
-    factors = {
+def _at_each_rate(
+    spec: bmb.Model, factor: Any, terms: list[str], rates: Sequence[float]
+) -> tuple[list[pm.Model], Any]:
+    """The models whose `terms`, by default the factor's, have each rate; and the rows' groups."""
+    factors = _factors(spec)
+    if factor is None and len(factors) == 1:
+        [factor] = factors
+    if not isinstance(factor, str) or factor not in factors:
+        raise ValueError(
+            f"`groups` must name one grouping factor of the formula, which has "
+            f"{list(factors) or 'none'}."
+        )
+    own = spec.parameters[spec.family.likelihood.parent].group_specific_terms.values()
+    terms = terms or [get_aliased_name(t) for t in own if t.name.rpartition("|")[2] == factor]
+    if not terms:
+        raise ValueError(f"The main predictor has no term of {factor!r}. Name terms in `rates`.")
+    nodes = (_nodes(spec, dict.fromkeys(terms, rate), 0.0) for rate in rates)
+    return [_build(spec, each).model for each in nodes], factors[factor]
+
+
+def _factors(spec: bmb.Model) -> dict[str, Any]:
+    """Each row's group, by factor."""
+    return {
         term.name.rpartition("|")[2]: np.asarray(term.group_index)
         for part in spec.conditional_parameters.values()
         for term in part.group_specific_terms.values()
     }
+
+
+def _folds_and_groups(spec: bmb.Model, cv: Any) -> tuple[Any, Any]:
+    """`cv` and `groups` as `bayesdrop.select_rate` takes them."""
+    factors = _factors(spec)
     only = next(iter(factors.values())) if len(factors) == 1 else None
     if not isinstance(cv, str):
         return cv, None if cv is None or isinstance(cv, Integral) else only

@@ -303,10 +303,23 @@ def test_select_rate_scores_new_groups_with_varying_slopes():
         {g: {f: exact_scores(f, g, folds).sum() for f in (0, 0.7)} for g in (0, 0.5)}
     )
     # The 15 rows of a site share its draws, which gives their sum an sd of about 0.06.
-    np.testing.assert_allclose(choice.table["elpd"], wanted.max(axis=1), atol=0.5)
-    np.testing.assert_allclose(choice.group_rate_selection.table["elpd"], wanted.max(), atol=0.5)
+    np.testing.assert_allclose(choice.table["elpd"], wanted[choice.group_rate], atol=0.5)
+    by_group_rate = choice.group_rate_selection.table["elpd"]
+    np.testing.assert_allclose(by_group_rate, wanted.loc[choice.rate], atol=0.5)
     assert (choice.rate, choice.group_rate) == wanted.stack().idxmax()
+    assert repr(choice).count("elpd_diff") == len(choice.plot().containers) == 2
     assert choice.group_rate_selection.plot().get_xlabel() == "dropout group rate"
+
+
+def test_select_rate_takes_a_grid_for_each_term_and_fits_the_winner():
+    spec, options = gaussian_spec(), LAPLACE | {"draws": 4000}
+    choice = bd.bambi.select_rate(spec, {"1|site": [0.4], "z|site": [0.4, 0.9]}, **options)
+    wanted = exact_scores(0, 0.4, LeaveOneOut().split(SLOPED)).sum()
+    assert choice.searches["z|site"].table["elpd"][0.4] == pytest.approx(wanted, abs=0.2)
+    assert choice.rate == choice.rates == {"1|site": 0.4, "z|site": 0.4}
+    own = bd.bambi.fit(spec, choice.rate, **options)
+    for group in ("posterior", "dropout_posterior", "log_likelihood"):
+        xr.testing.assert_allclose(choice.idata[group].dataset, own[group].dataset)
 
 
 def test_select_rate_without_folds_uses_loo():

@@ -189,7 +189,8 @@ class GLM(Builder):
     @property
     def rate_selection(self) -> RateSelection | None:
         """The scores that chose the rate, with ``.table`` and ``.plot()``; None if it was given."""
-        return self._selections.get(None)
+        own = self._selections.get(None)
+        return own and RateSelection.of({None: own} | self._selections)
 
     @property
     def group_rate(self) -> float | dict[str, float]:

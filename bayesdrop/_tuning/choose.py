@@ -75,7 +75,11 @@ def choose(
             "Some of the search's fits stopped short of their modes, so its scores are rough.",
             ConvergenceWarning,
         )
-    selections = {block: tabulate(block, path, setting) for block, path in paths.items()}
+    tables = {block: tabulate(block, path) for block, path in paths.items()}
+    selections = {
+        block: RateSelection(table.assign(chosen=table.index == setting.rate_of(block)))
+        for block, table in tables.items()
+    }
     if None in paths:
         scale = setting.prior_scale or problem.scale
         selections[None].table.insert(4, "scale", [scale * s.setting.width for s in paths[None]])

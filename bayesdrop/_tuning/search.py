@@ -42,29 +42,36 @@ def search(
     trials = (score(rival(first.setting), first) for rival in rivals)
     others = (tune(trial) for trial in trials if not _is_hopeless(trial, first))
     starts = [first, *(other for other in others if other.value > first.value)]
-    walks = dict(_walk(score, each, grids, tunes_width) for each in starts)
+
+    def path(start: Scored, block: str | None) -> list[Scored]:
+        return _path(score, start, block, grids[block], tunes_width and block is None)
+
+    walks = dict(_walk(path, each, grids) for each in starts)
     return (best := winner(walks)), walks[best]
 
 
-def search_all(
+def search_by_paths(
     score_all: Callable[[list[Setting]], list[Scored]], grids: Grids
 ) -> tuple[Scored, Paths]:
-    """As `search`, for a scorer that fits every combination of rates at once, under one prior."""
-    settings = [Setting()]
+    """As `search` under one prior, for a scorer that takes a whole path at once and remembers."""
+
+    def path(start: Setting, block: str | None) -> list[Scored]:
+        return score_all([start.with_rate(block, rate) for rate in grids[block]])
+
+    start = Setting()
     for block, rates in grids.items():
-        settings = [setting.with_rate(block, rate) for setting in settings for rate in rates]
-    tried = score_all(settings)
-    return winner(tried), {
-        block: [winner(s for s in tried if s.setting.rate_of(block) == rate) for rate in rates]
-        for block, rates in grids.items()
-    }
+        start = start.with_rate(block, rates[0])
+    first = path(start, max(grids, key=lambda block: len(grids[block]) > 1))[0]
+    return _walk(lambda best, block: path(best.setting, block), first, grids)
 
 
-def _walk(score: Scorer, best: Scored, grids: Grids, tunes_width: bool) -> tuple[Scored, Paths]:
+def _walk(
+    path: Callable[[Scored, str | None], list[Scored]], best: Scored, grids: Grids
+) -> tuple[Scored, Paths]:
     """Blocks are searched in turn, and each once more if another's choice has changed since."""
     paths, stale = {}, set(grids)
     for block in (block for block in [*grids] * 2 if block in stale):
-        paths[block] = _path(score, best, block, grids[block], tunes_width and block is None)
+        paths[block] = path(best, block)
         last, best = best, winner(paths[block])
         stale = (stale if best.setting == last.setting else set(grids)) - {block}
     return best, paths

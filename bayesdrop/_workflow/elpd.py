@@ -72,6 +72,11 @@ class LeaveOneOut:
         """As (draws, rows)."""
         return self._smoothed[0].transpose(*self._expected.dims).to_numpy().reshape(self._draws, -1)
 
+    @property
+    def is_unreliable(self) -> np.ndarray:
+        """For each row, whether its Pareto k is too high."""
+        return (self._smoothed[1] > self._good_k).to_numpy()
+
     def score(self, test_stage: Any) -> Any:
         """As ``ELPDData``, from each draw's test-stage log density of one copy of each row."""
         import arviz_stats as azs

@@ -82,8 +82,16 @@ def by_folds(
     return stage.calibrated([stage.held_out(d, name, fold.test) for d, fold in pairs], "folds")
 
 
-def prepare_fits(models: Sequence[pm.Model], name: str, options: dict[str, Any]) -> list[Fit]:
-    """How each model is fitted to a fold. `options` are those of `sample`."""
+def prepare_fits(
+    models: Sequence[pm.Model],
+    name: str,
+    options: dict[str, Any],
+    shared: list[Refits] | None = None,
+) -> list[Fit]:
+    """How each model is fitted to a fold. `options` are those of `sample`.
+
+    `shared` holds what earlier calls compiled, and gains what this one does.
+    """
     rest = {key: value for key, value in options.items() if value is not None}
     method = check_choice("method", rest.pop("method", "auto"), METHODS)
     check_expectation(expectation := rest.pop("expectation", "auto"), method)
@@ -93,7 +101,7 @@ def prepare_fits(models: Sequence[pm.Model], name: str, options: dict[str, Any])
     }
     del common["progressbar"]
     n_rows = len(observations(models[0], name))
-    shared: list[Refits] = []
+    shared = [] if shared is None else shared
 
     def prepare(model: pm.Model, may_start: bool = True) -> Fit | None:
         plan = plan_fit(model, expectation)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import arviz as az
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 _MOST_NAMED_PATHS = 10
@@ -91,6 +93,28 @@ def draw_paths(
         labels = [str(names[j]) for j in named]
         axes[1].legend(lines, labels, loc="center left", bbox_to_anchor=(1, 0.5))
     return axes
+
+
+def draw_trade(trade: pd.DataFrame, ax: Any = None) -> Any:
+    """The table of `compute_trade`, which the axes keep."""
+    if ax is None:
+        _, ax = plt.subplots(layout="constrained")
+    rates = trade.index.to_numpy()
+    for kind, marker in {"new": "o", "seen": "s"}.items():
+        error, band = trade[kind].to_numpy(), trade[f"{kind}_dse"].to_numpy()
+        [line] = ax.plot(rates, error, marker=marker, label=f"{kind} groups")
+        ax.fill_between(rates, error - band, error + band, color=line.get_color(), alpha=0.2, lw=0)
+    ax.set_xscale("function", functions=(partial(_signed_power, 0.5), partial(_signed_power, 2)))
+    ax.set_xticks(rates, [f"{rate:g}" for rate in rates])
+    ax.set(xlabel="dropout rate", ylabel="mean squared error of held-out rows")
+    ax.set_ylim(bottom=0)
+    ax.legend()
+    ax.trade = trade
+    return ax
+
+
+def _signed_power(power: float, x: np.ndarray) -> np.ndarray:
+    return np.sign(x) * np.abs(x) ** power
 
 
 @contextmanager

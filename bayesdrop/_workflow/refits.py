@@ -52,14 +52,17 @@ class Refits(FlatDensity):
         self._graphs = {model: self._graphs_of(model)}
 
     def admit(self, model: AveragedModel) -> bool:
-        """Add `model` if it fits the template. Every model must be added before the first fit."""
+        """Add `model` if it fits the template. The first fit fixes which numbers may differ."""
         shapes = [
             {k: v.shape for k, v in p.items()} for p in (self.template, model.initial_point(0))
         ]
         if shapes[0] != shapes[1]:
             return False
         graphs = self._graphs_of(model)
-        if common_template([next(iter(self._graphs.values())), graphs]) is None:
+        if "_common" in vars(self):
+            if not self._common.admit(graphs):
+                return False
+        elif common_template([next(iter(self._graphs.values())), graphs]) is None:
             return False
         self._graphs[model] = graphs
         return True

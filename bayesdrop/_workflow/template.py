@@ -23,6 +23,27 @@ class Template:
         for shared, values in self.numbers.items():
             shared.set_value(values[k], borrow=True)
 
+    def admit(self, graph: Sequence[Variable]) -> bool:
+        """Add one more graph, if it differs from the others only where they do."""
+        found: dict[Variable, Variable] = {}
+        waiting, seen = list(zip(self.outputs, graph, strict=True)), set()
+        while waiting:
+            own, other = pair = waiting.pop()
+            if pair in seen or _is_same(own, other):
+                continue
+            seen.add(pair)
+            if own in self.numbers:
+                is_number = isinstance(other, TensorConstant) and other.type == own.type
+                if not (is_number and _is_same(found.setdefault(own, other), other)):
+                    return False
+            elif own.owner and _is_alike(own, other):
+                waiting += zip(own.owner.inputs, other.owner.inputs, strict=True)
+            else:
+                return False
+        for shared, values in self.numbers.items():
+            values.append(np.array(found[shared].data, order="C"))
+        return True
+
 
 def common_template(graphs: Sequence[Sequence[Variable]]) -> Template | None:
     """The template of `graphs`, or None if they differ in more than floating-point constants."""

@@ -12,7 +12,7 @@ from scipy import special, stats
 from sklearn.model_selection import GroupKFold, KFold, TimeSeriesSplit
 
 import bayesdrop as bd
-from bayesdrop._tuning.folds import Fold
+from bayesdrop._tuning.folds import Fold, group_folds
 from bayesdrop._workflow.held_out import prepare_fits
 from bayesdrop._workflow.template import common_template
 from bayesdrop.exceptions import ApproximationWarning, UnsupportedModelError
@@ -149,6 +149,53 @@ def test_a_build_that_changes_more_than_the_rate_is_compiled_again(compilations)
     assert len(compilations) == 4
 
 
+def test_a_walk_over_two_grids_matches_the_closed_form_with_one_compilation(compilations):
+    with pm.Model() as model:
+        h = X * pm.Normal("w") + pm.Normal("a", shape=6)[pm.Data("group", GROUP)]
+        pm.Normal("y", h, observed=Y)
+    grids = {"w": [0, 0.3, 0.8], "a": [0, 0.4, 0.9]}
+    choice = bd.select_rate(model, grids, cv=2, groups="group", draws=5000, **LAPLACE)
+    assert len(compilations) == 1
+    for name, search in choice.searches.items():
+        for rate, found in search.table["elpd"].items():
+            rates = choice.rates | {name: rate}
+            by_column = np.r_[rates["w"], [rates["a"]] * 6]
+            scores, sd = closed_form(by_column, group_folds(GROUP, 2), 10_000)
+            assert found == pytest.approx(sum(scores.values()), abs=4 * sd)
+
+
+def test_a_model_can_be_sent_to_other_processes():
+    scores = [
+        bd.select_rate(grouped(0.1), [0.3, 0.6], cv=2, n_jobs=n_jobs, draws=50, **LAPLACE).table
+        for n_jobs in (1, 2)
+    ]
+    np.testing.assert_allclose(*scores, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("noise", ["loo", "posterior"])
+def test_folds_score_the_calibrated_noise(noise):
+    """With y = w·x + ε, the fitted σ² holds the masks' w²·rate/(1 − rate) too."""
+    rng, rate = np.random.default_rng(0), 0.3
+    x = rng.normal(size=1200)
+    y, (train, test) = rng.normal(2 * x, 0.5), np.split(np.arange(1200), [1000])
+    with pm.Model() as model:
+        pm.Normal("y", x * pm.Normal("w", 0, 10), pm.HalfNormal("sigma", 10), observed=y)
+    choice = bd.select_rate(model, {"w": [rate]}, cv=[(train, test)], noise=noise, **LAPLACE)
+
+    squares, odds = x[train] @ x[train], rate / (1 - rate)
+    w = x[train] @ y[train] / (squares * (1 + odds))
+    calibrated = np.mean((y - w * x)[train] ** 2)
+    fitted = calibrated + odds * w**2 * squares / 1000
+    wanted = {
+        name: stats.norm.logpdf(y[test], w * x[test], np.sqrt(variance)).sum()
+        for name, variance in {"loo": calibrated, "posterior": fitted}.items()
+    }
+    assert wanted["loo"] - wanted["posterior"] > 30
+    # Plugging in the modes errs by O(1/1000) in each of 200 rows. The mean of 2,000 draws of w has
+    # an sd of 0.0007, and the score's slope in it is 230.
+    assert choice.table["elpd"][rate] == pytest.approx(wanted[noise], abs=0.2 + 4 * 0.16)
+
+
 def test_a_node_above_a_latent_variable_gives_the_density_of_the_training_rows():
     def build(rate, rows=slice(None)):
         with pm.Model() as model:
@@ -261,6 +308,19 @@ def test_a_template_equals_each_of_its_graphs(pairs):
     template = common_template([[pt.exp(x * constants[a]) + constants[b]] for a, b in pairs])
     for k, (a, b) in enumerate(pairs):
         template.select(k)
+        found = template.outputs[0].eval({x: [1.0, 2.0]}, mode="FAST_COMPILE")
+        np.testing.assert_allclose(found, np.exp([a, 2 * a]) + b)
+
+
+@given(st.lists(st.tuples(*[st.sampled_from([0.0, 0.3, 0.5])] * 2), min_size=2, max_size=4))
+def test_a_template_admits_a_later_graph_only_if_it_can_equal_it(pairs):
+    x = pt.dvector("x")
+    *first, last = ([pt.exp(x * np.full(2, a)) + np.full(2, b)] for a, b in pairs)
+    template, (a, b) = common_template(first), pairs[-1]
+    can_equal = all(len(set(own[:-1])) > 1 or own[0] == own[-1] for own in zip(*pairs, strict=True))
+    assert template.admit(last) == can_equal
+    if can_equal:
+        template.select(len(first))
         found = template.outputs[0].eval({x: [1.0, 2.0]}, mode="FAST_COMPILE")
         np.testing.assert_allclose(found, np.exp([a, 2 * a]) + b)
 

@@ -1,0 +1,47 @@
+"""A `GLM`'s errors on seen groups and on new ones, from refits on arrays."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from bayesdrop._builders.glm import GLM
+from bayesdrop._builders.glm_stage import GLMStage
+from bayesdrop._numerics.waiting import waiting
+from bayesdrop._regression.fitting.point_fit import mode_by_name
+from bayesdrop._regression.fitting.shrinkage import shrinkage_of
+from bayesdrop._tuning.splits import make_splits
+from bayesdrop._workflow.trade import MEAN_DRAWS, Panel, squared_errors
+
+_MOST_VALUES = 2**24  # draws × rows; past it, the many rows average out the noise of fewer draws
+
+
+@waiting("Fitting each rate")
+def trade_of_glm(glm: GLM, rates: Sequence[float], groups: Any, cv: Any) -> pd.DataFrame:
+    """The rate is that of one factor. All else stays as in the model's setting."""
+    problem, family = glm._problem, glm._problem.family
+    factors = {factor.name: factor for factor in problem.predictor.factors}
+    if groups is None and len(factors) == 1:
+        [groups] = factors
+    if not isinstance(groups, str) or groups not in factors:
+        raise ValueError(
+            f"A GLM's trade is that of its own groups, and it has {list(factors) or 'none'}. Build "
+            "it with `groups=`. Here, leave `groups` out, or name one factor of several."
+        )
+    panel = Panel.split(factors[groups].values, problem.response.weights, cv)
+    count = int(np.clip(_MOST_VALUES // len(panel.groups), 100, MEAN_DRAWS))
+
+    def errors(rate: float) -> Iterator[NDArray]:
+        setting = glm.setting.with_rate(groups, rate)
+        stage = GLMStage(problem, setting, shrinkage := shrinkage_of(problem, setting))
+        noise = {} if family.conjugate else mode_by_name(problem, shrinkage)
+        for some, draws in stage.refits(make_splits(problem, panel.folds), noise, count):
+            params = {p.argument: draws[p.argument][:, None] for p in problem.parameters}
+            params |= {} if some.response.trials is None else {"trials": some.response.trials}
+            means = family.means(family.link.inverse(stage._h(some, draws)), **params)
+            mean = means["p" if "p" in means else "mu"].mean(axis=0)
+            yield squared_errors(some.response.y, mean, mean.ndim > 1)
+
+    return panel.table(rates, (list(errors(rate)) for rate in rates))
