@@ -93,8 +93,8 @@ def _with_rates(model: pm.Model, rates: Mapping[str, NDArray]) -> pm.Model:
                 graph.replace(user, quotient, import_missing=True)
         graph.change_node_input(marked.owner, 0, mask, import_missing=True)
     # A pm.Data that held a rate, and that nothing reads now, would seem to set it still.
-    for var in (outputs[data.name] for data in model.data_vars):
-        if var in former and len(graph.clients[var]) == 1:
+    for var in (outputs[each.name] for each in model.data_vars):
+        if (data := var.owner.inputs[0]) in former and len(graph.clients[data]) == 1:
             graph.remove_output(graph.outputs.index(var))
     return to_model(graph, model)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import pymc as pm
-from joblib import Parallel, delayed, effective_n_jobs
+from joblib import Parallel, delayed, effective_n_jobs, wrap_non_picklable_objects
 from rich.progress import track
 from xarray import DataTree
 
@@ -101,7 +101,8 @@ class _Scorer:
     """Scores several settings at once, and none twice. `fits` holds the best one's, if any."""
 
     def __init__(self, build: Build, grids: Grids, how: Scoring) -> None:
-        self._build, self._grids = build, grids
+        # joblib's own pickler fails on a model.
+        self._build, self._grids = wrap_non_picklable_objects(build), grids
         self._show = how.options.get("progressbar", True)
         self._how = how._replace(options=how.options | {"progressbar": False})
         self._tried: dict[Setting, Scored] = {}

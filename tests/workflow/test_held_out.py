@@ -83,8 +83,7 @@ def test_new_groups_match_the_closed_form_with_one_compilation(compilations):
         grouped, [0, 0.2, 0.5], cv=iter(folds), groups=labels, draws=4000, cores=1, **QUIET
     )
     assert_matches(choice, folds, 4000)
-    # One for the sampler, and one for the test stage's density.
-    assert compilations == ["compile_pymc_model", "compile"]
+    assert compilations == ["compile_pymc_model"]
     scores, _ = closed_form(0, folds, 1)
     by_group = np.bincount(GROUP, [scores[row] for row in range(24)])
     assert choice.table["se"][0] == pytest.approx(np.sqrt(6) * by_group.std(), rel=0.1)
@@ -94,9 +93,9 @@ def test_new_groups_match_the_closed_form_with_one_compilation(compilations):
 @pytest.mark.parametrize(
     ("options", "count"),
     [
-        ({"method": "laplace"}, 2),
-        ({"method": "regression_vb"}, 2),
-        ({"method": "laplace", "expectation": "enumerate"}, 2),
+        ({"method": "laplace"}, 1),
+        ({"method": "regression_vb"}, 1),
+        ({"method": "laplace", "expectation": "enumerate"}, 1),
         ({"method": "laplace", "n_jobs": 2}, 0),
     ],
 )
@@ -124,7 +123,7 @@ def test_the_exact_kernel_is_shared_and_matches_quadrature_of_enumeration(compil
         return model
 
     choice = bd.select_rate(build, [0, 0.5, 0.7], cv=[(train, test)], draws=4000, cores=1, **QUIET)
-    assert len(compilations) == 2
+    assert len(compilations) == 1
     grid, terms = np.linspace(-10, 10, 2001), np.c_[X, (X**2 - 1) / 2] * (2 * hits - 1)[:, None]
     for rate, found in choice.table["elpd"].items():
         masks, chances = all_masks([rate, rate])
@@ -146,7 +145,7 @@ def test_a_build_that_changes_more_than_the_rate_is_compiled_again(compilations)
 
     choice = bd.select_rate(build, [0, 0.2, 0.4], cv=KFold(2), draws=5000, **LAPLACE)
     assert_matches(choice, list(KFold(2).split(X)), 10_000)
-    assert len(compilations) == 4
+    assert len(compilations) == 2
 
 
 def test_a_walk_over_two_grids_matches_the_closed_form_with_one_compilation(compilations):
