@@ -103,7 +103,7 @@ class RateSelection:
                 capsize=3,
                 label=f"{label} ± 1 standard error",
             )
-            style = {"color": bars.lines[0].get_color(), "linewidth": 1.5, "label": chosen}
+            style: Any = {"color": bars.lines[0].get_color(), "linewidth": 1.5, "label": chosen}
             # Each has its own phase, so that equal choices do not hide each other.
             phase = 5 * list(shown).index(name)
             ax.axvline(search.rate, linestyle=(phase, (3, 5 * len(shown) - 3)), **style)

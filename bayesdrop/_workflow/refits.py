@@ -4,8 +4,9 @@ A model's log density is a graph, in which a rate appears only as constants. Mod
 differ in nothing else share a template. Its constants, and which rows count, are then data.
 """
 
+import warnings
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import pytensor
 import pytensor.tensor as pt
 from arviz_base import from_dict
 from numpy.typing import NDArray
-from pytensor.graph import Variable
+from pytensor.graph import Variable, clone_replace
 from pytensor.graph.traversal import ancestors
 
 from bayesdrop._graph.averaged_model import AveragedModel
@@ -73,7 +74,10 @@ class Refits(FlatDensity):
         """Of the free variables, given the fold's training rows."""
         self._common.select(list(self._graphs).index(model))
         self._is_kept.set_value(np.bincount(fold.train, minlength=self._is_kept.type.shape[0]))
-        points = self._by_nuts(options) if method == "nuts" else self._by_normal(method, options)
+        by = self._by_nuts if method == "nuts" else partial(self._by_normal, method)
+        with warnings.catch_warnings():  # Numbers that became inputs may leave a loop unfused.
+            warnings.filterwarnings("ignore", "Loop fusion failed")
+            points = by(options)
         warn_if_capped(model, [self.unravel(point) for point in points[telling_draws([points])]])
         natural = over_draws(model.replace_rvs_by_values(model.free_RVs))(self.unravel(points))
         return {rv.name: values for rv, values in zip(model.free_RVs, natural, strict=True)}
@@ -121,7 +125,8 @@ class Refits(FlatDensity):
 
     @cached_property
     def _graph(self) -> tuple[Variable, Variable]:
-        return self._vector, self._common.outputs[0]
+        # A copy, since compiling rewrites it in place and later models must still match.
+        return self._vector, clone_replace(self._common.outputs)[0]
 
     @cached_property
     def _sampler(self) -> Any:

@@ -164,7 +164,7 @@ def as_function(build: Any, grids: Grids) -> tuple[Build, dict[str, Any]]:
             f"With a dict of grids, `build` must be a model, or a function with the keywords "
             f"{list(grids)}: {error}."
         ) from None
-    return lambda at: build(**{name: at.rate_of(name) for name in grids}), {}
+    return lambda at: build(**{str(name): at.rate_of(name) for name in grids}), {}
 
 
 def select(build: Build, grids: Grids, how: Scoring) -> tuple[Choice, Setting]:
