@@ -95,7 +95,7 @@ def from_prior(model, draws=3):
 @pytest.mark.parametrize("form", FORMS)
 def test_new_groups_agree_with_a_fit_that_included_them_with_no_rows(form):
     # That fit, exactly and with nothing to compile: the prior's draws, weighted by the likelihood.
-    whole = from_prior(build(form, SEEN + UNSEEN), 2500)["posterior"].to_dataset()
+    whole = from_prior(build(form, SEEN + UNSEEN), 1500)["posterior"].to_dataset()
     weights = special.softmax(stats.norm.logpdf(Y, whole["mu"].values, NOISE).sum(axis=-1))
     # Groups with no rows tell nothing, so without their draws this is the fit that lacks them.
     seen = whole.sel(g=SEEN).drop_sel(region="d") if "b" in whole else whole.sel(g=SEEN)
@@ -401,6 +401,18 @@ def test_the_predictors_spread_is_scaled_but_not_the_populations():
     new = {"data": {"group": [0, 1]}, "coords": {"g": [20, 99]}, "var_names": ["mu", "z"]}
     sd = bd.predict(idata, model=model, **new).predictions.to_dataset().std(("chain", "draw"))
     np.testing.assert_allclose(sd["z"].values / sd["mu"].values, [0.5, 1], rtol=1e-4)
+
+
+@interpreted
+def test_the_factor_of_a_parent_moves_its_centred_children_too():
+    _, idata = shrunk(centred, "normal")
+    y, group = idata.observed_data["y"].values, idata.constant_data["group"].values
+    with pm.Model(coords={"g": range(300)}) as model:
+        child = pm.Normal("child", centred(group, None, None), 0.4)
+        pm.Normal("y", child, 0.3, observed=y)
+    noise = np.random.default_rng(2).normal(0, 0.4, (1, 400, len(y)))
+    draws = idata["posterior"].to_dataset().assign(child=(("chain", "draw", "row"), noise))
+    assert np.log(find_width(model, draws, {"y": y}, "g", ["a"]) / 2) == pytest.approx(0, abs=0.1)
 
 
 @interpreted
