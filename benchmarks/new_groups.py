@@ -61,7 +61,7 @@ def coverages(name, rate):
     coords = {"group": range(SEEN[0]), "effect": range(2), "row": range(len(y))}
     with pm.Model(coords=coords):
         build(*(pm.Data(key, values, dims="row") for key, values in seen.items()), y, rate)
-        idata = bd.sample(400, tune=400, chains=2, cores=1, random_seed=0, progressbar=False)
+        idata = bd.sample(300, tune=300, chains=2, cores=1, random_seed=0, progressbar=False)
         labels = {"group": [f"new {k}" for k in range(NEW[0])]}
         for noise in ("posterior", "loo") if rate else ("loo",):
             with pytensor.config.change_flags(mode="FAST_COMPILE"):
