@@ -1,14 +1,17 @@
-"""The categorical log-likelihood, averaged over masks by a Gaussian approximation.
+"""The categorical log-likelihood, averaged approximately over masks that its classes share.
 
-No exact form is known. Each row's vector of predictors is replaced by a normal one with the same
-mean and covariance, and the average is taken over fixed quasi-random points.
+No exact form is known. Each row is summed over the masks of its two largest terms. The rest of its
+vector of predictors is replaced by a normal one with the same covariance, and averaged over fixed
+quasi-random points.
 """
 
+from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import linalg, special
+from scipy import linalg, sparse, special
 
 from bayesdrop._families.family import Expected
 from bayesdrop._kernel.laws import spread_uniforms
@@ -19,34 +22,80 @@ from bayesdrop._kernel.terms import Terms
 # a row's log-likelihood by less than half its own size.
 _ADDED_VARIANCE = 0.005
 _VALUES_AT_ONCE = 2**17
+# The masks of a row's largest terms.
+_MASKS = np.array([[0, 0], [0, 1], [1, 0], [1, 1]])
+
+
+@dataclass(frozen=True, eq=False)
+class LargestApart(Terms):
+    """Terms that lack each row's two largest, whose `columns` and `values` are held apart."""
+
+    columns: Any = None
+    values: Any = None
+
+    @classmethod
+    def of(cls, terms: Terms, w: NDArray) -> Terms:
+        """The largest at `w`. They stay apart as w moves, which keeps the expectation smooth."""
+        Z = sparse.csr_array(terms.matrix, copy=True)
+        if not Z.nnz:
+            return terms
+        sizes = np.abs(Z.data) * (terms.weights(w).std(axis=1) * terms.odds**0.5)[Z.indices]
+        counts = np.diff(Z.indptr)
+        order, ranks = np.lexsort((-sizes, np.repeat(np.arange(len(counts)), counts))), np.arange(3)
+        at = order[np.minimum(Z.indptr[:-1, None] + ranks, Z.nnz - 1)]
+        top = np.where(ranks < counts[:, None], sizes[at], 0)
+        # Rounding must not choose between equals, so one that ties with the third stays.
+        is_apart, at = top[:, :2] > (1 + 1e-6) * top[:, 2:], at[:, :2]
+        values, columns = is_apart * Z.data[at], Z.indices[at]
+        Z.data[at[is_apart]] = 0.0
+        rest = Z if sparse.issparse(terms.matrix) else Z.toarray()
+        return cls(rest, terms.rates, terms.mix, terms.law, columns, values)
 
 
 def expected_log_softmax(
     y: NDArray, mu: NDArray, terms: Terms | None, w: NDArray, row_weights: NDArray
 ) -> Expected:
-    """As `expected_loglik`, with a column of `mu` and of `w` for each class."""
+    """As `expected_loglik`, with a column of `mu` and of `w` for each class.
+
+    All the terms are taken as normal unless they are `LargestApart`.
+    """
     chosen = y[:, None] == np.arange(mu.shape[1])
     if terms is None:
         log_p = special.log_softmax(mu, axis=1)
         p = np.exp(log_p)
         return Expected(log_p[chosen], chosen - p, p * (1 - p), np.zeros_like(w), {}, 0)
 
+    weights, (columns, noise, chances) = terms.weights(w), _largest(terms)
+    centres = mu[:, :, None] + weights[columns].mT @ noise.mT
     contrasts, points = _contrasts_and_points(mu.shape[1])
     size = len(contrasts)
-    u = terms.weights(w) @ contrasts.T
+    u = weights @ contrasts.T
     squares = terms.matrix**2
     products = (terms.odds[:, None, None] * u[:, :, None] * u[:, None, :]).reshape(len(u), -1)
     step = max(_VALUES_AT_ONCE // points.size, 1)
     covariance = (squares @ products).reshape(-1, size, size)
     parts = [
-        _normal_means(mu[start : start + step], covariance[start : start + step])
+        _normal_means(*(each[start : start + step] for each in (centres, chances, covariance)))
         for start in range(0, len(mu), step)
     ]
     log_sum, p, bend, d_covariance = (np.concatenate(part) for part in zip(*parts, strict=True))
     d_products = squares.T @ (row_weights[:, None] * d_covariance.reshape(len(mu), -1))
     d_u = 2 * terms.odds[:, None] * np.einsum("tkl,tl->tk", d_products.reshape(-1, size, size), u)
-    d_w = -terms.pull_back((d_u @ contrasts).T).T
-    return Expected(mu[chosen] - log_sum, chosen - p, bend, d_w, {}, 0)
+    d_weights = d_u @ contrasts
+    np.add.at(d_weights, columns, row_weights[:, None, None] * (p @ noise).mT)
+    d_w = -terms.pull_back(d_weights.T).T
+    return Expected(mu[chosen] - log_sum, chosen - p.sum(axis=2), bend, d_w, {}, 0)
+
+
+def _largest(terms: Terms) -> tuple[NDArray, NDArray, NDArray]:
+    """The columns of the terms apart; each one's factor under each mask; the masks' chances."""
+    n_rows = terms.matrix.shape[0]
+    columns, values = np.zeros((n_rows, 2), int), np.zeros((n_rows, 2))
+    if isinstance(terms, LargestApart):
+        columns, values = terms.columns, terms.values
+    rates = np.where(values, terms.rates[columns], 0.5)[:, None]
+    chances = np.where(_MASKS, 1 - rates, rates).prod(axis=2)
+    return columns, values[:, None] * (_MASKS / (1 - rates) - 1), chances
 
 
 def rough_log_softmax(
@@ -80,34 +129,41 @@ def rough_log_softmax(
     return Expected(value, chosen - p - d_gaps, 2 * bend, d_w, {}, found.capped)
 
 
-def _normal_means(mu: NDArray, covariance: NDArray) -> tuple[NDArray, ...]:
-    """E logsumexp, E softmax, its own-class curvature, and the first's slope in `covariance`."""
-    contrasts, points = _contrasts_and_points(mu.shape[1])
-    identity = np.eye(len(contrasts))
+def _normal_means(centres: NDArray, chances: NDArray, covariance: NDArray) -> tuple[NDArray, ...]:
+    """Under a mixture of normals about `centres`, which are by (row, class, component).
+
+    Returns E logsumexp, its slopes in the centres, its own-class curvature, and its slope in
+    `covariance`.
+    """
+    rows, classes, _ = centres.shape
+    contrasts, points = _contrasts_and_points(classes)
+    identity, count = np.eye(len(contrasts)), len(points) // len(_MASKS)
     largest = covariance.max(axis=(1, 2), keepdims=True)
     factor = np.linalg.cholesky(covariance + (_ADDED_VARIANCE + 1e-12 * largest) * identity)
-    p = ((contrasts.T @ factor).reshape(mu.size, -1) @ points.T).reshape(*mu.shape, -1)
-    p += mu[:, :, None]
+    p = ((contrasts.T @ factor).reshape(rows * classes, -1) @ points.T).reshape(*centres.shape, -1)
+    p += centres[..., None]
     top = p.max(axis=1, keepdims=True)
     p -= top
     np.exp(p, out=p)
-    total = p.sum(axis=1, keepdims=True)
-    p /= total
-    count = len(points)
-    d_factor = contrasts @ (p.reshape(mu.size, -1) @ points / count).reshape(*mu.shape, -1)
+    total, shares = p.sum(axis=1, keepdims=True), chances[:, None] / count
+    p *= shares[..., None] / total
+    d_factor = contrasts @ (p.reshape(rows * classes, -1) @ points).reshape(rows, classes, -1)
     # The reverse-mode derivative of a Cholesky factorisation.
     inverse = np.linalg.inv(factor)
     slope = inverse.mT @ ((factor.mT @ d_factor) * (np.tri(len(identity)) - identity / 2)) @ inverse
-    mean = p.mean(axis=2)
-    bend = np.maximum(mean - np.einsum("ikq,ikq->ik", p, p) / count, 0.0)
-    return (top + np.log(total)).mean(axis=(1, 2)), mean, bend, (slope + slope.mT) / 2
+    means = p @ np.ones(count)
+    bend = np.maximum((means - np.einsum("ikmq,ikmq->ikm", p, p) / shares).sum(axis=2), 0.0)
+    log_sum = ((top + np.log(total)).sum(axis=3) * shares).sum(axis=(1, 2))
+    return log_sum, means, bend, (slope + slope.mT) / 2
 
 
 @cache
 def _contrasts_and_points(classes: int) -> tuple[NDArray, NDArray]:
-    """A basis of the differences between classes, and points with a standard normal's first
-    three moments in it."""
-    half = max(32, 1 << (2 * classes - 1).bit_length())
-    points = special.ndtri(spread_uniforms(half, classes - 1, np.random.default_rng(0)))
-    points = linalg.polar(points)[0] * np.sqrt(half)
-    return linalg.helmert(classes), np.vstack([points, -points])
+    """A basis of the differences between classes, and a set of points in it for each of `_MASKS`.
+
+    Each set has a standard normal's first three moments.
+    """
+    half = max(16, 1 << (classes - 1).bit_length())
+    uniforms = spread_uniforms(len(_MASKS) * half, classes - 1, np.random.default_rng(0))
+    sets = (linalg.polar(each)[0] for each in np.split(special.ndtri(uniforms), len(_MASKS)))
+    return linalg.helmert(classes), np.vstack([np.r_[each, -each] for each in sets]) * np.sqrt(half)

@@ -8,7 +8,7 @@ from scipy import optimize, sparse, special
 
 import bayesdrop as bd
 from bayesdrop._families.family import FAMILIES
-from bayesdrop._families.softmax import expected_log_softmax
+from bayesdrop._families.softmax import LargestApart, expected_log_softmax
 from bayesdrop._kernel.terms import Terms
 from bayesdrop._regression.design import row_blocks as rows
 from bayesdrop._regression.drawing import laplace_draws as laplace
@@ -17,6 +17,7 @@ from bayesdrop._regression.fitting import mode
 from bayesdrop._regression.fitting.objective import LogPosterior
 from bayesdrop.exceptions import ConvergenceWarning
 from tests.builders.data import frame, table
+from tests.oracles import expectation, numerical_gradient
 
 NOT_NORMAL = [name for name, family in FAMILIES.items() if not family.conjugate]
 
@@ -126,3 +127,38 @@ def test_categorical_approximation_against_enumeration(size):
 def test_a_very_wide_matrix_is_cut_into_whole_tiles_and_no_block_is_much_of_it(count, size):
     sizes = rows.Rows.split(np.broadcast_to(0.0, (count, 100_000))).sizes
     assert (set(sizes[:-1]), sum(sizes)) == ({size}, count)
+    apart = LargestApart.of(Terms.build(Z, 0.3), w)
+    better = expected_log_softmax(y, Z @ w, apart, w, np.ones(200)).rows
+    assert np.abs(better - exact).mean() < np.abs(found - exact).mean()
+
+
+@pytest.mark.parametrize("as_matrix", [np.asarray, sparse.csr_array])
+def test_a_softmax_of_two_terms_a_row_is_enumerated_and_has_its_own_gradient(as_matrix):
+    rng, rates = np.random.default_rng(0), np.array([0.05, 0.3, 0.5, 0.8])
+    Z = rng.permuted(rng.normal(size=(30, 4)) * (np.arange(4) < np.arange(30)[:, None] % 5), axis=1)
+    w, y, weights = 3 * rng.normal(size=(4, 3)), rng.integers(3, size=30), rng.random(30)
+    terms = LargestApart.of(Terms.build(as_matrix(Z), rates), w)
+
+    def at(w):
+        return expected_log_softmax(y, Z @ w, terms, w, weights)
+
+    exact = expectation(lambda z: special.log_softmax(Z * z @ w, axis=1)[np.arange(30), y], rates)
+    is_short = np.count_nonzero(Z, axis=1) <= 2
+    # All that is left is the variance that keeps the covariance regular.
+    np.testing.assert_allclose(at(w).rows[is_short], exact[is_short], atol=0.005 / 2)
+    gradient = Z.T @ (weights[:, None] * at(w).d_mu) + at(w).d_w
+    wanted = numerical_gradient(lambda w: weights @ at(w).rows, w)
+    np.testing.assert_allclose(gradient, wanted, atol=1e-7)
+
+
+def test_equal_columns_keep_equal_coefficients_in_a_softmax():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(100, 2))[:, [0, 1, 1]]
+    y = np.argmax(
+        np.outer(X[:, 0], [4, -4, 0]) + np.outer(X[:, 1], [1, 1, -2]) + rng.gumbel(size=(100, 3)), 1
+    )
+    glm = bd.GLM(X, y, family="categorical", rate=0.3)
+    density = LogPosterior(glm._problem, glm._shrinkage)
+    w = density.likelihood.split(mode.fit_mode(density).point)[0][1:]
+    np.testing.assert_allclose(w[1], w[2], rtol=1e-6)
+    assert density.likelihood.problem.pilot is not None

@@ -11,13 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bayesdrop._regression.fitting.objective import Evaluation, LogPosterior, evaluate_together
+from bayesdrop._regression.fitting.objective import (
+    Evaluation,
+    Likelihood,
+    LogPosterior,
+    evaluate_together,
+)
 from bayesdrop._regression.precision.tall import Curvature, Tall
 from bayesdrop._regression.precision.wide import Iterative
 from bayesdrop.exceptions import ApproximationWarning, ConvergenceWarning, _warn
 
 _MOST_STEPS = 2000
 _MEMORY = 10
+_PILOT_TOLERANCE = 0.1
 _WIDEST_FACTORISED = 400
 _LONGEST_LOG_STEP = 2.0
 _NOISE_PER_ROW = 1e-7  # Changes of value below this may be the kernel's own error.
@@ -43,8 +49,17 @@ class Mode(NamedTuple):
 
 
 def fit_mode(density: LogPosterior) -> Mode:
-    """To about 1e-4 posterior sd, with a warning if that is not reached."""
-    mode = find_mode(density, tolerance=1e-8)
+    """To about 1e-4 posterior sd, with a warning if that is not reached.
+
+    A softmax's density is given its pilot first, and keeps it.
+    """
+    guess, own = None, density.likelihood
+    if own.needs_pilot:
+        rough = Likelihood(own.problem, own.rates, rough=True)
+        pilot = LogPosterior(own.problem, density.shrinkage, rough, density.weights)
+        guess = find_mode(pilot, _PILOT_TOLERANCE).point
+        density.likelihood = own.near(guess)
+    mode = find_mode(density, 1e-8, guess)
     if not mode.converged:
         _warn(
             "The search for the posterior's mode stopped short of it. A higher rate or a smaller "

@@ -6,7 +6,7 @@ where E averages over the masks that thin the terms of the predictor hᵢ.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from bayesdrop._families.family import Expected, Family, Parameter
 from bayesdrop._families.formulas import COMPLEX_STEP
 from bayesdrop._families.likelihood import expected_loglik
+from bayesdrop._families.softmax import LargestApart
 from bayesdrop._kernel.terms import Terms
 from bayesdrop._regression.design.row_blocks import Matrix
 from bayesdrop._regression.model.blocks import Variables
@@ -127,8 +128,9 @@ class Likelihood:
         self._own = [(p, slice(*e), p.argument) for p, e in zip(parameters, ends, strict=True)]
         self._form = _Form(problem.family, self._own, self.outputs, design.shift, gaussian, rough)
         self.split, self.params = self._form.split, self._form.params
-        self.drops = rates is not None and bool(rates.any())
-        with_terms = partial(_with_terms, rates if self.drops else None, design.entries)
+        self.rates, self.drops = rates, rates is not None and bool(rates.any())
+        rates = rates if self.drops else None
+        with_terms = partial(_with_terms, rates, design.entries, problem.pilot)
         self._blocks = design.rows.apply(with_terms)
         self._by_row = response.y, response.offset, response.trials
 
@@ -148,6 +150,15 @@ class Likelihood:
             capped += part.capped
         return Evaluation(values, gradients, np.hstack(curvatures), capped)
 
+    @property
+    def needs_pilot(self) -> bool:
+        return self.drops and self.problem.family.per_class and self.problem.pilot is None
+
+    def near(self, point: NDArray) -> "Likelihood":
+        """A softmax's likelihood, with the terms that are largest at `point` taken exactly."""
+        problem = replace(self.problem, pilot=self.split(point)[0][1:])
+        return Likelihood(problem, self.rates, self.gaussian)
+
     def variables(self, points: NDArray) -> Variables:
         """Points, as the posterior's variables."""
         theta, free = self.split(points)
@@ -159,12 +170,17 @@ class Likelihood:
 
     def pointwise(self, points: NDArray) -> NDArray:
         """Unweighted, as (points, rows)."""
+        if self.needs_pilot:
+            return self.near(points.mean(axis=0)).pointwise(points)
         by_row = partial(self._form.pointwise, points)
         return self._blocks.join(by_row, *self._by_row, self.problem.response.weights).T
 
 
-def _with_terms(rates: NDArray | None, entries: NDArray, Z: Matrix) -> tuple[Matrix, Terms | None]:
-    return Z, None if rates is None else Terms.build(Z, rates, entries)
+def _with_terms(rates: Any, entries: NDArray, pilot: Any, Z: Matrix) -> tuple[Matrix, Terms | None]:
+    if rates is None:
+        return Z, None
+    terms = Terms.build(Z, rates, entries)
+    return Z, terms if pilot is None else LargestApart.of(terms, pilot)
 
 
 class LogPosterior:

@@ -46,6 +46,8 @@ class Problem:
     design: Design  # of all the blocks
     scale: float  # of the features' default prior, for one unit of each column
     one_row: NDArray  # the part of each row's weight that is held out at a time
+    # Coefficients by (column, class) near the mode, which show a softmax its largest terms.
+    pilot: NDArray | None = None
 
     @property
     def outputs(self) -> int:
