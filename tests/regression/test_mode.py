@@ -121,15 +121,15 @@ def test_categorical_approximation_against_enumeration(size):
     plain = expected_log_softmax(y, Z @ w, None, w, np.ones(200)).rows
     # It is an approximation: what is asked is that it capture most of dropout's effect.
     assert np.abs(found - exact).mean() < np.abs(plain - exact).mean() / 5
+    apart = LargestApart.of(Terms.build(Z, 0.3), w)
+    better = expected_log_softmax(y, Z @ w, apart, w, np.ones(200)).rows
+    assert np.abs(better - exact).mean() < np.abs(found - exact).mean()
 
 
 @pytest.mark.parametrize(("count", "size"), [(20, 8), (200, 24), (500, 56), (5000, 64)])
 def test_a_very_wide_matrix_is_cut_into_whole_tiles_and_no_block_is_much_of_it(count, size):
     sizes = rows.Rows.split(np.broadcast_to(0.0, (count, 100_000))).sizes
     assert (set(sizes[:-1]), sum(sizes)) == ({size}, count)
-    apart = LargestApart.of(Terms.build(Z, 0.3), w)
-    better = expected_log_softmax(y, Z @ w, apart, w, np.ones(200)).rows
-    assert np.abs(better - exact).mean() < np.abs(found - exact).mean()
 
 
 @pytest.mark.parametrize("as_matrix", [np.asarray, sparse.csr_array])
