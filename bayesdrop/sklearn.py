@@ -278,8 +278,8 @@ class BayesianDropoutRegressor(RegressorMixin, _Estimator):
 class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
     """Logistic regression with dropout, by Laplace's approximation.
 
-    With two classes the expectation over masks is exact. With more, each row's predictors are
-    taken as jointly normal over the masks, as no exact form is known.
+    With two classes the expectation over masks is exact. With more, all but each row's two
+    largest terms are taken as normal, as no exact form is known.
 
     Two classes' probabilities are averaged over the posterior, unless there is a gain, or the
     search finds the mode better, as it is for separable classes. Otherwise they are the mode's.

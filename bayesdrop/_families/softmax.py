@@ -164,6 +164,7 @@ def _contrasts_and_points(classes: int) -> tuple[NDArray, NDArray]:
     Each set has a standard normal's first three moments.
     """
     half = max(16, 1 << (classes - 1).bit_length())
-    uniforms = spread_uniforms(len(_MASKS) * half, classes - 1, np.random.default_rng(0))
-    sets = (linalg.polar(each)[0] for each in np.split(special.ndtri(uniforms), len(_MASKS)))
+    points = special.ndtri(spread_uniforms(4 * half, classes - 1, np.random.default_rng(0)))
+    # Masks that keep as many terms share a set, so that the order of the terms does not matter.
+    sets = [linalg.polar(each)[0] for each in points.reshape(4, half, -1)[_MASKS.sum(axis=1)]]
     return linalg.helmert(classes), np.vstack([np.r_[each, -each] for each in sets]) * np.sqrt(half)

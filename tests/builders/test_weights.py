@@ -58,7 +58,7 @@ def test_the_normal_familys_methods_give_the_same_draws(method, grouped, center)
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "normal"])
 def test_every_family_has_the_same_log_density(family):
     weighted, repeated = (LogPosterior(g._problem, g._shrinkage) for g in pair(family))
-    point = fit_mode(repeated).point * 0.9
+    _, point = (0.9 * fit_mode(density).point for density in (weighted, repeated))
     assert weighted(point).value == pytest.approx(repeated(point).value, abs=1e-6)
 
 

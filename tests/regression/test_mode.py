@@ -38,6 +38,7 @@ def test_gradient_and_mode(family, monkeypatch):
     monkeypatch.setattr(rows, "_FEWEST_BLOCK_ROWS", 25)
     X, y, arguments = frame(family)
     density = density_of(X.assign(dose=X.dose * 1e6, year=X.year / 5), y, family, **arguments)
+    peak = mode.fit_mode(density).point
     point = density.start + 0.3 * np.random.default_rng(0).normal(size=len(density.start))
     expected = differences(lambda x: density(x).value, point)
     np.testing.assert_allclose(density(point).gradient, expected, atol=1e-3)
@@ -47,7 +48,7 @@ def test_gradient_and_mode(family, monkeypatch):
         return -value, -gradient
 
     other = optimize.minimize(loss, density.start, jac=True, method="BFGS", tol=1e-7)
-    np.testing.assert_allclose(mode.fit_mode(density).point, other.x, atol=1e-3)
+    np.testing.assert_allclose(peak, other.x, atol=1e-3)
 
 
 @pytest.mark.slow

@@ -170,8 +170,6 @@ class Likelihood:
 
     def pointwise(self, points: NDArray) -> NDArray:
         """Unweighted, as (points, rows)."""
-        if self.needs_pilot:
-            return self.near(points.mean(axis=0)).pointwise(points)
         by_row = partial(self._form.pointwise, points)
         return self._blocks.join(by_row, *self._by_row, self.problem.response.weights).T
 
