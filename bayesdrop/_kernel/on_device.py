@@ -89,8 +89,8 @@ def softmax_gap(noise: DenseNoise, classes: int, accuracy: gumbel.Accuracy) -> t
     """As `reference.softmax_gap`."""
 
     def attempt(nodes: int, moving: Any, kinds: Any) -> tuple[Any, Any]:
-        flat = (x.reshape(len(x) * classes, *x.shape[2:]) for x in (*moving, kinds))
-        own = DenseNoise(jnp, *flat, rates=noise.rates)
+        mu, v, a, kinds = (x.reshape(len(x) * classes, *x.shape[2:]) for x in (*moving, kinds))
+        own = DenseNoise(jnp, mu, v, a, kinds, noise.rates)
         return reference.softmax_gap(own, classes, nodes, accuracy, lax.stop_gradient)
 
     arrays = noise.mu, noise.variance, noise.terms, noise.kinds

@@ -150,8 +150,8 @@ def softmax_gap(
 
     def windows_of(mu: Any, noise: DenseNoise) -> gumbel.Windows:
         limits, proxy = noise.bounds()
-        bounds = mu, limits.reshape(*mu.shape, 2), proxy.reshape(mu.shape)
-        return gumbel.Windows.of(xp, *hold(bounds), accuracy)
+        mu, limits, proxy = hold((mu, limits.reshape(*mu.shape, 2), proxy.reshape(mu.shape)))
+        return gumbel.Windows.of(xp, mu, limits, proxy, accuracy)
 
     unscaled = windows_of(mu, noise)
     scale = unscaled.scale(xp)

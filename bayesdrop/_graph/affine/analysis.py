@@ -80,7 +80,8 @@ class AffineAnalysis:
 
     def frontier(self, var: Variable) -> list[Variable]:
         """The last affine variables on the way from the masks to `var`, which must be inlined."""
-        affine, found = set(self.masks), []
+        affine = set(self.masks)
+        found: list[Variable] = []
         for out, rule, masked in reversed(list(self._steps(var))):
             inputs = [out.owner.inputs[k] for k in masked]
             if rule and affine.issuperset(inputs):

@@ -124,7 +124,8 @@ class SoftmaxDensity:
 
 def _of_variable(term: DensityTerm) -> SoftmaxDensity:
     """A Categorical or a Multinomial."""
-    affine, (rv, scaling), y = term.density.affine, unscaled(term), term.value
+    affine, (rv, scaling) = term.density.affine, unscaled(term)
+    y: Any = term.value
     if not isinstance(rv.owner.op, pm.Categorical | pm.Multinomial):
         raise NotApplicable
     *trials, p = rv.owner.op.dist_params(rv.owner)
@@ -212,7 +213,8 @@ def _plainly_shared(h: Variable, affine: AffineAnalysis) -> bool:
 def _variance_by_class(part: WeightedTerms, classes: int) -> Variable:
     """By one product of dense matrices, if the classes that have terms all have the same ones."""
     matrix = sparse.csr_array(part.terms.matrix)
-    common, columns, n_rows = None, {}, matrix.shape[0] // classes
+    common: Any = None
+    columns, n_rows = {}, matrix.shape[0] // classes
     for k in range(classes):
         block = matrix[k::classes]
         if not block.nnz:

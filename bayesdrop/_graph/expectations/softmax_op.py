@@ -39,8 +39,8 @@ class SoftmaxGap(Refined):
     def perform(self, node: Apply, inputs: list[Any], storage: list[Any]) -> None:
         weights, _, mu, variance, w = map(np.asarray, inputs)
         name, layout, accuracy = self.classes.name, self.classes.layout, self.classes.accuracy
-        weights = weights if self.differentiate and weights.any() else None
-        found = softmax_gap(layout, mu, variance, w, accuracy, weights)
+        wanted = weights if self.differentiate and weights.any() else None
+        found = softmax_gap(layout, mu, variance, w, accuracy, wanted)
         if found.capped and not self.classes.is_checked:
             warn_of_inexact_rows(name)
         for cell, result in zip(storage, found, strict=True):
