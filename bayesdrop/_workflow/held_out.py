@@ -34,6 +34,7 @@ from bayesdrop._numerics.arguments import check_choice, check_count
 from bayesdrop._tuning.folds import Fold, pool_scores
 from bayesdrop._workflow.calibration import Calibration, Draws, as_arrays, effective_share
 from bayesdrop._workflow.draws import parameter_draws, posterior_of, whole
+from bayesdrop._workflow.held_out_groups import HeldOutGroups
 from bayesdrop._workflow.model_stage import ModelStage
 from bayesdrop._workflow.refits import Refits, can_share
 from bayesdrop._workflow.row_switches import observations, with_rows
@@ -54,9 +55,18 @@ class Score(NamedTuple):
 
 
 def cross_validate(
-    fit: Fit, model: pm.Model, name: str, folds: Sequence[Fold], groups: Any, noise: str
+    fit: Fit,
+    model: pm.Model,
+    name: str,
+    folds: Sequence[Fold],
+    groups: Any,
+    noise: str,
+    widens: bool,
 ) -> Score:
-    """Each fold's noise is corrected on its own training rows, as a user's would be."""
+    """Each fold's noise is corrected on its own training rows, as a user's would be.
+
+    If it `widens`, so is the spread of the groups that it holds out whole.
+    """
     fits = [fit(fold) for fold in folds]
     stage = ModelStage(plan_fit(model, "auto"), fits[0])
     found: list[Any] = [
@@ -66,8 +76,14 @@ def cross_validate(
     if None in found:
         found = [by_folds(stage, name, folds, fits)] * len(folds)
     scores, doubtful, weights = [], set(), row_weights(model[name])
+    new = HeldOutGroups(model, stage, name) if widens and noise == "loo" else None
     for fold, draws, calibration in zip(folds, fits, found, strict=True):
-        logp = stage.held_out(draws, name, fold.test).scores(calibration.announced())
+        part = (
+            new.held_out(draws, fold, calibration)
+            if new
+            else stage.held_out(draws, name, fold.test)
+        )
+        logp = part.scores(calibration.announced())
         logp = logp.reshape(len(logp), len(fold.test), -1).sum(axis=2)
         counts = 1.0 if weights is None else weights[fold.test]
         scores.append(counts * (special.logsumexp(logp, axis=0) - np.log(len(logp))))

@@ -193,7 +193,7 @@ def _by_folds(
 ) -> tuple[Score, None]:
     model = pymc_model(build())
     fit = fit or prepare_fits([model], name, how.options)[0]
-    return cross_validate(fit, model, name, folds, codes, how.noise), None
+    return cross_validate(fit, model, name, folds, codes, how.noise, how.widens), None
 
 
 def check_same_rows(models: Sequence[pm.Model], name: str) -> None:

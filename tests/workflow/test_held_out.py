@@ -195,6 +195,30 @@ def test_folds_score_the_calibrated_noise(noise):
     assert choice.table["elpd"][rate] == pytest.approx(wanted[noise], abs=0.2 + 4 * 0.16)
 
 
+def test_held_out_groups_get_the_spread_that_predict_gives_new_ones():
+    rng, group = np.random.default_rng(0), np.arange(300) // 5
+    y, (train, test) = rng.normal(rng.normal(0, 3, 60)[group]), np.split(np.arange(300), [200])
+
+    def build(rows):
+        with pm.Model(coords={"group": np.unique(group[rows])}) as model:
+            a = pm.Normal("a", 0, pm.HalfNormal("tau", 5), dims="group")
+            mu = bd.Dropout("a_tilde", a, 0.6)[pm.Data("code", group[rows])]
+            pm.Normal("y", mu, observed=y[rows])
+        return model
+
+    options = QUIET | {"cores": 1, "draws": 2000, "tune": 300}
+    found = bd.select_rate(build(slice(None)), [0.6], cv=[(train, test)], **options).table["elpd"]
+    with build(train):
+        idata, scores = bd.sample(**options), {}
+        for noise in ("loo", "posterior"):
+            how = {"data": {"code": range(20)}, "coords": {"group": range(40, 60)}, "noise": noise}
+            sd = bd.predict(idata, random_seed=0, **how).predictions["y"].std().item()
+            scores[noise] = stats.norm.logpdf(y[test], 0, sd).sum()
+    assert scores["loo"] - scores["posterior"] > 30
+    # Each of 20 groups' mean density has an sd of 3% or so, which its 5 rows share.
+    assert found.item() == pytest.approx(scores["loo"], abs=4 * 5 * 0.03 * np.sqrt(20))
+
+
 def test_a_node_above_a_latent_variable_gives_the_density_of_the_training_rows():
     def build(rate, rows=slice(None)):
         with pm.Model() as model:
