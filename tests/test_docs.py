@@ -44,6 +44,8 @@ def scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+# ArviZ rightly flags the outliers of `sleepstudy`, and the manual says that it does.
+@pytest.mark.filterwarnings("ignore:Estimated shape parameter of Pareto")
 @pytest.mark.parametrize(
     "page",
     [

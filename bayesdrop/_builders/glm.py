@@ -189,8 +189,8 @@ class GLM(Builder):
     @property
     def rate_selection(self) -> RateSelection | None:
         """The scores that chose the rate, with ``.table`` and ``.plot()``; None if it was given."""
-        own = self._selections.get(None)
-        return own and RateSelection.of({None: own} | self._selections)
+        named = {"group_rate" if k == "group" else k: v for k, v in self._selections.items()}
+        return RateSelection.of({None: named[None]} | named) if None in named else None
 
     @property
     def group_rate(self) -> float | dict[str, float]:

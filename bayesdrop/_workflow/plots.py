@@ -105,7 +105,7 @@ def draw_trade(trade: pd.DataFrame, ax: Any = None) -> Any:
         [line] = ax.plot(rates, error, marker=marker, label=f"{kind} groups")
         ax.fill_between(rates, error - band, error + band, color=line.get_color(), alpha=0.2, lw=0)
     ax.set_xscale("function", functions=(partial(_signed_power, 0.5), partial(_signed_power, 2)))
-    ax.set_xticks(rates, [f"{rate:g}" for rate in rates])
+    ax.set_xticks(rates, [f"{rate:g}" for rate in rates], rotation=45)
     ax.set(xlabel="dropout rate", ylabel="mean squared error of held-out rows")
     ax.set_ylim(bottom=0)
     ax.legend()

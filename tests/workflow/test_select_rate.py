@@ -106,7 +106,7 @@ def test_several_grids_are_walked_and_all_shown():
 def test_a_glm_shows_its_group_search_too():
     X, y = np.split(np.random.default_rng(0).normal(size=(40, 3)), [2], axis=1)
     glm = bd.GLM(X, y, groups=np.arange(40) % 8, rates=[0, 0.5], group_rate="cv")
-    assert list(glm.rate_selection.searches) == ["rate", "group"]
+    assert list(glm.rate_selection.searches) == ["rate", "group_rate"]
     assert repr(glm.rate_selection).count("elpd_diff") == 2
 
 
