@@ -6,6 +6,7 @@ Run `python -m benchmarks.calibration [coverage | time] [simulations]`.
 import sys
 import time
 import warnings
+from pkgutil import resolve_name
 from unittest import mock
 
 import bambi as bmb
@@ -125,8 +126,8 @@ CASES = {
 }
 
 
-def print_coverage(simulations, cases=CASES):
-    for name, simulate in cases.items():
+def print_coverage(simulations):
+    for name, simulate in CASES.items():
         cells = []
         for rate in RATES:
             found = []
@@ -142,8 +143,6 @@ def print_coverage(simulations, cases=CASES):
 
 def share_of_time(fit, target):
     """The time inside `target` over that of the rest, in a warm fit."""
-    from pkgutil import resolve_name
-
     inner, spent = resolve_name(target), []
 
     def timed(*args):
@@ -184,7 +183,9 @@ def print_times():
 def main(part="", simulations="10"):
     warnings.simplefilter("ignore")
     if part != "time":
-        print_coverage(int(simulations))
+        # Most of a small Laplace fit is its Pareto k, which nothing here reads.
+        with mock.patch("bayesdrop._regression.drawing.laplace_draws.pareto_draws", lambda *_: 30):
+            print_coverage(int(simulations))
     if part != "coverage":
         print_times()
 

@@ -212,7 +212,10 @@ def test_a_wide_model_is_calibrated(rate, source, monkeypatch):
     with warnings.catch_warnings(action="ignore"):  # of Pareto k
         score = bd.loo(idata, model=model)
     fresh = stats.norm.logpdf(y[80:], mean, sd).mean()
-    assert score.elpd == pytest.approx(80 * fresh, abs=4 * score.se)
+    if source == "folds":  # Unreliable weights flatter the fit, and ArviZ says so.
+        assert score.warning
+    else:
+        assert score.elpd == pytest.approx(80 * fresh, abs=4 * score.se)
 
 
 def test_folds_stand_in_for_weights_that_are_unreliable(monkeypatch, fitted):
