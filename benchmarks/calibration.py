@@ -3,6 +3,7 @@
 Run `python -m benchmarks.calibration [coverage | time] [simulations]`.
 """
 
+import logging
 import sys
 import time
 import warnings
@@ -127,16 +128,17 @@ CASES = {
 
 
 def print_coverage(simulations):
+    """The normal family's closed form affords six times as many."""
     for name, simulate in CASES.items():
-        cells = []
+        cells, count = [], simulations * (6 if name.startswith("GLM, normal") else 1)
         for rate in RATES:
             found = []
-            for rng in map(np.random.default_rng, range(simulations)):
+            for rng in map(np.random.default_rng, range(count)):
                 predict, y = simulate(rng, rate)
                 both = (predict(noise=noise, random_seed=0) for noise in ("posterior", "loo"))
                 found.append([100 * coverage(draws, y, rng) for draws in both])
             fitted, corrected = np.transpose(found)
-            error = corrected.std(ddof=1) / simulations**0.5
+            error = corrected.std(ddof=1) / count**0.5
             cells.append(f"{fitted.mean():.0f} | {corrected.mean():.1f} ± {error:.1f}")
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
@@ -182,6 +184,7 @@ def print_times():
 
 def main(part="", simulations="10"):
     warnings.simplefilter("ignore")
+    logging.getLogger("pymc").setLevel("ERROR")
     if part != "time":
         # Most of a small Laplace fit is its Pareto k, which nothing here reads.
         with mock.patch("bayesdrop._regression.drawing.laplace_draws.pareto_draws", lambda *_: 30):

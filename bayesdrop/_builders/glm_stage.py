@@ -60,7 +60,10 @@ class GLMStage:
             expected = likelihood.pointwise(problem.as_points(few))
             if (log_weights := by_weights(expected, problem.one_row[is_taken])) is not None:
                 part = self._held_out(some, few)._replace(log_weights=log_weights)
-                return fit_shifts(shifts, [part], self._log_prior, "leave-one-out")
+                found = fit_shifts(shifts, [part], self._log_prior, "leave-one-out")
+                # Weights flatter a predictor so wide that it must be narrowed, and folds are cheap.
+                if found.spread == 1 or problem.family.conjugate:
+                    return found
         if problem.family.conjugate:
             return self._in_closed_form(draws, fit)
         splits = [self._sampled(split, is_taken) for split in make_splits(problem, None)]
