@@ -8,6 +8,8 @@ from bayesdrop._families.family import FAMILIES
 
 EXACT_FAMILIES = [family for family in FAMILIES if family != "categorical"]
 
+from bayesdrop._regression.fitting.conjugate import Conjugate
+
 
 def response(family, h, rng):
     """A draw of y at the predictor `h`, and what else GLM needs for the family."""
@@ -61,3 +63,7 @@ def design_of(builder):
 def draws_of(idata, name="w", group="posterior"):
     values = idata[group][name].to_numpy()
     return values.reshape(values.shape[0] * values.shape[1], *values.shape[2:])
+
+
+def conjugate_of(glm):
+    return Conjugate(glm._problem, glm._shrinkage)

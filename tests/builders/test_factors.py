@@ -133,7 +133,7 @@ def test_the_log_density_equals_enumeration(name):
         wanted += np.prod(np.where(mask, 0.7, 0.3)) * law(y)
     model = pm.model.transform.conditioning.remove_value_transforms(bd.average_masks(glm.model))
     assert model.compile_logp(model["y"], mode="FAST_COMPILE")(point) == pytest.approx(wanted.sum())
-    [fast] = glm._pointwise({k: np.array([v]) for k, v in point.items()}, False)[0]
+    [fast] = glm._expected({k: np.array([v]) for k, v in point.items()}, False)
     np.testing.assert_allclose(fast, wanted, atol=1e-6)
 
 

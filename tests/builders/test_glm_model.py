@@ -12,7 +12,7 @@ import bayesdrop as bd
 from bayesdrop._builders.transforms import PartlyCentred, Standardised, Whitened
 from bayesdrop._families.family import FAMILIES
 from bayesdrop._regression.fitting.objective import LogPosterior
-from tests.builders.data import EXACT_FAMILIES, draws_of, frame, table
+from tests.builders.data import EXACT_FAMILIES, conjugate_of, draws_of, frame, table
 
 pytestmark = pytest.mark.filterwarnings("ignore:method='laplace' approximates")
 
@@ -51,7 +51,7 @@ def test_conjugate_density_equals_the_averaged_models(hold):
         X = sparse.random_array((len(y), 5), density=0.4, rng=np.random.default_rng(0))
     glm = bd.GLM(X, y, rate=0.3, offset=np.linspace(0, 1, len(y)))
     variables = glm._draws(glm.fit(3, chains=1))
-    fit, sigma = glm._conjugate, variables["sigma"]
+    fit, sigma = conjugate_of(glm), variables["sigma"]
     theta = glm._problem.as_points(variables)[:, :-1]
     standard = np.linalg.solve(fit.precision.root, (theta - fit.mean).T)
     fast = stats.norm.logpdf(standard, scale=sigma).sum(axis=0)

@@ -17,7 +17,7 @@ from scipy import sparse
 import bayesdrop as bd
 from bayesdrop._families.family import coords_of
 from bayesdrop.sklearn import BayesianDropoutClassifier, BayesianDropoutRegressor
-from tests.builders.data import design_of, draws_of
+from tests.builders.data import conjugate_of, design_of, draws_of
 
 ROWS, NAMES = 30, ["continuous", "count", "flag", "constant"]
 HIDDEN = 3
@@ -38,7 +38,7 @@ CONTAINERS = {
 def glm_mean(X, y, columns):
     """Draws differ with the columns' order, so this predicts from their exact mean."""
     glm = bd.GLM(X, y)
-    idata, theta = glm.fit(1, chains=1), glm._conjugate.mean
+    idata, theta = glm.fit(1, chains=1), conjugate_of(glm).mean
     idata["posterior"]["w"][:] = theta[1:]
     idata["posterior"]["intercept"][:] = theta[0] - design_of(glm).mean @ theta[1:]
     return draws_of(glm.predict(idata, X), "mu", "predictions")[0]

@@ -17,7 +17,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import bayesdrop as bd
 from bayesdrop.sklearn import BayesianDropoutClassifier, BayesianDropoutRegressor
-from tests.builders.data import draws_of, frame, table
+from tests.builders.data import conjugate_of, draws_of, frame, table
 
 
 @parametrize_with_checks(
@@ -101,7 +101,7 @@ def test_a_frame_is_read_as_glm_reads_it(hold):
     assert list(estimator.coef_names_) == list(glm.fit(2).posterior["feature"])
     assert list(estimator.feature_names_in_) == list(data)
     assert estimator.n_features_in_ == 4
-    np.testing.assert_allclose(estimator.coef_, glm._conjugate.mean[1:])
+    np.testing.assert_allclose(estimator.coef_, conjugate_of(glm).mean[1:])
     expected = estimator.predict(hold(data))
     np.testing.assert_array_equal(estimator.predict(hold(data.assign(z=1).iloc[:, ::-1])), expected)
     with pytest.warns(UserWarning, match="does not have valid feature names"):

@@ -13,7 +13,7 @@ from scipy import sparse, special
 
 import bayesdrop as bd
 from bayesdrop._builders.mlp import _inputs
-from bayesdrop._workflow.elpd import leave_one_out
+from bayesdrop._workflow.elpd import LeaveOneOut
 
 pytestmark = pytest.mark.filterwarnings("ignore:Estimated shape parameter")
 
@@ -142,14 +142,14 @@ def test_another_networks_draws_are_refused(tmp_path):
                 use()
 
 
-def gaussian_loo(mean, terms):
+def gaussian_loo(draws, mean, terms):
     """Of a Bernoulli model at rate 0.5, whose predictor is taken as normal. By quadrature."""
     nodes, weights = np.polynomial.hermite_e.hermegauss(150)
     h = mean[..., None] + np.linalg.norm(terms, axis=-1)[..., None] * nodes
     sign = 2 * LABELS - 1
     expected = special.log_expit(sign[:, None] * h) @ weights / weights.sum()
-    arrays = (expected, special.log_expit(sign * mean))
-    return leave_one_out(*(xr.DataArray(a, dims=("chain", "draw", "obs")) for a in arrays)).elpd_i
+    rows = LeaveOneOut(draws, xr.DataArray(expected, dims=("chain", "draw", "obs"), name="y"))
+    return rows.score(special.log_expit(sign * mean)).elpd_i
 
 
 def test_glm_loo_removes_a_row_by_the_gaussian_expectation_of_its_fit():
@@ -159,7 +159,9 @@ def test_glm_loo_removes_a_row_by_the_gaussian_expectation_of_its_fit():
         {"w": (2,), "intercept": ()}, {"w": ["feature"]}, coords, expectation="gaussian"
     )
     terms = draws.posterior["w"].values[:, :, None] * X
-    expected = gaussian_loo(draws.posterior["intercept"].values[..., None] + terms.sum(-1), terms)
+    expected = gaussian_loo(
+        draws, draws.posterior["intercept"].values[..., None] + terms.sum(-1), terms
+    )
     np.testing.assert_allclose(builder.loo(draws).elpd_i, expected, atol=1e-5)
     draws["posterior"].attrs["expectation"] = "exact"
     assert abs(builder.loo(draws).elpd_i.values - expected.values).max() > 1e-3
@@ -171,7 +173,7 @@ def test_mlp_loo_removes_a_row_by_the_gaussian_expectation_of_its_fit():
     at = {name: values.values for name, values in draws.posterior.data_vars.items()}
     units = np.tanh(at["b_1"][:, :, None] + _inputs(builder._data.predictor) @ at["w_1"])
     terms = units * at["w"][:, :, None]
-    expected = gaussian_loo(at["intercept"][..., None] + terms.sum(-1), terms)
+    expected = gaussian_loo(draws, at["intercept"][..., None] + terms.sum(-1), terms)
     np.testing.assert_allclose(builder.loo(draws).elpd_i, expected, atol=1e-5)
     draws["posterior"].attrs["expectation"] = "exact"
     assert abs(builder.loo(draws).elpd_i.values - expected.values).max() > 1e-4
