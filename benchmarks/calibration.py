@@ -187,7 +187,9 @@ def main(part="", simulations="10"):
     logging.getLogger("pymc").setLevel("ERROR")
     if part != "time":
         # Most of a small Laplace fit is its Pareto k, which nothing here reads.
-        with mock.patch("bayesdrop._regression.drawing.laplace_draws.pareto_draws", lambda *_: 30):
+        with mock.patch(
+            "bayesdrop._regression.drawing.laplace_draws.pareto_draws", return_value=30
+        ):
             print_coverage(int(simulations))
     if part != "coverage":
         print_times()

@@ -32,7 +32,7 @@ def pack(data: Data) -> tuple[dict[str, Any], dict[str, NDArray]]:
     arrays |= {"y": response.y, "trials": response.trials, "offset": data.predictor.offset}
     arrays |= {"weights": response.weights if response.is_weighted else None}
     arrays |= {"kept": None if data.kept is None else data.kept.astype(np.int8)}
-    arrays |= {"row_labels": data.index}
+    arrays |= {"row_labels": data.row_labels}
     factors = data.predictor.factors
     settings["factors"] = [{"name": f.name, "labels": f.labels} for f in factors]
     arrays |= {f"groups_{k}": factor.values for k, factor in enumerate(factors)}
@@ -56,4 +56,4 @@ def unpack(settings: dict[str, Any], arrays: dict[str, NDArray]) -> Data:
     )
     kept = arrays["kept"].astype(bool) if "kept" in arrays else None
     predictor = Predictor(features, factors, arrays.get("offset"))
-    return Data(encoding, predictor, response, kept=kept, index=arrays.get("row_labels"))
+    return Data(encoding, predictor, response, kept=kept, row_labels=arrays.get("row_labels"))

@@ -129,7 +129,8 @@ def find_dispersions(model: pm.Model, draws: Draws, *, every: bool = False) -> D
             for k in range(point[name].size)
         ]
         trials, scores = trials + entries, scores + [evenness(*trial) for trial in entries]
-    shifts, entangled = {}, set()
+    shifts: dict[str, Shift] = {}
+    entangled = set()
     for spread, own in zip(spreads, np.transpose(scores), strict=True):
         if own.max() >= 0.5:
             shifts.setdefault(*trials[own.argmax()])

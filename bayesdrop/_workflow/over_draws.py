@@ -44,7 +44,7 @@ def over_draws(outputs: Sequence[Variable]) -> Callable[[Draws], list[NDArray]]:
     else:
         batches = {var: pt.tensor(dtype=var.dtype, shape=(None, *var.type.shape)) for var in inputs}
         batched = vectorize_graph(list(outputs), batches)
-        _, evaluate = interpreted(batched, list(batches.values()))  # type: ignore[assignment]
+        _, evaluate = interpreted(batched, list(batches.values()))
 
     def at(draws: Draws) -> list[NDArray]:
         values = [np.asarray(draws[var.name], var.dtype) for var in inputs]

@@ -5,10 +5,9 @@ import pandas as pd
 from scipy.special import expit
 
 from bayesdrop._families.family import FAMILIES
+from bayesdrop._regression.fitting.conjugate import Conjugate
 
 EXACT_FAMILIES = [family for family in FAMILIES if family != "categorical"]
-
-from bayesdrop._regression.fitting.conjugate import Conjugate
 
 
 def response(family, h, rng):

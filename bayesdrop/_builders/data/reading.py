@@ -34,12 +34,12 @@ class Data(NamedTuple):
     response: Response
     labels: pd.Index | None = None  # the index of a Dask frame, whose rows have no fixed positions
     kept: NDArray | None = None  # whether each row of X had weight, if some had none
-    index: NDArray | None = None  # the labels of all the rows of X, if it has any
+    row_labels: NDArray | None = None  # of all the rows of X, if it has any
 
     @property
     def obs(self) -> NDArray:
         """The labels of its rows in results."""
-        return self.positions if self.index is None else self.index[self.positions]
+        return self.positions if self.row_labels is None else self.row_labels[self.positions]
 
     @property
     def positions(self) -> NDArray:
