@@ -39,6 +39,9 @@ class MLP(Builder):
     With one hidden layer the output is affine in the mask, so its expectation is exact. Deeper
     networks are sampled by the step, on fresh masks.
 
+    Layer k has the weights ``w_k`` and biases ``b_k``. The output has ``w`` and ``intercept``, in
+    sds of y for the normal family, whose ``sigma`` is in the units of y.
+
     Parameters
     ----------
     X : array, sparse matrix or data frame

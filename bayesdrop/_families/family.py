@@ -114,7 +114,12 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Family:
-    """Below, m is the inverse link of h, and `params` are the further parameters by name."""
+    """Below, m is the inverse link of h, and `params` are the further parameters by name.
+
+    `xp` is NumPy or PyTensor. PyMC is passed in as `pm`, so that the estimators start without it.
+    Derivatives in `params` are taken by a complex step, so `log_density` must accept complex
+    numbers. A parameter on the log scale is calibrated as a dispersion.
+    """
 
     name: str
     support: Support

@@ -1,6 +1,13 @@
 """A family's log-likelihood averaged over masks, E log q(yᵢ | hᵢ), and its gradient.
 
 `expected_loglik` is the one way in: no fit looks at how a family's expectation is computed.
+
+With a huge count or dispersion, the parts of a closed form are far larger than their sum, and
+rounding would swamp it. So it is then computed as
+
+    E log q(y | h) = log q(y | μ) + Σ weight · gap,      gap = E curve(h) − curve(μ).
+
+The first part keeps its digits. Every weight is negative and every gap positive, so none cancel.
 """
 
 from collections.abc import Mapping

@@ -6,6 +6,10 @@ With ℓ the log of the dropout posterior and ℓ* its cheap surrogate, NUTS on 
     Δ = [ℓ(θ′) − ℓ*(θ′)] − [ℓ(θ) − ℓ*(θ)].
 
 So the draws follow ℓ, and ℓ* affects only the speed.
+
+The first quarter of tuning runs uncorrected. The rest adds fresh masks until Δ is precise enough,
+and sharpens the surrogate if it fits poorly. Where either would cost too much, it lowers the tree
+depth instead.
 """
 
 from typing import Any, NamedTuple

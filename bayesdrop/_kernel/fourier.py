@@ -6,7 +6,17 @@ its band-limited interpolant, whose expectation is Σₖ Wₖ g(μ + xₖ) with
     Wₖ = (2/K) Re Σⱼ Fⱼ φ(tⱼ) exp(−i tⱼ xₖ),      tⱼ = 2πj/(Kδ),
 
 where the filter F falls smoothly from 1 to 0 about t = π/δ, and F₀ is halved. The weights depend on
-the masks and not on g. docs/method.md derives this, with the range, the tilts and the error.
+the masks and not on g.
+
+A function with no frequency above π/δ is Σₖ g(xₖ) S((x − xₖ)/δ), where F is the Fourier transform
+of S. So Wₖ = E S((x − xₖ)/δ), and writing S as its Fourier integral turns exp(itx) into φ. F is a
+normal distribution function, so S dies away within a margin of nodes. There are three errors:
+
+- g's higher frequencies fall geometrically if it is smooth. Their effect is estimated from the
+  rules of half as many nodes, on the even nodes and on the odd.
+- x may leave the grid, which more nodes cannot show. `survey` finds a range that is wide enough.
+- Where g grows like exp(cx), rounding in W would meet a huge g. So the law of x is mixed with its
+  tilt by exp(cx), which is the same kind of product, and g is divided by the mixture's density.
 
 Everything here is plain array operations with a row for each observation. `xp` is NumPy or
 ``jax.numpy``.

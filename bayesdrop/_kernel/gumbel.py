@@ -2,7 +2,12 @@
 
 With Gumbel variables Gₖ, log Σₖ exp hₖ = E maxₖ(hₖ + Gₖ) − γ. The maximum's distribution function
 is the product of those of the hₖ + Gₖ. Each of these is found on a window of even nodes from its
-characteristic function, φₖ(t) Γ(1 − it). docs/method.md derives this, with its errors.
+characteristic function, φₖ(t) Γ(1 − it). docs/method.md derives this.
+
+That function falls as exp(−πt/2) whatever the masks, so nodes π²/19 apart err by about e⁻¹⁹. A
+window comes from the range of hₖ or Hoeffding's inequality, and leaves out about e⁻¹⁶. Beyond it,
+the chance of a larger value is a multiple of e⁻ˣ, which is summed in closed form. Both exponents
+rise with the log of a row's trials.
 
 Everything here is plain array operations, on (rows, classes). `xp` is NumPy or ``jax.numpy``.
 """

@@ -1,4 +1,9 @@
-"""The laws that a mask m can follow. Its mean is p = 1 − rate, so that m/p has mean 1."""
+"""The laws that a mask m can follow. Its mean is p = 1 − rate, so that m/p has mean 1.
+
+A law's `quantile` allows sampled masks, and its `variance` the Gaussian approximation and the exact
+expectation of a normal likelihood. Other exact forms need `two_point` or `normal`, the two laws
+whose characteristic functions the compiled kernel holds. `distribution` allows `learn_masks`.
+"""
 
 from abc import ABC, abstractmethod
 from typing import Any

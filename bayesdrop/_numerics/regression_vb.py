@@ -10,6 +10,11 @@ which is the least-squares regression of log p on T, over draws from r itself.
 Each round draws from the current normal r, fits a quadratic to the log density at those draws by
 least squares, and moves r towards the normal which that quadratic is the log of. The regression
 runs in r's standard coordinates, where it is well conditioned whatever the parameters' units.
+
+Equation (14) of docs/method.md is also seen with a further factor q(θ̃ | θ), and with θ in the
+likelihood. When masks are drawn from their law, the form given there is the unbiased one. With one
+fresh mask for each draw it is too noisy to use. So draws come in mirrored pairs with masks of their
+own, and the log density at the mean under those masks is subtracted.
 """
 
 from collections.abc import Callable

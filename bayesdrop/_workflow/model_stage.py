@@ -1,4 +1,7 @@
-"""A PyMC model's test stage on arrays of draws: each row's log density, and the noise's shifts."""
+"""A PyMC model's test stage on arrays of draws: each row's log density, and the noise's shifts.
+
+Its graphs are interpreted, since compiling them would cost more than the correction itself.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property

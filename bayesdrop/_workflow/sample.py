@@ -43,7 +43,7 @@ def sample(
     method : {"auto", "nuts", "step", "split_hmc", "laplace", "regression_vb", "advi"}
         NUTS, the step and split HMC draw from the posterior itself. The last three methods fit a
         normal to it, in unconstrained space. ``"auto"`` is usually NUTS. It is the step if some
-        term needs sampled masks, a large enumeration or quadrature, and split HMC if the
+        term needs sampled masks, a large enumeration, quadrature or a softmax, and split HMC if the
         model is large and the posterior is close to normal.
     expectation : {"auto", "exact", "gaussian", "enumerate", "monte_carlo"}
         How each density term is averaged over the masks, as in `average_masks`.

@@ -5,7 +5,14 @@ The gap is E softplus(h) − softplus(μ). With M(s) = E exp s(h − μ) and μ 
     gap = Σₖ Re[ weightₖ · exp(sₖ μ) · (M(sₖ) − 1) ]
 
 over evenly spaced sₖ. M − 1 is never formed by subtraction, and exp(sμ) carries the smallness of
-a rare event, so nothing cancels. docs/method.md derives both rules.
+a rare event, so nothing cancels. There are two rules:
+
+    gap = Σₖ (−1)^(k+1) exp(kμ) (M(k) − 1) / k                  if h stays far below 0
+    gap = ∫₀^∞ Re[ exp(sμ) (M(s) − 1) / (s sin πs) ] dt         otherwise, on s = c + it
+
+The first is the series of log(1 + eʰ). The second is the integral of `softplus`, moved to the line
+0 < c ≤ ½ on which its integrand is smallest. They are slow, and serve only the rows that `softplus`
+leaves inexact: those with a coefficient above about 400,000 and a tiny gap.
 """
 
 import cmath

@@ -4,7 +4,9 @@ With nodes t = (k + ½)Δ and the period P = 2π/Δ,
 
     E softplus(h) = μ/2 + P/4 − Σₖ Δ Re φ(tₖ) / (tₖ sinh πtₖ),
 
-up to 2 E softplus(|h| − P). docs/method.md derives this and states the errors.
+up to 2 E softplus(|h| − P). docs/method.md derives the integral. P exceeds the reach of |h|, from
+its range or Hoeffding's inequality, by 20, which costs about e⁻²⁰. Nodes stop where exp(−πt) times
+a bound on |φ| falls below e⁻¹⁷. Where h stays beyond ±37, softplus is h or 0.
 """
 
 import math

@@ -1,4 +1,9 @@
-"""The kernel's entry point: a C function that sweeps a range of rows, a tile at a time."""
+"""The kernel's entry point: a C function that sweeps a range of rows, a tile at a time.
+
+One is compiled for each curve and form of terms, when a model first needs it. Graphs link to it by
+name, so PyTensor's disk cache never holds a stale copy. It starts no threads, which leaves the
+cores to the chains and makes it safe to fork.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
