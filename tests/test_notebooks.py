@@ -1,10 +1,13 @@
 import os
 import re
+from itertools import pairwise
 
+import matplotlib.pyplot as plt
 import nbformat
 import pytest
 
 from notebooks.execute import FOLDER, NOTEBOOKS, client_for, main
+from notebooks.slider import slider
 
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 DEBRIS = re.compile(
@@ -34,6 +37,28 @@ def faults(notebook):
 def test_index_links_every_notebook():
     links = re.findall(r"\]\((\w+\.ipynb)\)", (FOLDER / "README.md").read_text(encoding="utf-8"))
     assert links == [path.name for path in NOTEBOOKS]
+
+
+def test_the_class_fills_its_time_with_sections_that_exist():
+    text = (FOLDER / "README.md").read_text(encoding="utf-8")
+    steps = re.findall(r"^\| (\d+)–(\d+) \| ?(\d*) \| ?(.*?) \|", text, re.MULTILINE)
+    assert (steps[0][0], steps[-1][1]) == ("0", "90")
+    assert all(before[1] == after[0] for before, after in pairwise(steps))
+    for *_, number, section in (step for step in steps if step[2]):
+        cells = nbformat.read(NOTEBOOKS[int(number) - 1], as_version=4).cells
+        assert any(f"## {section}" in cell.source.splitlines() for cell in cells), section
+
+
+def test_a_slider_holds_every_frame_and_shows_the_first():
+    def draw(value):
+        return plt.figure(figsize=(1, 1), facecolor=str(value))
+
+    before, html = plt.get_fignums(), slider("rate", draw, [0, 0.1, 0.5]).data
+    images, styles = zip(*re.findall(r'<img src="(.+?)".*?style="(.*?)"', html), strict=True)
+    assert len(set(images)) == 3
+    assert styles == ("", "display: none", "display: none")
+    assert 'max="2"' in html
+    assert plt.get_fignums() == before
 
 
 @pytest.mark.parametrize(
