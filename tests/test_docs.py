@@ -36,6 +36,13 @@ def run(page):
     return namespace
 
 
+def marks_of(name):
+    marks = [] if name in COMPILED else [pytest.mark.interpreted]
+    # ArviZ rightly flags the outliers of `sleepstudy`, and that page says that it does.
+    flagged = pytest.mark.filterwarnings("ignore:Estimated shape parameter of Pareto")
+    return marks + [flagged] * (name == "workflow.md")
+
+
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -44,16 +51,9 @@ def scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-# ArviZ rightly flags the outliers of `sleepstudy`, and the manual says that it does.
-@pytest.mark.filterwarnings("ignore:Estimated shape parameter of Pareto")
 @pytest.mark.parametrize(
     "page",
-    [
-        pytest.param(
-            page, id=page.name, marks=[] if page.name in COMPILED else pytest.mark.interpreted
-        )
-        for page in filter(blocks, PAGES)
-    ],
+    [pytest.param(page, id=page.name, marks=marks_of(page.name)) for page in filter(blocks, PAGES)],
 )
 def test_a_page_runs_without_error_or_warning(page):
     assert len(run(page)) > 2
