@@ -12,11 +12,11 @@ from pytensor.graph.traversal import ancestors
 
 from bayesdrop._graph.evaluation import current_value, substitute
 from bayesdrop._graph.model_edits import without_dropout
-from bayesdrop._graph.weighted import WeightedRV, row_weights
+from bayesdrop._graph.weighted import row_weights
 from bayesdrop._tuning.folds import Fold, read_folds
 from bayesdrop._tuning.rate_selection import label_of
 from bayesdrop._workflow.calibration import Draws, spaced
-from bayesdrop._workflow.dispersion import additive_location
+from bayesdrop._workflow.dispersion import additive_location, unscaled
 from bayesdrop._workflow.held_out import Fit, prepare_fits
 from bayesdrop._workflow.loo import scored_variable
 from bayesdrop._workflow.model_scorer import check_same_rows, group_codes, run_jobs
@@ -102,10 +102,8 @@ def _errors(fit: Fit, model: pm.Model, name: str, folds: Sequence[Fold]) -> list
 def _predictive_mean(model: pm.Model, name: str) -> tuple[Callable[[Draws], NDArray], bool]:
     """Of the test stage, and whether it holds the probabilities of classes."""
     plain = without_dropout(model)
-    rv = (
-        plain[name].owner.inputs[0] if isinstance(plain[name].owner.op, WeightedRV) else plain[name]
-    )
-    if has_classes := getattr(rv.owner.op, "name", None) == "categorical":
+    rv = unscaled(plain[name])
+    if has_classes := isinstance(rv.owner.op, pm.Categorical):
         [graph] = rv.owner.op.dist_params(rv.owner)
     elif (graph := additive_location(rv)) is None:
         graph = rv
