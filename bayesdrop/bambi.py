@@ -16,6 +16,7 @@ from pytensor.graph import FunctionGraph, Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.math import Dot
 
+from bayesdrop._builders.limits import MOST_VALUES
 from bayesdrop._compat.bambi import in_bambis_form
 from bayesdrop._graph.evaluation import constant_value, downstream, substitute
 from bayesdrop._graph.mask import is_mask, mask_mean
@@ -33,6 +34,7 @@ from bayesdrop._workflow.model_calibration import model_calibration
 from bayesdrop._workflow.model_scorer import Scoring, with_one_seed
 from bayesdrop._workflow.sample import sample
 from bayesdrop._workflow.select_rate import RATES, Choice, read_grids, select
+from bayesdrop.exceptions import _warn
 
 with needs_extra("bambi"):
     import bambi as bmb
@@ -42,6 +44,7 @@ with needs_extra("bambi"):
 
 __all__ = ["fit", "loo", "loo_pit", "select_rate"]
 
+_MOST_DENSITIES = MOST_VALUES // 6  # Leave-one-out holds six arrays of draws × rows.
 _GROUP_RATES = (0.0, 0.05, 0.2, 0.5)
 
 
@@ -139,11 +142,14 @@ def fit(
 
     idata = as_bambis(_calibrated(fitted, model, noise if is_whole else "posterior"))
     idata["dropout_posterior"] = as_bambis(posterior_of(fitted))["posterior"].to_dataset()
-    if (
-        log_densities
-        and is_whole
-        and len(fitted.posterior.chain) * len(fitted.posterior.draw) >= FEWEST_DRAWS
-    ):
+    count = len(fitted.posterior.chain) * len(fitted.posterior.draw)
+    if log_densities and count * len(bambi_model.data) > _MOST_DENSITIES:
+        _warn(
+            f"With {count:,} draws for each of {len(bambi_model.data):,} rows, `log_likelihood` is "
+            "too large, and is left out. Use `bd.bambi.loo` on thinned draws, or pass "
+            "log_densities=False to silence this."
+        )
+    elif log_densities and is_whole and count >= FEWEST_DRAWS:
         observed = [rv.name for rv in model.observed_RVs]
         with warnings.catch_warnings():  # Any doubt has just been said.
             warnings.filterwarnings("ignore", "These predictions may not be calibrated")

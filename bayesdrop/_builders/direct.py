@@ -91,8 +91,9 @@ def fit_directly(
         if expectation == "exact":
             raise UnsupportedModelError(f"{reason}. Use expectation='gaussian' or 'auto'.")
         _warn(
-            f"{reason}, so Laplace's method used the Gaussian approximation. method='step' "
-            "corrects it; expectation='gaussian' accepts it.",
+            f"{reason}, so Laplace's method used the Gaussian approximation for all but "
+            "each row's two largest terms. method='step' corrects it; "
+            "expectation='gaussian' accepts it.",
             ApproximationWarning,
         )
     attrs: dict[str, Any] = {}

@@ -1,7 +1,7 @@
 """`GLM`: a generalised linear model with dropout on its features."""
 
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ from bayesdrop._regression.model.setting import Setting
 from bayesdrop._tuning.choose import choose
 from bayesdrop._tuning.rate_selection import RateSelection
 from bayesdrop._tuning.splits import make_splits
-from bayesdrop._workflow.calibration import Calibration, calibration_of
+from bayesdrop._workflow.calibration import Calibration, calibration_of, or_doubt, sparing_draws
 from bayesdrop._workflow.elpd import FLATTERED
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
@@ -259,8 +259,9 @@ class GLM(Builder):
             with own_turn():
                 idata, _ = draw_posterior(draws, model=self.model, **kwargs)
         if self._shapes.keys() <= idata["posterior"].data_vars.keys():
-            with announcing(bool(progressbar) and not kwargs.get("quiet")):
-                self._stage.calibrate(self._draws(idata), is_gaussian(idata), fit).keep_in(idata)
+            with announcing(bool(progressbar) and not kwargs.get("quiet")), sparing_draws(idata):
+                find = partial(self._stage.calibrate, self._draws(idata), is_gaussian(idata), fit)
+                or_doubt(find).keep_in(idata)
         return with_variables(idata, kwargs.get("var_names")) if direct else idata
 
     def predict(

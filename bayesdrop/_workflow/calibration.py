@@ -14,7 +14,8 @@ mend. Responses are then drawn about a predictor whose spread is scaled too.
 """
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -115,8 +116,28 @@ def calibration_of(idata: xr.DataTree, noise: str, find: Callable[[], Calibratio
         shifts = {name: Shift(**shift) for name, shift in kept.pop("shifts").items()}
         calibration = Calibration(shifts, **kept)
     else:
-        calibration = find()
+        calibration = or_doubt(find)
+        if calibration.source == "folds":  # too costly to find twice
+            calibration.keep_in(idata)
     return calibration.announced()
+
+
+def or_doubt(find: Callable[[], Calibration]) -> Calibration:
+    """A failure must not cost the fit, so it is reported with each prediction instead."""
+    try:
+        return find()
+    except Exception as error:
+        return Calibration(doubt=f"correcting the noise failed ({type(error).__name__}: {error}).")
+
+
+@contextmanager
+def sparing_draws(idata: xr.DataTree) -> Iterator[None]:
+    """Ctrl-C after the last draw ends the calibration, which is then found on first need."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        idata["posterior"].attrs["interrupted"] = 1
+        _warn("Interrupted while calibrating the noise. The draws themselves are complete.")
 
 
 def check_noise(noise: Any) -> str:

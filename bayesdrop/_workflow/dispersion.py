@@ -12,16 +12,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.custom import CustomSymbolicDistRV
 from pymc.distributions.transforms import CholeskyCovPacked
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.graph import Variable
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, explicit_graph_inputs
+from pytensor.scalar import Exp
 
 from bayesdrop._graph.evaluation import (
     NotApplicable,
     current_value,
     downstream,
     is_draw,
+    is_elemwise,
     shape_of,
     substitute,
 )
@@ -87,15 +90,16 @@ def find_dispersions(model: pm.Model, draws: Draws, *, every: bool = False) -> D
     """Of the likelihoods that a mask reaches, or with `every` of all."""
     stand_ins = {rv: rv.type(rv.name) for rv in model.basic_RVs}
     masks = [stand_ins[rv] for rv in model.free_RVs if is_mask(rv) and rates_of(rv).any()]
+    used = set(ancestors(model.observed_RVs, blockers=model.free_RVs))
+    steps = {rv.name: step for rv in model.free_RVs if rv in used and (step := _shift(model, rv))}
+    scales = {name for name, step in steps.items() if step.lower == 0 and step.upper is None}
     roles, spreads = [], []
     for rv in model.observed_RVs:
         own = substitute(unscaled(rv), {var: v for var, v in stand_ins.items() if var is not rv})
-        roles += (parts := list(_roles(own, masks)))
+        roles += (parts := list(_roles(own, masks, scales)))
         spreads += [s for r in parts for s in r.spreads] if every or _is_masked(own, masks) else []
     leading = {var.name for var in ancestors(spreads) if var.owner is None}
-    movable = {
-        rv.name: s for rv in model.free_RVs if rv.name in leading and (s := _shift(model, rv))
-    }
+    movable = {name: step for name, step in steps.items() if name in leading}
     if not movable:
         return Dispersions({}, [])
 
@@ -114,8 +118,10 @@ def find_dispersions(model: pm.Model, draws: Draws, *, every: bool = False) -> D
         }
         stays = all(any(map(is_same.get, ways)) for ways in held)
         with np.errstate(all="ignore"):
-            changes = [np.log(b / a) for a, b in pairs[: len(spreads)]]
-            found = np.array([np.mean(c) ** 2 / (np.mean(c**2) + 1e-12) for c in changes])
+            changes = [np.log(b / a)[a != 0] for a, b in pairs[: len(spreads)]]
+            found = np.array(
+                [c.sum() ** 2 / c.size / (np.sum(c**2) + 1e-12 * c.size) for c in changes]
+            )
         return np.nan_to_num(found).round(2) * stays
 
     # Of equals the smallest is first, which is an intercept rather than the effects about it.
@@ -160,26 +166,38 @@ def additive_location(rv: Variable) -> Variable | None:
     return pt.broadcast_to(location, shape_of(rv))
 
 
-def _roles(rv: Variable, masks: Sequence[Variable]) -> Iterator[Roles]:
-    """Of `rv`, and of what it mixes, censors or truncates."""
+def _roles(rv: Variable, masks: Sequence[Variable], scales: set[str]) -> Iterator[Roles]:
+    """Of `rv`, and of what it mixes, censors or truncates. `scales` name the positive variables."""
     node, op = rv.owner, rv.owner.op
     if base := getattr(op, "base_rv_op", None):
-        yield from _roles(base.make_node(*node.inputs[:-2]).default_output(), masks)
+        yield from _roles(base.make_node(*node.inputs[:-2]).default_output(), masks, scales)
         yield Roles([], [], node.inputs[-2:])
+        return
+    if isinstance(op, CustomSymbolicDistRV) and is_draw(
+        inner := op.fgraph.bind(node.inputs)[rv.index]
+    ):
+        yield from _roles(inner, masks, scales)
         return
     has_signature = not isinstance(op, pm.SymbolicRandomVariable) or op.extended_signature
     params = op.dist_params(node) if has_signature else node.inputs
     params = [var for var in params if isinstance(var, pt.TensorVariable)]
-    if parts := [part for var in params for part in ancestors([var]) if _is_part(part, var)]:
-        for part in parts:
-            yield from _roles(part, masks)
-        yield Roles([], [], [v for v in params if not any(map(is_draw, ancestors([v])))])
-    elif (name := getattr(op, "name", None)) in _ROLES:
+    if (name := getattr(op, "name", None)) in _ROLES:
         yield _ROLES[name](*params)
-    elif any(_is_masked(var, masks) for var in params):
-        # Of any other distribution, such as a `CustomDist`: a positive parameter with no mask.
-        plain = [v for v in params if not _is_masked(v, masks) and v.dtype.startswith("float")]
-        yield Roles(plain, [], [var for var in params if var not in plain])
+        return
+    for part in (part for var in params for part in ancestors([var]) if _is_part(part, var)):
+        yield from _roles(part, masks, scales)
+    # Of any other distribution: a positive parameter with no mask, beside one with a mask.
+    own = [var for var in params if not any(map(is_draw, ancestors([var])))]
+    plain = [var for var in own if not _is_masked(var, masks)]
+    spreads = [var for var in plain if len(plain) < len(own) and _is_positive(var, scales)]
+    yield Roles(spreads, [], [var for var in own if var not in spreads])
+
+
+def _is_positive(graph: Variable, scales: set[str]) -> bool:
+    """Whether it is made of exponentials and of variables that are positive."""
+    powers = [var for var in ancestors([graph]) if is_elemwise(var, Exp)]
+    inputs = set(explicit_graph_inputs([graph])) & set(ancestors([graph], powers))
+    return bool(powers or inputs) and all(var.name in scales for var in inputs)
 
 
 def _is_part(var: Variable, parameter: Variable) -> bool:

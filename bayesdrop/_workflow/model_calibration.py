@@ -20,7 +20,14 @@ from bayesdrop._inference.checks import InexactDrawsError
 from bayesdrop._numerics.waiting import waiting
 from bayesdrop._tuning.folds import read_folds
 from bayesdrop._tuning.splits import fold_count
-from bayesdrop._workflow.calibration import DRAWS, Calibration, Draws, as_arrays, calibration_of
+from bayesdrop._workflow.calibration import (
+    DRAWS,
+    Calibration,
+    Draws,
+    as_arrays,
+    calibration_of,
+    or_doubt,
+)
 from bayesdrop._workflow.dispersion import Dispersions, find_dispersions
 from bayesdrop._workflow.draws import parameter_draws, posterior_of
 from bayesdrop._workflow.fit_check import stored_mark
@@ -38,12 +45,14 @@ def calibrate_fit(idata: xr.DataTree, plan: Plan, options: Mapping[str, Any]) ->
     is_whole = all(rv.name in posterior for rv in parameters_of(plan.density.model))
     if not is_whole or posterior.attrs.get("interrupted"):
         return
-    calibration, model = Calibration(), plan.density.model
-    if plan.density.terms:
-        draws = as_arrays(posterior_of(idata)[[rv.name for rv in parameters_of(model)]])
-        if any(found := find_dispersions(model, draws)):
-            calibration = _find(idata, plan, draws, found, options)
-    calibration.keep_in(idata)
+
+    def find() -> Calibration:
+        model = plan.density.model
+        names = [rv.name for rv in parameters_of(model)]
+        found = find_dispersions(model, draws := as_arrays(posterior_of(idata)[names]))
+        return _find(idata, plan, draws, found, options) if any(found) else Calibration()
+
+    or_doubt(find if plan.density.terms else Calibration).keep_in(idata)
 
 
 def model_calibration(idata: xr.DataTree, model: pm.Model, noise: str) -> Calibration:
@@ -60,14 +69,11 @@ def find_calibration(idata: xr.DataTree, model: pm.Model) -> Calibration:
     fitted_model = remove_minibatched_nodes(without_initvals(with_fitted_data(model, idata)))
     draws = as_arrays(parameter_draws(posterior_of(idata), fitted_model))
     has_nodes = dropping.items() <= nodes_of(model).items()
-    try:
-        if not any(found := find_dispersions(fitted_model, draws, every=not has_nodes)):
-            return Calibration()
-        if has_nodes:
-            return _find(idata, Plan(MaskedDensity(fitted_model)), draws, found, {})
-    except ValueError as error:
-        return Calibration(doubt=f"the model does not hold the fit's data. {error}")
-    return Calibration(doubt="correcting these draws' noise needs the model with its nodes.")
+    if not any(found := find_dispersions(fitted_model, draws, every=not has_nodes)):
+        return Calibration()
+    if not has_nodes:
+        return Calibration(doubt="correcting these draws' noise needs the model with its nodes.")
+    return _find(idata, Plan(MaskedDensity(fitted_model)), draws, found, {})
 
 
 def with_fitted_data(model: pm.Model, idata: xr.DataTree) -> pm.Model:
@@ -95,7 +101,7 @@ def _find(
 ) -> Calibration:
     stage = ModelStage(plan, draws, found)
     try:
-        return stage.by_weights(draws) or _by_refitting(stage, plan, idata, options)
+        return stage.by_weights(draws) or _by_refitting(stage, plan, idata, draws, options)
     except (UnsupportedModelError, InexactDrawsError):
         return Calibration(
             doubt="single rows weigh too much in this fit for leave-one-out, and its likelihood "
@@ -104,7 +110,7 @@ def _find(
 
 
 def _by_refitting(
-    stage: ModelStage, plan: Plan, idata: xr.DataTree, given: Mapping[str, Any]
+    stage: ModelStage, plan: Plan, idata: xr.DataTree, draws: Draws, given: Mapping[str, Any]
 ) -> Calibration:
     """Short fits to folds of the largest variable whose noise is to be corrected."""
     model, method = plan.density.model, idata["posterior"].attrs.get("method")
@@ -113,10 +119,17 @@ def _by_refitting(
         raise UnsupportedModelError
     check_separable(model, name, folds := read_folds(min(fold_count(len(y)), len(y)), len(y), y=y))
     options = {"method": method, "chains": 1, "draws": DRAWS, "random_seed": 0, "quiet": True}
-    if method not in ("laplace", "regression_vb", "advi"):
+    options |= {key: given.get(key) for key in ("expectation", "n_masks")}
+    if method in ("laplace", "regression_vb", "advi"):
+        options["covariance"] = idata["posterior"].attrs.get("covariance")
+    else:
         options |= {"method": "step" if plan.sampled else "nuts", "tune": _TUNE}
         options |= {key: given.get(key) for key in ("target_accept", "max_treedepth")}
+    model = to_model(to_graph(model), model)
+    for rv in parameters_of(model):  # The fit may have needed `initvals` to start.
+        model.set_initval(rv, draws[rv.name][0])
     # The fit itself has said whatever there is to say of its method.
     with warnings.catch_warnings(action="ignore", category=DropoutWarning):
+        options = {key: value for key, value in options.items() if value is not None}
         [fit] = prepare_fits([model], name, options | {"progressbar": False})
         return by_folds(stage, name, folds, [fit(fold) for fold in folds])

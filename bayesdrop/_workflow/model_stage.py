@@ -60,7 +60,8 @@ class ModelStage:
             for name, rv in self._observed.items()
             if any(var.name in self.shifts for var in explicit_graph_inputs([rv]))
         ]
-        self._densities: dict[Any, Any] = {}
+        self._logps: dict[str, Variable] = {}
+        self._densities: dict[tuple[str, ...], Any] = {}
 
     def held_out(self, draws: Draws, name: str, rows: Any = slice(None)) -> HeldOut:
         """Some rows of one variable, for draws that did not see them."""
@@ -107,11 +108,11 @@ class ModelStage:
         )
 
     def _logp(self, name: str) -> Variable:
-        if name not in self._densities:
+        if name not in self._logps:
             rv = self._plan.density.affine.at_test_stage(self._observed[name])
             logp = pm.logp(rv, pt.constant(self._data[name]), warn_rvs=False)
-            self._densities[name] = without_checks(logp)
-        return self._densities[name]
+            self._logps[name] = without_checks(logp)
+        return self._logps[name]
 
     def _on_data(self, graphs: Sequence[Variable]) -> Variable:
         """One vector, at the test stage, whose only inputs are free variables."""

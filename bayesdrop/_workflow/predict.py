@@ -15,8 +15,8 @@ from bayesdrop._graph.evaluation import is_draw
 from bayesdrop._graph.mask import is_mask, parameters_of
 from bayesdrop._graph.model_edits import without_dropout
 from bayesdrop._inference.results import Seed, as_generator
-from bayesdrop._workflow.calibration import Calibration, check_noise
-from bayesdrop._workflow.dispersion import additive_location
+from bayesdrop._workflow.calibration import TOO_WIDE, Calibration, check_noise
+from bayesdrop._workflow.dispersion import additive_location, unscaled
 from bayesdrop._workflow.draws import generative_model, parameter_draws, posterior_of
 from bayesdrop._workflow.fit_check import check_predicting
 from bayesdrop._workflow.model_calibration import model_calibration
@@ -189,7 +189,11 @@ def _locations(copy: pm.Model, names: list[str], calibration: Calibration) -> di
     added = {}
     for rv in copy.observed_RVs if calibration.spread != 1 else ():
         is_shifted = any(var.name in calibration.shifts for var in ancestors([rv], copy.free_RVs))
-        if rv.name in names and is_shifted and (location := additive_location(rv)) is not None:
+        if rv.name not in names or not is_shifted:
+            continue
+        if (location := additive_location(unscaled(rv))) is None:
+            Calibration(doubt=TOO_WIDE).announced()
+        else:
             added[rv.name] = pm.Deterministic(f"{rv.name}'s location", location, copy).name
     return added
 
@@ -224,6 +228,7 @@ def _outputs(model: pm.Model, var_names: Sequence[str] | None, draws: xr.Dataset
 def _check_fitted(model: pm.Model, names: list[str], draws: xr.Dataset) -> None:
     fitted = [model[name] for name in draws.data_vars]
     known = {*fitted, *model.observed_RVs, *(model[name] for name in names)}
+    known |= set(map(unscaled, model.observed_RVs))
     unfitted = {
         var.name
         for var in ancestors([model[name] for name in names], blockers=fitted)

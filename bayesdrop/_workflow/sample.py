@@ -8,6 +8,7 @@ from xarray import DataTree
 from bayesdrop._inference.results import Seed
 from bayesdrop._inference.sample import draw_posterior
 from bayesdrop._numerics.waiting import announcing
+from bayesdrop._workflow.calibration import sparing_draws
 from bayesdrop._workflow.model_calibration import calibrate_fit
 
 
@@ -102,6 +103,6 @@ def sample(
     kwargs |= {"tune": tune, "chains": chains, "method": method, "expectation": expectation}
     kwargs |= {"covariance": covariance, "random_seed": random_seed, "progressbar": progressbar}
     idata, plan = draw_posterior(draws, model=model, **kwargs)
-    with announcing(bool(progressbar) and not kwargs.get("quiet")):
+    with announcing(bool(progressbar) and not kwargs.get("quiet")), sparing_draws(idata):
         calibrate_fit(idata, plan, kwargs)
     return idata

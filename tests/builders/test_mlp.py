@@ -49,7 +49,7 @@ def test_the_density_equals_enumeration(family, hidden):
     np.testing.assert_allclose(rows_and_gradient(averaged, point)[0], wanted, atol=1e-6)
     if len(hidden) == 1:
         np.testing.assert_allclose(
-            mlp._expected(mlp._draws(as_result(mlp, point)))[0], wanted, atol=1e-6
+            mlp._expected(mlp._draws(as_result(mlp, point)), False)[0], wanted, atol=1e-6
         )
 
 

@@ -107,12 +107,12 @@ def test_auto_is_the_normal_prior_at_a_given_rate():
 
 
 @pytest.mark.slow
-def test_leave_one_out_warns_that_it_flatters_the_sparse_prior():
+def test_uncorrected_leave_one_out_warns_that_it_flatters_the_sparse_prior():
     glm = bd.GLM(DATA, Y, rate=0.1, prior="sparse")
     idata = glm.fit(random_seed=0)
     for check in (glm.loo, glm.loo_pit):
-        with pytest.warns(ApproximationWarning, match="flatters"):
-            check(idata)
+        with pytest.warns(ApproximationWarning, match="flatter"):
+            check(idata, noise="posterior")
 
 
 def test_a_printed_model_shows_its_settings():

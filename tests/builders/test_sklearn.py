@@ -51,10 +51,9 @@ def test_rate_zero_is_penalised_logistic_regression(family):
 @pytest.mark.parametrize("columns", [3, 250])
 def test_the_regressor_agrees_with_glm(columns):
     X, y, _ = table(rows=60, columns=columns)
-    estimator = pickle.loads(
-        pickle.dumps(BayesianDropoutRegressor(calibrate=False).fit(X[:50], y[:50]))
-    )
-    glm = bd.GLM(X[:50], y[:50])
+    rates = [0.02, 0.2]  # At rate 0 a GLM keeps the σ that it fitted.
+    fitted = BayesianDropoutRegressor(rates=rates, calibrate=False).fit(X[:50], y[:50])
+    estimator, glm = pickle.loads(pickle.dumps(fitted)), bd.GLM(X[:50], y[:50], rates=rates)
     predictions = glm.predict(glm.fit(4000, chains=1, random_seed=0), X[50:], random_seed=1)
     draws = draws_of(predictions, "y", "predictions")
     mean, sd = estimator.predict(X[50:], return_std=True)

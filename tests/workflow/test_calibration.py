@@ -252,3 +252,42 @@ def test_arviz_runs_its_own_checks(fitted):
         plot(idata)
     az.plot_psense_dist(idata, var_names="sigma")
     plt.close("all")
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, RuntimeError])
+def test_no_fault_in_the_calibration_loses_the_fit(fault, monkeypatch):
+    def fail(*_):
+        raise fault("no")
+
+    monkeypatch.setattr("bayesdrop._workflow.model_calibration.find_dispersions", fail)
+    monkeypatch.setattr("bayesdrop._inference.approximate.PARETO_DRAWS", 100)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        idata = bd.sample(30, model=build(), method="laplace", random_seed=0, progressbar=False)
+    monkeypatch.undo()
+    if fault is KeyboardInterrupt:
+        assert "Interrupted while calibrating" in str(caught[-1].message)
+        assert sd_and_mu(idata, build())[0] < 0.7 * flat(idata, "sigma").mean()
+    else:
+        with pytest.warns(ApproximationWarning, match="failed .RuntimeError: no"):
+            bd.predict(idata, model=build())
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")  # at the start that the fit avoids
+def test_refits_start_where_the_fit_ended(monkeypatch):
+    monkeypatch.setattr("bayesdrop._workflow.calibration._RELIABLE_WEIGHTS", 2)
+    monkeypatch.setattr("bayesdrop._workflow.model_calibration.fold_count", lambda rows: 2)
+    with pm.Model(), warnings.catch_warnings(action="ignore", category=ApproximationWarning):
+        h = X[:, 0] * bd.Dropout("t", pm.Normal("w"), RATE) + pm.math.log(pm.Normal("c"))
+        pm.Normal("y", h, pm.HalfNormal("sigma"), observed=Y)
+        idata = bd.sample(
+            30, method="laplace", initvals={"c": 1.0}, random_seed=0, progressbar=False
+        )
+    assert json.loads(idata.posterior.attrs["calibration"])["source"] == "folds"
+
+
+def test_a_likelihood_with_a_total_size_is_predicted():
+    with pm.Model() as model:
+        h = X @ bd.Dropout("w_tilde", pm.Normal("w", shape=2), RATE)
+        pm.Normal("y", h, pm.HalfNormal("sigma"), observed=Y, total_size=2 * ROWS)
+    drawn = bd.predict(exact(count=200), model=model, random_seed=0).posterior_predictive["y"]
+    assert float(drawn.std(("chain", "draw")).mean()) < 0.7 * flat(exact(), "sigma").mean()

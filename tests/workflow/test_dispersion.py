@@ -93,6 +93,32 @@ CASES = {
         ),
         {"s"},
     ),
+    "custom intercept": (
+        lambda h: pm.CustomDist(
+            "y", h, pm.Normal("b", 1), logp=lambda y, h, b: y * (h + b) - exp(h + b), **COUNTS
+        ),
+        set(),
+    ),
+    "custom baseline": (
+        lambda h: pm.CustomDist(
+            "y",
+            h,
+            scale(),
+            dist=lambda h, b, size: pm.Poisson.dist(b * exp(h), size=size),
+            **COUNTS,
+        ),
+        set(),
+    ),
+    "autoregression": (
+        lambda h: pm.AR("y", h[:1], scale(), init_dist=pm.Normal.dist(), **POSITIVE),
+        {"s"},
+    ),
+    "matrix": (
+        lambda h: pm.MatrixNormal(
+            "y", pt.stack([h, h], 1), np.eye(8), colcov=scale() ** 2 * np.eye(2), observed=Z
+        ),
+        {"s"},
+    ),
     "multivariate": (correlated, {"s"}),
     "fixed noise": (lambda h: pm.Normal("y", h, 0.1 * exp(h), **POSITIVE), set()),
     "psi": (lambda h: pm.ZeroInflatedPoisson("y", pm.Beta("p", 2, 2), exp(h), **COUNTS), set()),
