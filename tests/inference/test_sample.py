@@ -11,6 +11,7 @@ import pytest
 import xarray as xr
 from scipy import special
 from threadpoolctl import ThreadpoolController
+from xarray import Dataset, DataTree
 
 import bayesdrop as bd
 from bayesdrop._inference import sample as inference
@@ -242,9 +243,13 @@ def test_minibatches_are_sent_to_pm_fit():
 
 @pytest.mark.slow
 def test_a_glm_takes_every_method(monkeypatch):
-    monkeypatch.setattr(inference, "sample", lambda *_, method, **options: method)
+    def draw_posterior(*_, method, **options):
+        return DataTree.from_dict({"posterior": Dataset(attrs={"method": method})}), None
+
+    monkeypatch.setattr(inference, "draw_posterior", draw_posterior)
     glm = bd.GLM(X, Y, rate=0.3, groups=np.arange(40) % 4)
-    assert tuple(glm.fit(method=method) for method in inference.METHODS) == inference.METHODS
+    used = (glm.fit(method=method).posterior.attrs["method"] for method in inference.METHODS)
+    assert tuple(used) == inference.METHODS
 
 
 def test_parallel_chains_share_the_threads_of_blas(monkeypatch):
