@@ -1,7 +1,7 @@
 """What every builder shares: one path to predictions, one to leave-one-out, and saving."""
 
 from abc import ABC, abstractmethod
-from functools import cached_property, partial
+from functools import cached_property
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,8 +16,8 @@ from bayesdrop._builders.data.values import Label
 from bayesdrop._builders.digest import check_mark, make_mark
 from bayesdrop._builders.limits import check_rows
 from bayesdrop._builders.packing import pack, unpack
+from bayesdrop._builders.responses import Responses
 from bayesdrop._families.family import FAMILIES, Family, Shapes, as_coordinate
-from bayesdrop._families.formulas import NUMPY
 from bayesdrop._graph.turns import own_turn
 from bayesdrop._inference.results import Seed, as_generator
 from bayesdrop._regression.model.blocks import Predictor, Variables
@@ -269,7 +269,7 @@ class Builder(ABC):
         if noise == "loo" and not dropout:
             spread = self._spreads(predictor, draws, calibration)
         nudge = (spread - 1) * (h - h.mean(axis=0)) if np.any(spread != 1) else 0.0
-        values = self._responses(h, nudge, trials, calibration.applied(draws), rng)
+        values = self._responses.draw(h, nudge, trials, calibration.applied(draws), rng)
         group = by_chain(idata, values, self._data.obs if X is None else row_labels(X))
         if index is not None:
             group = group.assign_coords(index=("obs", index.to_numpy()))
@@ -293,20 +293,14 @@ class Builder(ABC):
         """Where weights cannot leave a row out: each fold's test rows, their weights, and draws."""
         return []
 
-    def _params(self, draws: Variables) -> Variables:
-        return {p.argument: draws[p.argument] for p in self._family.parameters(self._data.response)}
-
-    def _responses(self, h: NDArray, nudge: Any, trials: Any, draws: Any, rng: Any) -> Variables:
-        family, params = self._family, {k: v[:, None] for k, v in self._params(draws).items()}
-        params |= {} if trials is None else {"trials": trials}
-        m = family.link.inverse(h)
-        y = family.draw(rng, family.link.inverse(h + nudge) if np.ndim(nudge) else m, **params)
-        return {"y": y} | family.means(m, **params)
+    @property
+    def _responses(self) -> Responses:
+        return Responses(self._family, self._data.response)
 
     def _left_out_y(self, draws: Any, calibration: Calibration, log_weights: Any, rng: Any) -> Any:
         h = self._predict_h(self._data.predictor, draws, False, rng)
         nudge, trials = calibration.nudge(h, log_weights), self._data.response.trials
-        return self._responses(h, nudge, trials, calibration.applied(draws), rng)["y"]
+        return self._responses.draw(h, nudge, trials, calibration.applied(draws), rng)["y"]
 
     def _left_out(self, idata: xr.DataTree) -> LeaveOneOut:
         self._check_rows(draws := self._draws(idata), self._data.predictor, 6)
@@ -335,15 +329,9 @@ class Builder(ABC):
         self, draws: Any, calibration: Calibration, log_weights: Any, rows: Any = slice(None)
     ) -> NDArray:
         """Of the training rows at the test stage, as (draws, rows)."""
-        response, params = self._data.response, self._params(calibration.applied(draws))
         h = self._predict_h(self._data.predictor, draws, False, np.random.default_rng(0))[:, rows]
         h += calibration.nudge(h, log_weights)
-        trials = {} if response.trials is None else {"trials": response.trials[rows]}
-        at = partial(self._family.log_density, NUMPY, response.y[rows], **trials)
-        with np.errstate(over="ignore", invalid="ignore"):
-            return np.array(
-                [at(own, **{k: v[s] for k, v in params.items()}) for s, own in enumerate(h)]
-            )
+        return self._responses.log_densities(h, calibration.applied(draws), rows)
 
     def _check_rows(self, draws: Variables, predictor: Predictor, copies: int) -> None:
         classes = len(self.classes or [])

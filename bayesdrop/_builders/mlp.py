@@ -243,7 +243,7 @@ class MLP(Builder):
             for seed in seeds:
                 units = network.last_layer(inputs, draw, np.random.default_rng(seed))
                 terms, w = Terms.build(units, self.rate), network.y_scale * draw["w"]
-                rows += at(network.output(units, draw), self._params(dict(draw)), terms, w).rows
+                rows += at(network.output(units, draw), self._responses.params(draw), terms, w).rows
         return total / len(seeds)
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, NDArray]]:

@@ -249,7 +249,7 @@ def test_a_glm_takes_every_method(monkeypatch):
     monkeypatch.setattr(inference, "draw_posterior", draw_posterior)
     glm = bd.GLM(X, Y, rate=0.3, groups=np.arange(40) % 4)
     used = (glm.fit(method=method).posterior.attrs["method"] for method in inference.METHODS)
-    assert tuple(used) == inference.METHODS
+    assert tuple(used) == ("collapsed", *inference.METHODS[1:])
 
 
 def test_parallel_chains_share_the_threads_of_blas(monkeypatch):

@@ -1,0 +1,40 @@
+"""From draws of a builder's predictor to its responses: random ones, and their log density."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bayesdrop._families.family import Family
+from bayesdrop._families.formulas import NUMPY
+from bayesdrop._families.response import Response
+from bayesdrop._regression.model.blocks import Variables
+
+
+class Responses(NamedTuple):
+    """Below, `h` is (draws, rows), with any classes last."""
+
+    family: Family
+    response: Response
+
+    def params(self, draws: Any) -> Variables:
+        """Those of the draws that the family's formulas take."""
+        return {p.argument: draws[p.argument] for p in self.family.parameters(self.response)}
+
+    def draw(self, h: NDArray, nudge: Any, trials: Any, draws: Any, rng: Any) -> Variables:
+        """y about the predictor plus `nudge`, and the means at the predictor itself."""
+        family, params = self.family, {k: v[:, None] for k, v in self.params(draws).items()}
+        params |= {} if trials is None else {"trials": trials}
+        m = family.link.inverse(h)
+        y = family.draw(rng, family.link.inverse(h + nudge) if np.ndim(nudge) else m, **params)
+        return {"y": y} | family.means(m, **params)
+
+    def log_densities(self, h: NDArray, draws: Any, rows: Any) -> NDArray:
+        """Of these training rows, whose predictor `h` is."""
+        response, params = self.response, self.params(draws)
+        trials = {} if response.trials is None else {"trials": response.trials[rows]}
+        at = partial(self.family.log_density, NUMPY, response.y[rows], **trials)
+        with np.errstate(over="ignore", invalid="ignore"):
+            found = [at(own, **{k: v[s] for k, v in params.items()}) for s, own in enumerate(h)]
+        return np.array(found)
