@@ -78,7 +78,8 @@ def find_calibration(idata: xr.DataTree, model: pm.Model) -> Calibration:
 
 def with_fitted_data(model: pm.Model, idata: xr.DataTree) -> pm.Model:
     """A copy of `model` whose `pm.Data` are those that `idata` records."""
-    copy, kept = to_model(to_graph(model), model), {}
+    copy = to_model(to_graph(model), model)
+    kept: dict[Any, xr.DataArray] = {}
     for group in {"constant_data", "observed_data"} & idata.children.keys():
         kept |= dict(idata[group].data_vars)
     holders = {var.name: var for var in copy.data_vars}
