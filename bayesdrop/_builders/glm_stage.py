@@ -29,7 +29,7 @@ from bayesdrop._workflow.calibration import (
     Shift,
     by_weights,
     fit_shifts,
-    spaced,
+    thinned,
 )
 
 _MOST_ROWS = 2000  # These fix a scale to within 2%, and so coverage to within a point.
@@ -53,7 +53,7 @@ class GLMStage:
         # The closed form keeps a row's own share of the penalty, which in a small group is large.
         if problem.family.conjugate and (is_sparse or not self.setting.group_rates):
             return self._in_closed_form(draws, fit)
-        few = {name: values[spaced(len(values))] for name, values in draws.items()}
+        few = thinned(draws, len(problem.response.y))
         some = problem.taking(is_taken := self._sample())
         if not is_sparse and len(few["w"]) >= FEWEST_DRAWS:
             likelihood = Likelihood(some, self.shrinkage.rates, gaussian)

@@ -29,6 +29,7 @@ from bayesdrop.exceptions import ApproximationWarning, _warn
 
 ATTRIBUTE = "calibration"  # of a posterior
 DRAWS, FEWEST_DRAWS = 200, 25
+_DENSITIES = 80_000  # draws × rows
 # The share of the draws that count, in the median row, below which:
 _RELIABLE_WEIGHTS = 0.6  # the weights cannot leave it out
 _NOISE_LEADS, _NOISE_MATTERS = 0.5, 0.25  # in its prediction, the predictor sets the width
@@ -217,6 +218,12 @@ def fit_shifts(
 def as_arrays(draws: xr.Dataset) -> dict[str, NDArray]:
     """With chain and draw, which come first, as one axis."""
     return {str(name): np.concatenate(values.to_numpy()) for name, values in draws.items()}
+
+
+def thinned(draws: Draws, rows: int) -> dict[str, NDArray]:
+    """As many as a calibration needs, which is fewer where there are many rows."""
+    count = int(np.clip(_DENSITIES // max(rows, 1), DRAWS // 4, DRAWS))
+    return {name: values[spaced(len(values), count)] for name, values in draws.items()}
 
 
 def spaced(total: int, count: int = DRAWS) -> NDArray:

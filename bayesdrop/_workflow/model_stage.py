@@ -21,13 +21,12 @@ from bayesdrop._graph.model_graph import named_outputs
 from bayesdrop._graph.plan import Plan, expected_logp
 from bayesdrop._graph.weighted import row_weights
 from bayesdrop._workflow.calibration import (
-    DRAWS,
     Calibration,
     Draws,
     HeldOut,
     by_weights,
     fit_shifts,
-    spaced,
+    thinned,
 )
 from bayesdrop._workflow.dispersion import (
     Dispersions,
@@ -39,7 +38,6 @@ from bayesdrop._workflow.over_draws import over_draws, staged
 
 _MASKS = 16  # for a term with no exact expectation; only the weights depend on them
 _VALUE = "its value"  # the name of an input that no variable has
-_DENSITIES = 400_000  # draws × rows, past which fewer draws serve as well
 
 
 class ModelStage:
@@ -93,9 +91,7 @@ class ModelStage:
         return found
 
     def thinned(self, draws: Draws) -> Draws:
-        rows = sum(self._data[name].size for name in self.names)
-        count = int(np.clip(_DENSITIES // max(rows, 1), DRAWS // 4, DRAWS))
-        return {name: values[spaced(len(values), count)] for name, values in draws.items()}
+        return thinned(draws, sum(self._data[name].size for name in self.names))
 
     def _places(self, name: str, rows: NDArray) -> NDArray:
         """Where these rows' densities lie, among all the variable's."""
