@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayesdrop._families.formulas import NUMPY
-from bayesdrop._numerics.spread import best_spread, over_normal
+from bayesdrop._numerics.spread import spread_draws
 from bayesdrop._numerics.waiting import waiting
 from bayesdrop._regression.fitting.conjugate import Conjugate
 from bayesdrop._regression.fitting.mode import find_mode
@@ -41,7 +41,7 @@ class GLMStage:
     problem: Problem
     setting: Setting
     shrinkage: Shrinkage
-    _spreads: dict[Any, float] = field(default_factory=dict)
+    _spreads: dict[Any, NDArray] = field(default_factory=dict)
 
     @waiting("Calibrating the noise")
     def calibrate(self, draws: Variables, gaussian: bool, fit: Any = None) -> Calibration:
@@ -71,19 +71,28 @@ class GLMStage:
         return fit_shifts(shifts, parts, self._log_prior, "folds")
 
     @waiting("Calibrating predictions for new groups")
-    def new_group_spread(self, factor: Factor, draws: Variables, calibration: Calibration) -> float:
-        """The factor on the predictor's spread that suits whole groups which were held out."""
+    def new_group_spread(self, factor: Factor, draws: Variables, calibration: Calibration) -> Any:
+        """For each draw, a factor on the predictor's spread that suits held-out groups."""
         if not self.shrinkage.rates.any() or len(factor.labels) < 3:
             return 1.0
-        if (key := (factor.name, *calibration.shifts.values())) not in self._spreads:
-            is_taken, tables, weights = self._sample(), [], []
-            splits = make_splits(self.problem, group_folds(factor.values))
-            for some, own in self.refits([self._sampled(s, is_taken) for s in splits], draws):
-                h, typical = self._h(some, own), _typical(calibration.applied(own))
-                at = partial(_log_density, some, {k: v[0] for k, v in typical.items()})
-                tables.append(over_normal(at, h.mean(axis=0), h.std(axis=0)))
-                weights.append(some.response.weights)
-            self._spreads[key] = best_spread(np.hstack(tables), np.concatenate(weights))
+        if (key := (factor.name, len(draws["w"]), *calibration.shifts.values())) in self._spreads:
+            return self._spreads[key]
+        # The folds give the errors, but the spread that is scaled is the whole fit's.
+        few, rng = thinned(draws, 1), np.random.default_rng(0)
+        few[factor.effect] = few[factor.sd][:, None] * rng.normal(size=few[factor.effect].shape)
+        is_taken, folds, weights = self._sample(), [], []
+        splits = make_splits(self.problem, group_folds(factor.values))
+        splits = [self._sampled(split, is_taken) for split in splits]
+        for some, own in self.refits(splits, draws):
+            typical = _typical(calibration.applied(own))
+            at = partial(_log_density, some, {k: v[0] for k, v in typical.items()})
+            h = self._h(some, own)
+            sd = h.std(axis=0) * np.median(self._h(some, few).std(axis=0) / h.std(axis=0))
+            folds.append((at, h.mean(axis=0), sd))
+            weights.append(some.response.weights)
+        groups = factor.values[np.concatenate([split.test for split in splits])]
+        found = spread_draws(folds, np.concatenate(weights), groups, len(draws["w"]))
+        self._spreads[key] = found[:, None]
         return self._spreads[key]
 
     def refits(

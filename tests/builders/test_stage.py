@@ -11,7 +11,7 @@ import xarray as xr
 from scipy import special, stats
 
 import bayesdrop as bd
-from bayesdrop._numerics.spread import at_spread, best_spread, over_normal
+from bayesdrop._numerics.spread import at_spread, best_spread, over_normal, spread_draws
 from tests.builders.data import draws_of, table
 
 pytestmark = [
@@ -92,6 +92,19 @@ def test_the_spread_of_a_normal_predictor_matches_its_closed_form():
     grid = over_normal(lambda h: stats.norm.logpdf(y, h, 0.5), np.zeros(200), np.ones(200))
     np.testing.assert_allclose(at_spread(grid, 2), stats.norm.logpdf(y, 0, np.hypot(2, 0.5)), 1e-6)
     assert best_spread(grid, np.ones(200)) == pytest.approx((np.mean(y**2) - 0.25) ** 0.5, rel=0.01)
+
+
+@pytest.mark.parametrize("size", [3, 20])
+def test_the_spread_is_as_uncertain_as_the_number_of_groups_makes_it(size):
+    y = np.random.default_rng(0).normal(0, size, 12)
+    grid = np.linspace(0.2 * size, 5 * size, 20_000)
+    below = np.cumsum(special.softmax(stats.norm.logpdf(y[:, None], 0, np.hypot(grid, 1)).sum(0)))
+    wanted = np.interp([0.05, 0.5, 0.95], below, grid)
+    for copies in (1, 20):
+        groups = np.repeat(range(12), copies)
+        part = stats.norm(y[groups]).logpdf, np.zeros(len(groups)), np.ones(len(groups))
+        drawn = spread_draws([part], np.ones(len(groups)), groups, 1000)
+        np.testing.assert_allclose(np.quantile(drawn, [0.05, 0.5, 0.95]), wanted, rtol=0.03)
 
 
 def test_the_calibration_survives_saving_and_thinning(tmp_path):
