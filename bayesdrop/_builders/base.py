@@ -265,10 +265,9 @@ class Builder(ABC):
         calibration = self._calibration(
             idata, "posterior" if check_noise(noise) and dropout else noise
         )
-        h, spread = self._predict_h(predictor, draws, dropout, rng), calibration.spread
+        h, nudge = self._predict_h(predictor, draws, dropout, rng), 0.0
         if noise == "loo" and not dropout:
-            spread = self._spreads(predictor, draws, calibration)
-        nudge = (spread - 1) * (h - h.mean(axis=0)) if np.any(spread != 1) else 0.0
+            nudge = self._nudge(h, predictor, draws, calibration)
         values = self._responses.draw(h, nudge, trials, calibration.applied(draws), rng)
         group = by_chain(idata, values, self._data.obs if X is None else row_labels(X))
         if index is not None:
@@ -285,9 +284,11 @@ class Builder(ABC):
             idata[name] = groups[name]
         return idata if extend else xr.DataTree.from_dict(groups)
 
-    def _spreads(self, predictor: Predictor, draws: Variables, calibration: Calibration) -> Any:
-        """The factor on the spread of each row's predictor, in drawing y."""
-        return calibration.spread
+    def _nudge(
+        self, h: NDArray, predictor: Predictor, draws: Variables, calibration: Calibration
+    ) -> Any:
+        """What calibration adds to each draw of each row's predictor, in drawing y."""
+        return calibration.nudge(h)
 
     def _folds(self, draws: Variables, noise: str) -> list[tuple[NDArray, NDArray, Variables]]:
         """Where weights cannot leave a row out: each fold's test rows, their weights, and draws."""

@@ -22,6 +22,7 @@ from bayesdrop._graph.turns import own_turn
 from bayesdrop._inference.methods import METHODS
 from bayesdrop._inference.results import BUILDER_MARK, Seed, as_generator, chain_count
 from bayesdrop._numerics.arguments import check_choice, check_count
+from bayesdrop._numerics.spread import respread
 from bayesdrop._numerics.waiting import announcing
 from bayesdrop._regression.fitting.conjugate import Conjugate
 from bayesdrop._regression.fitting.objective import Likelihood
@@ -365,14 +366,18 @@ class GLM(Builder):
             idata, noise, lambda: self._stage.calibrate(self._draws(idata), is_gaussian(idata))
         )
 
-    def _spreads(self, predictor: Predictor, draws: Variables, calibration: Calibration) -> Any:
-        """A row that is new in several factors takes the widest."""
+    def _nudge(
+        self, h: NDArray, predictor: Predictor, draws: Variables, calibration: Calibration
+    ) -> Any:
+        """A row that is new in several factors takes the widest spread."""
         widest: Any = 0.0
         for new, fitted in zip(predictor.factors, self._data.predictor.factors, strict=False):
-            if new.is_new.any():
+            if new.is_new.any() and self._stage.can_respread(fitted):
                 own = self._stage.new_group_spread(fitted, draws, calibration)
                 widest = np.maximum(widest, own * new.is_new)
-        return np.where(widest > 0, widest, calibration.spread)
+        if not np.any(widest):
+            return calibration.nudge(h)
+        return np.where(widest > 0, respread(h, widest) - h, calibration.nudge(h))
 
     def _folds(self, draws: Variables, noise: str) -> list[tuple[NDArray, NDArray, Variables]]:
         """The sparse prior's variances were fitted to every row, which no weights can undo."""

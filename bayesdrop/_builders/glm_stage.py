@@ -17,7 +17,7 @@ from bayesdrop._regression.fitting.objective import Likelihood, LogPosterior
 from bayesdrop._regression.fitting.point_fit import fit_point
 from bayesdrop._regression.fitting.shrinkage import heavy_tailed, shrinkage_of
 from bayesdrop._regression.model.blocks import Factor, Variables
-from bayesdrop._regression.model.problem import Problem, Shrinkage
+from bayesdrop._regression.model.problem import GROUP_SD_SCALE, Problem, Shrinkage
 from bayesdrop._regression.model.setting import Setting
 from bayesdrop._tuning.folds import group_folds
 from bayesdrop._tuning.splits import Split, make_splits
@@ -70,11 +70,12 @@ class GLMStage:
         parts = [self._held_out(*each) for each in self.refits(splits, draws)]
         return fit_shifts(shifts, parts, self._log_prior, "folds")
 
+    def can_respread(self, factor: Factor) -> bool:
+        return bool(self.shrinkage.rates.any()) and len(factor.labels) >= 3
+
     @waiting("Calibrating predictions for new groups")
     def new_group_spread(self, factor: Factor, draws: Variables, calibration: Calibration) -> Any:
         """For each draw, a factor on the predictor's spread that suits held-out groups."""
-        if not self.shrinkage.rates.any() or len(factor.labels) < 3:
-            return 1.0
         if (key := (factor.name, len(draws["w"]), *calibration.shifts.values())) in self._spreads:
             return self._spreads[key]
         # The folds give the errors, but the spread that is scaled is the whole fit's.
@@ -91,7 +92,10 @@ class GLMStage:
             folds.append((at, h.mean(axis=0), sd))
             weights.append(some.response.weights)
         groups = factor.values[np.concatenate([split.test for split in splits])]
-        found = spread_draws(folds, np.concatenate(weights), groups, len(draws["w"]))
+        # The model's own prior on a group's sd keeps a handful of groups from a wild spread.
+        allowed = GROUP_SD_SCALE * self.problem.family.unit(self.problem.response)
+        scale = np.hypot(1, allowed / np.median(np.concatenate([sd for *_, sd in folds])))
+        found = spread_draws(folds, np.concatenate(weights), groups, scale, len(draws["w"]))
         self._spreads[key] = found[:, None]
         return self._spreads[key]
 

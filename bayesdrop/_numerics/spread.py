@@ -55,8 +55,10 @@ def best_spread(table: NDArray, weights: NDArray) -> float:
     return float(np.exp(found.x))
 
 
-def spread_draws(parts: Sequence[Any], weights: NDArray, groups: NDArray, count: int) -> NDArray:
-    """From the spread's posterior under a flat prior, since a few groups cannot fix it.
+def spread_draws(
+    parts: Sequence[Any], weights: NDArray, groups: NDArray, prior_scale: float, count: int
+) -> NDArray:
+    """From the spread's posterior under a half-normal prior, since a few groups cannot fix it.
 
     Each part is the arguments of `over_normal` for some rows. Rows of one group err together, so
     the log density is divided by the design effect of its slope.
@@ -72,7 +74,19 @@ def spread_draws(parts: Sequence[Any], weights: NDArray, groups: NDArray, count:
     logs = np.clip(np.log(best) + _OFFSETS, *_LOG_SPREADS)
     middles, widths = (logs[1:] + logs[:-1]) / 2, np.diff(np.exp(logs))
     scores = temper * np.array([weights @ at_spread(table, np.exp(log)) for log in middles])
+    scores -= (unit * np.exp(middles) / prior_scale) ** 2 / 2
     below = np.cumsum([0, *widths * np.exp(scores - scores.max())])
     # Evenly spaced quantiles, in an order that no chain follows.
     quantiles = (np.random.default_rng(0).permutation(count) + 0.5) / count
     return unit * np.exp(np.interp(quantiles * below[-1], below, logs))
+
+
+def respread(predictor: NDArray, spread: Any) -> NDArray:
+    """Draws in the same order along the first axis, but normal, with `spread` times the sd.
+
+    The spread was fitted to a normal. A few groups give heavy tails, which it would multiply.
+    """
+    scores = special.ndtri((np.arange(len(predictor)) + 0.5) / len(predictor))
+    normal = np.empty_like(predictor)
+    np.put_along_axis(normal, predictor.argsort(axis=0), scores[:, None], axis=0)
+    return predictor.mean(axis=0) + spread * predictor.std(axis=0) * normal

@@ -98,13 +98,27 @@ def test_the_spread_of_a_normal_predictor_matches_its_closed_form():
 def test_the_spread_is_as_uncertain_as_the_number_of_groups_makes_it(size):
     y = np.random.default_rng(0).normal(0, size, 12)
     grid = np.linspace(0.2 * size, 5 * size, 20_000)
-    below = np.cumsum(special.softmax(stats.norm.logpdf(y[:, None], 0, np.hypot(grid, 1)).sum(0)))
+    scores = stats.norm.logpdf(y[:, None], 0, np.hypot(grid, 1)).sum(axis=0)
+    below = np.cumsum(special.softmax(scores + stats.halfnorm.logpdf(grid, scale=size)))
     wanted = np.interp([0.05, 0.5, 0.95], below, grid)
     for copies in (1, 20):
         groups = np.repeat(range(12), copies)
         part = stats.norm(y[groups]).logpdf, np.zeros(len(groups)), np.ones(len(groups))
-        drawn = spread_draws([part], np.ones(len(groups)), groups, 1000)
+        drawn = spread_draws([part], np.ones(len(groups)), groups, size, 1000)
         np.testing.assert_allclose(np.quantile(drawn, [0.05, 0.5, 0.95]), wanted, rtol=0.03)
+
+
+@pytest.mark.parametrize("groups", [3, 4])
+@pytest.mark.parametrize("group_rate", [0.5, 0.9])
+def test_a_handful_of_groups_gives_a_new_one_no_wilder_a_spread_than_the_prior(groups, group_rate):
+    rng = np.random.default_rng(0)
+    X, labels = rng.normal(size=(15 * groups, 2)), np.repeat(range(groups), 15)
+    y = rng.poisson(np.exp(1 + np.linspace(-3, 3, groups)[labels]))
+    glm = bd.GLM(X, y, family="poisson", rate=0, groups=labels, group_rate=group_rate)
+    idata = glm.fit(method="laplace", random_seed=0)
+    found = glm.predict(idata, X[:2], groups=[0, 9], random_seed=0)
+    # The largest group's log mean is 4. At the prior's 95% point, an sd of 4.9, it could be 12.
+    assert 4 < np.log(np.quantile(found["predictions"]["y"][..., 1], 0.95)) < 4 + 1.645 * 4.9
 
 
 def test_the_calibration_survives_saving_and_thinning(tmp_path):
