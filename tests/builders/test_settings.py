@@ -93,8 +93,10 @@ def test_each_part_of_a_setting_is_saved_and_marked(change, tmp_path):
     glm.save(tmp_path / "model.nc", idata := glm.fit(5, random_seed=0))
     again, _ = bd.load(tmp_path / "model.nc")
     assert again.setting == setting
-    xr.testing.assert_allclose(again.fit(5, random_seed=0).posterior, idata.posterior)
-    xr.testing.assert_allclose(*(each.predict(idata, random_seed=0) for each in (glm, again)))
+    refit = again.fit(5, random_seed=0)
+    xr.testing.assert_allclose(refit.posterior.dataset, idata.posterior.dataset)
+    predicted = (each.predict(idata, random_seed=0) for each in (glm, again))
+    xr.testing.assert_allclose(*(each.posterior_predictive.dataset for each in predicted))
     for other in (bd.GLM(DATA, Y, rate=0.3, never_drop=[0]), bd.GLM(DATA, Y, setting=setting)):
         with pytest.raises(ValueError, match="another model"):
             other.predict(idata)
