@@ -95,8 +95,10 @@ def test_each_part_of_a_setting_is_saved_and_marked(change, tmp_path):
     assert again.setting == setting
     refit = again.fit(5, random_seed=0)
     xr.testing.assert_allclose(refit.posterior.dataset, idata.posterior.dataset)
-    predicted = (each.predict(idata, random_seed=0) for each in (glm, again))
-    xr.testing.assert_allclose(*(each.posterior_predictive.dataset for each in predicted))
+    before, after = (each.predict(idata, random_seed=0).to_dict() for each in (glm, again))
+    assert before.keys() == after.keys()
+    for group in before:
+        xr.testing.assert_allclose(before[group], after[group])
     for other in (bd.GLM(DATA, Y, rate=0.3, never_drop=[0]), bd.GLM(DATA, Y, setting=setting)):
         with pytest.raises(ValueError, match="another model"):
             other.predict(idata)
