@@ -60,6 +60,11 @@ CASES = {
         *({"family": "zero_inflated_poisson", "rate": 0.2}, ("offset",)),
     ),
     "mlp-missing": (bd.MLP, "gappy frame", {"hidden": (3,), "missing": "center"}, ()),
+    # From format version 3.
+    "glm-row-labels": (bd.GLM, "labelled frame", {"rate": 0.3, "weights": np.arange(ROWS) % 4}, ()),
+    "glm-setting": (bd.GLM, "array", {"setting": bd.Setting(rate=0.2, width=0.1, noise=1.5)}, ()),
+    "glm-spared-factors": (bd.GLM, "array", {"family": "bernoulli"}, ("groups",)),
+    "glm-wide": (bd.GLM, "wide array", {"family": "gamma", "rate": 0.3}, ()),
 }
 
 
@@ -73,6 +78,8 @@ def inputs(name, values, repeats=1):
         X = pd.DataFrame({"größe": X[:, 0], "a/b": X[:, 1], "kind": kinds[k % 3]})
     if form == "gappy frame":
         X = X.assign(größe=X["größe"].mask(k % 5 == 1), kind=X["kind"].mask(k % 7 == 2), no=np.nan)
+    if form == "labelled frame":
+        X.index = [f"row {place}" for place in range(len(k))]
     if form == "wide array":  # As with principal components, the small columns are noise.
         X = np.column_stack([X, np.sin(np.outer(k + 1, np.arange(1, 31) ** 1.5)) / 8])
     others = {
@@ -86,13 +93,14 @@ def inputs(name, values, repeats=1):
     return sparse.csr_array(X) if form == "sparse" else X, arguments
 
 
-def results(name, builder, idata, **scoring):
-    """What no random number affects."""
+def results(name, builder, idata):
+    """What no random number affects, at the paper's test stage. A calibration is no promise."""
     X, by_row = inputs(name, NEW)
-    new = builder.predict(idata, X, **by_row).predictions
-    score = builder.loo(idata, **scoring)
+    new = builder.predict(idata, X, **by_row, noise="posterior").predictions
+    fitted = builder.predict(idata, noise="posterior").posterior_predictive
+    score = builder.loo(idata, noise="posterior")
     found = {key: new[key].values for key in ("mu", "p") if key in new}
-    found["fitted"] = builder.predict(idata).posterior_predictive["mu"].mean(("chain", "draw"))
+    found["fitted"] = fitted["mu"].mean(("chain", "draw"))
     found |= {"elpd": score.elpd, "elpd_i": score.elpd_i, "rate": builder.rate}
     if selection := getattr(builder, "rate_selection", None):
         found["selection"] = selection.table["elpd"]
@@ -194,7 +202,7 @@ def record(folder):
     for seed, name in enumerate(CASES):
         builder, idata = _fit(name, np.random.default_rng(seed))
         builder.save(folder / f"{name}.nc", idata)
-        y = responses(name, builder, idata)
+        y = responses(name, builder, idata, noise="posterior")
         center = y.mean(axis=(0, 2))
         found = {key: values.tolist() for key, values in results(name, builder, idata).items()}
         y_moments = {"center": center.tolist(), "moments": np.array(moments(y, center)).tolist()}

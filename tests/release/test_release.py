@@ -16,7 +16,7 @@ UNCORRECTED = json.loads((HERE / "uncorrected.json").read_text())
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
-@pytest.mark.parametrize(("release", "files"), [("a09e168", 12), ("9a8bfd7", 27)])
+@pytest.mark.parametrize(("release", "files"), [("a09e168", 12), ("9a8bfd7", 27), ("57ac80b", 31)])
 def test_each_release_is_whole(release, files):
     assert len(list(HERE.glob(f"{release}/*.nc"))) == files
     assert HERE / release / "signatures.json" in SNAPSHOTS
@@ -33,16 +33,17 @@ def test_a_saved_file_gives_what_it_gave(path, tmp_path):
     assert builder.classes == expected["classes"]
     builder.save(tmp_path / "again.nc", idata)
     for loaded in ((builder, idata), bd.load(tmp_path / "again.nc")):
-        found = record.results(name, *loaded, noise="posterior")
+        found = record.results(name, *loaded)
         for key, values in expected["results"].items():
             # The expectation of a softmax is a coarse quadrature, whose points are no promise.
             coarse = name == "glm-categorical" and key.startswith("elpd")
             tolerance = 1e-2 if coarse else 1e-5 if key.startswith("elpd") else 1e-9
             np.testing.assert_allclose(found[key], values, tolerance, 1e-12, err_msg=key)
 
-    # These releases calibrated only the normal family's y, and never their scores.
+    # The first two releases recorded the normal family's y as they calibrated it.
     uncorrected = UNCORRECTED.get(f"{path.parent.name}/{name}")
-    is_same = "family='normal'" in repr(builder) and not uncorrected
+    is_early = path.parent.name in ("a09e168", "9a8bfd7")
+    is_same = is_early and "family='normal'" in repr(builder) and not uncorrected
     y = record.responses(name, builder, idata, noise="loo" if is_same else "posterior")
     now, se = record.moments(y, np.array(expected["y"]["center"]))
     then, its_se = np.array(uncorrected or expected["y"]["moments"])
