@@ -53,7 +53,7 @@ def compute_trade(
     var_name : str, optional
         The observed variable to predict, needed if there are several.
     **sample_kwargs
-        Passed to `sample`. A `GLM` keeps its setting, and is refitted by a normal about the mode,
+        Passed to `sample`. A `GLM` keeps its setting, and is refitted by Laplace's method,
         so it needs none.
 
     Returns
@@ -92,7 +92,7 @@ def compute_trade(
         if None not in grids:
             raise ValueError("A GLM takes one grid as `rates`, for the factor that `groups` names.")
         if unused := sorted(options.keys() - {"random_seed", "progressbar"}):
-            _warn(f"A GLM is refitted by a normal about the mode, so {unused} have no effect.")
+            _warn(f"A GLM is refitted by Laplace's method, so {unused} have no effect.")
         with announcing(options.get("progressbar", True)):
             return trade_of_glm(model, grid, groups, cv)
     if isinstance(model, getattr(sys.modules.get("bambi"), "Model", ())):

@@ -9,6 +9,7 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
@@ -22,13 +23,12 @@ from bayesdrop._graph.evaluation import constant_value, downstream, substitute
 from bayesdrop._graph.mask import is_mask, mask_mean
 from bayesdrop._graph.model_edits import add_dropout, without_dropout
 from bayesdrop._graph.model_graph import mask_outputs, named_outputs, to_graph, to_model
-from bayesdrop._inference.results import Seed
+from bayesdrop._inference.results import Seed, posterior_of
 from bayesdrop._kernel.laws import read_rate, read_rates
 from bayesdrop._numerics.extras import needs_extra
 from bayesdrop._regression.model.setting import Setting
 from bayesdrop._workflow import loo as scoring
 from bayesdrop._workflow.calibration import FEWEST_DRAWS, TOO_WIDE, check_noise
-from bayesdrop._workflow.draws import posterior_of
 from bayesdrop._workflow.log_densities import compute_log_prior, log_likelihood
 from bayesdrop._workflow.model_calibration import model_calibration
 from bayesdrop._workflow.model_scorer import Scoring, with_one_seed
@@ -418,12 +418,23 @@ def _in_pymc_form(spec: bmb.Model, idata: xr.DataTree) -> tuple[pm.Model, xr.Dat
         posterior[name] = posterior[effect.name] / posterior[sd]
     # Bambi has taken the predictors' means out of the intercept. Doing so again shows how much.
     draws = posterior[free]
-    twice = xr.DataTree.from_dict({"posterior": draws})
-    shifted = in_bambis_form(backend, twice, omit_offsets=False)["posterior"].to_dataset()
+    twice = xr.DataTree.from_dict({"posterior": _with_coefficients(draws, plain, spec)})
+    shifted = in_bambis_form(backend, twice, omit_offsets=False)["posterior"].to_dataset()[free]
     draws = draws + (draws - shifted)
     draws.attrs = {k: v for k, v in posterior.attrs.items() if k != "modeling_interface"}
     data = {name: idata[name].to_dataset() for name in {"observed_data"} & set(idata.children)}
     return backend.model, xr.DataTree.from_dict({"posterior": draws, **data})
+
+
+def _with_coefficients(draws: xr.Dataset, model: pm.Model, spec: bmb.Model) -> xr.Dataset:
+    """Under a prior such as the horseshoe, a coefficient is a Deterministic."""
+    parts = spec.conditional_parameters.values()
+    terms = [term for part in parts for term in (part.intercept_term, *part.common_terms.values())]
+    names = [get_aliased_name(term) for term in terms if term is not None]
+    if not (derived := [name for name in names if name not in draws]):
+        return draws
+    found = pm.compute_deterministics(draws, var_names=derived, model=model, progressbar=False)
+    return draws.assign(found)
 
 
 def _nodes(spec: bmb.Model, rate: Any, group_rate: float) -> dict[str, dict[str, Any]]:
@@ -495,12 +506,22 @@ def _shift_thresholds(graph: FunctionGraph, spec: bmb.Model, level: Variable) ->
     Left near 0, the thresholds would shrink the slope of any column that is far from 0.
     """
     part = spec.marginal_parameters.get("threshold")
-    if part and spec.center_predictors and getattr(part.prior, "auto_scale", False):
+    if part and spec.center_predictors and _is_default(part.prior, spec):
         prior = named_outputs(graph)[part.alias or part.name].owner.inputs[0].owner
         location = prior.op.dist_params(prior)[0]
         graph.change_node_input(
             prior, prior.inputs.index(location), location + level.ravel()[0], import_missing=True
         )
+
+
+def _is_default(prior: Any, spec: bmb.Model) -> bool:
+    """By its value, since any call of `set_priors` marks every prior as the user's own."""
+    if spec.family.name not in ("cumulative", "sratio"):
+        return getattr(prior, "auto_scale", False)
+    levels = np.arange(len(np.unique(spec.response_term.data)))
+    rows = pd.DataFrame({"y": pd.Categorical(levels, ordered=True), "x": levels})
+    plain = bmb.Model("y ~ 0 + x", rows, family=spec.family.name, auto_scale=spec.auto_scale)
+    return str(prior) == str(plain.marginal_parameters["threshold"].prior)
 
 
 def _at_test_stage(model: pm.Model, function: Callable[..., Any]) -> Callable[..., Any]:

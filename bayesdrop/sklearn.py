@@ -15,14 +15,16 @@ from bayesdrop._builders.data.reading import gather, read_training
 from bayesdrop._builders.data.survey import Survey
 from bayesdrop._builders.data.table import Table
 from bayesdrop._builders.data.values import as_vector, factorise, refuse_missing, warn_of_case
-from bayesdrop._builders.data.weights import kept_folds, read_weights
+from bayesdrop._builders.data.weights import kept_folds, read_weights, warn_of_scale
 from bayesdrop._builders.limits import check_classes
 from bayesdrop._builders.request import read_request
 from bayesdrop._families.family import FAMILIES
 from bayesdrop._families.response import LOGIT
 from bayesdrop._numerics.arguments import check_choice
 from bayesdrop._numerics.extras import needs_extra
+from bayesdrop._numerics.labels import as_pandas
 from bayesdrop._regression.design.gaps import fill_gaps
+from bayesdrop._regression.drawing.centring import centred
 from bayesdrop._regression.fitting.averaging import averaged_log_odds
 from bayesdrop._regression.fitting.conjugate import Conjugate
 from bayesdrop._regression.fitting.mode import fit_mode
@@ -38,6 +40,7 @@ with needs_extra("sklearn"):
     from sklearn.metrics import accuracy_score
     from sklearn.utils import Tags
     from sklearn.utils.class_weight import compute_class_weight
+    from sklearn.utils.metadata_routing import MetadataRequest, get_routing_for_object
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import (
         check_array,
@@ -85,6 +88,14 @@ class _Estimator(BaseEstimator):
         tags.input_tags.allow_nan = self.missing == "center"
         return tags
 
+    def get_metadata_routing(self) -> MetadataRequest:
+        """Unless told otherwise, `fit` asks for ``groups`` just if its `cv` uses them."""
+        request = super().get_metadata_routing()
+        if request.fit.requests.get("groups") is None:
+            is_used = get_routing_for_object(self.cv).consumes("split", ["groups"])
+            request.fit.add_request(param="groups", alias=bool(is_used))
+        return request
+
     @property
     def coef_(self) -> NDArray:
         """One for each of `coef_names_`."""
@@ -118,7 +129,7 @@ class _Estimator(BaseEstimator):
     def _training_rows(
         self, X: Any, y: Any, sample_weight: Any, groups: Any
     ) -> tuple[Table, NDArray, NDArray, Any]:
-        given = {"X": X, "y": y, "sample_weight": sample_weight, "groups": groups}
+        given = {"X": as_pandas(X), "y": y, "sample_weight": sample_weight, "groups": groups}
         X, y, sample_weight, groups = gather(given).values()
         if groups is not None and self.cv is None:
             raise ValueError("groups are for a splitter: set cv, as in cv=GroupKFold(5).")
@@ -131,7 +142,9 @@ class _Estimator(BaseEstimator):
         check_consistent_length(range(table.rows), y)
         if groups is not None:
             groups = factorise(as_vector(groups, "groups", len(y)), "groups")[0]
-        return table, y, read_weights(sample_weight, len(y), "sample_weight"), groups
+        weights = read_weights(sample_weight, len(y), "sample_weight")
+        warn_of_scale(weights, "sample_weight")
+        return table, y, weights, groups
 
     def _pose(
         self, table: Table, y: NDArray, weights: NDArray, groups: Any, family: str, stress: Any = 1
@@ -170,7 +183,7 @@ class _Estimator(BaseEstimator):
     def _new_rows(self, X: Any) -> Any:
         """As a matrix of the features, with no gaps."""
         check_is_fitted(self)
-        X, encoding = gather({"X": X, "its predictions": []})["X"], self._encoding
+        X, encoding = gather({"X": as_pandas(X), "its predictions": []})["X"], self._encoding
         if not _is_frame(X):
             how = {"skip_check_array": True} if encoding.levels else _ARRAYS
             table = Table(validate_data(self, X, reset=False, **how))
@@ -418,9 +431,13 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
             fitted = weighted[-len(coef) :]
             self.coef_[fitted], self.intercept_[fitted] = coef, intercept
         self.expectation_ = "gaussian" if count > 2 and shrinkage.rates.any() else "exact"
-        self._variance = None
+        self._variance, self._centring = None, np.zeros((width + 1, len(self.coef_)))
         if count == 2 and self.setting_.averaged:
-            self._variance = density.precision(mode.at).predictor_variance()
+            smoothed, centre = centred(density, mode)
+            self._variance = smoothed.precision(centre.at).predictor_variance()
+            step = self.gain_ * (centre.point - mode.point)
+            step[0] -= step[1:] @ problem.design.mean
+            self._centring[:, weighted[1] if len(self.classes_) > 2 else 0] = step
         return self
 
     def _read_y(self, y: Any) -> NDArray:
@@ -453,7 +470,7 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
     def decision_function(self, X: Any) -> NDArray:
         """The log odds of the second class; with more classes, each one's predictor."""
         X = self._new_rows(X)
-        scores = X @ self.coef_.T + self.intercept_
+        scores = self._predictor(X)
         if self._variance is not None:
             scores = averaged_log_odds(scores, self._variance(X)[:, None])
         return scores if len(self.classes_) > 2 else scores[:, 0]
@@ -471,8 +488,12 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
 
     def predict(self, X: Any) -> NDArray:
         """The most probable class."""
-        h = self._new_rows(X) @ self.coef_.T + self.intercept_  # Averaging changes no sign.
+        h = self._predictor(self._new_rows(X))  # Averaging changes no sign.
         return self.classes_[h.argmax(axis=1) if h.shape[1] > 1 else (h[:, 0] > 0).astype(int)]
+
+    def _predictor(self, X: Any) -> NDArray:
+        """At the centre of the normal, if probabilities are averaged over it; else at the mode."""
+        return X @ (self.coef_.T + self._centring[1:]) + self.intercept_ + self._centring[0]
 
 
 def _class_ranks(problem: Problem) -> NDArray:

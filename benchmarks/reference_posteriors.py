@@ -74,11 +74,22 @@ class Case:
 
     @cached_property
     def laplace(self):
-        return Moments(self.mode, np.sqrt(np.diag(np.linalg.inv(self.precision))))
+        return self._centred(np.linalg.cholesky(np.linalg.inv(self.precision)))
 
     @cached_property
     def diagonal_laplace(self):
-        return Moments(self.mode, np.diag(self.precision) ** -0.5)
+        return self._centred(np.diag(np.diag(self.precision) ** -0.5))
+
+    def _centred(self, factor):
+        """The normal with this factor under which the gradient averages to 0."""
+        z = spread_normals(self.points // 64, len(self.mode))
+        z = np.linalg.qr(z)[0] * np.sqrt(len(z))
+        steps = np.vstack([z, -z]) @ factor.T
+
+        def gradient(mean):
+            return np.mean([self.log_density(mean + step)[1] for step in steps], axis=0)
+
+        return Moments(optimize.root(gradient, self.mode).x, np.linalg.norm(factor, axis=1))
 
     @cached_property
     def truth(self):
@@ -344,8 +355,8 @@ METHODS = {
     "ADVI": Method(ADVI, "best_normal", limits(tolerance=0.1)),
     "regression VB, diagonal": Method(VB | DIAGONAL, "mean_field", limits(tolerance=0.04)),
     "ADVI, diagonal": Method(ADVI | DIAGONAL, "mean_field", limits(tolerance=0.1)),
-    "Laplace": Method(LAPLACE, "laplace", limits(tolerance=0.001)),
-    "Laplace, diagonal": Method(LAPLACE | DIAGONAL, "diagonal_laplace", limits(tolerance=0.001)),
+    "Laplace": Method(LAPLACE, "laplace", limits(tolerance=0.01)),
+    "Laplace, diagonal": Method(LAPLACE | DIAGONAL, "diagonal_laplace", limits(tolerance=0.01)),
 }
 
 

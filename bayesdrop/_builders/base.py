@@ -16,12 +16,12 @@ from bayesdrop._builders.data.values import Label
 from bayesdrop._builders.digest import check_mark, make_mark
 from bayesdrop._builders.limits import check_rows
 from bayesdrop._builders.packing import pack, unpack
-from bayesdrop._builders.responses import Responses
+from bayesdrop._builders.responses import Nudge, Responses, row_blocks
 from bayesdrop._families.family import FAMILIES, Family, Shapes, as_coordinate
 from bayesdrop._graph.turns import own_turn
-from bayesdrop._inference.results import Seed, as_generator
+from bayesdrop._inference.results import Seed, own_stream, posterior_of
 from bayesdrop._regression.model.blocks import Predictor, Variables
-from bayesdrop._workflow.calibration import Calibration, check_noise
+from bayesdrop._workflow.calibration import Calibration, check_noise, one_copy
 from bayesdrop._workflow.elpd import LeaveOneOut, as_log_likelihood
 from bayesdrop._workflow.predictions import row_labels
 
@@ -148,7 +148,7 @@ class Builder(ABC):
         bayesdrop.loo_pit : The same check for any PyMC model.
         """
         rng, rows, observed = (
-            as_generator(random_seed),
+            own_stream(random_seed, "loo_pit"),
             self._left_out(idata),
             self._data.response.y,
         )
@@ -259,15 +259,16 @@ class Builder(ABC):
         seed: Seed,
         **by_row: Any,
     ) -> xr.DataTree:
-        draws, rng, classes = self._draws(idata), as_generator(seed), self.classes or []
+        draws, rng, classes = self._draws(idata), own_stream(seed, "predict"), self.classes or []
         predictor, trials, index = read_inputs(self._data, X, **by_row)
-        self._check_rows(draws, predictor, 2)
+        self._check_rows(draws, predictor, 0)
         calibration = self._calibration(
             idata, "posterior" if check_noise(noise) and dropout else noise
         )
-        h, nudge = self._predict_h(predictor, draws, dropout, rng), 0.0
+        nudge = _scaling(calibration)
         if noise == "loo" and not dropout:
-            nudge = self._nudge(h, predictor, draws, calibration)
+            nudge = self._nudge(predictor, draws, calibration)
+        h = self._predict_h(predictor, draws, dropout, rng)
         values = self._responses.draw(h, nudge, trials, calibration.applied(draws), rng)
         group = by_chain(idata, values, self._data.obs if X is None else row_labels(X))
         if index is not None:
@@ -284,11 +285,8 @@ class Builder(ABC):
             idata[name] = groups[name]
         return idata if extend else xr.DataTree.from_dict(groups)
 
-    def _nudge(
-        self, h: NDArray, predictor: Predictor, draws: Variables, calibration: Calibration
-    ) -> Any:
-        """What calibration adds to each draw of each row's predictor, in drawing y."""
-        return calibration.nudge(h)
+    def _nudge(self, predictor: Predictor, draws: Variables, calibration: Calibration) -> Nudge:
+        return _scaling(calibration)
 
     def _folds(self, draws: Variables, noise: str) -> list[tuple[NDArray, NDArray, Variables]]:
         """Where weights cannot leave a row out: each fold's test rows, their weights, and draws."""
@@ -300,16 +298,16 @@ class Builder(ABC):
 
     def _left_out_y(self, draws: Any, calibration: Calibration, log_weights: Any, rng: Any) -> Any:
         h = self._predict_h(self._data.predictor, draws, False, rng)
-        nudge, trials = calibration.nudge(h, log_weights), self._data.response.trials
+        nudge, trials = _scaling(calibration, log_weights), self._data.response.trials
         return self._responses.draw(h, nudge, trials, calibration.applied(draws), rng)["y"]
 
     def _left_out(self, idata: xr.DataTree) -> LeaveOneOut:
-        self._check_rows(draws := self._draws(idata), self._data.predictor, 6)
+        self._check_rows(draws := self._draws(idata), self._data.predictor, 4)
         # A row is removed by the same factor that put it in.
         expected = self._expected(draws, is_gaussian(idata))
-        return LeaveOneOut(
-            idata, by_chain(idata, {"y": expected}, self._data.obs)["y"], self._weights
-        )
+        labelled, response = by_chain(idata, {"y": expected}, self._data.obs), self._data.response
+        removed = one_copy(response.weights, response.are_counts)
+        return LeaveOneOut(idata, labelled["y"], self._weights, removed)
 
     def _scoring(self, idata: xr.DataTree, noise: str) -> tuple[LeaveOneOut, NDArray, Any]:
         """The weights, the test stage's log densities, and the rows' scores if folds give them."""
@@ -331,17 +329,19 @@ class Builder(ABC):
     ) -> NDArray:
         """Of the training rows at the test stage, as (draws, rows)."""
         h = self._predict_h(self._data.predictor, draws, False, np.random.default_rng(0))[:, rows]
-        h += calibration.nudge(h, log_weights)
+        nudge = _scaling(calibration, log_weights)
+        for some in row_blocks(h):
+            h[:, some] += nudge(h[:, some], some)
         return self._responses.log_densities(h, calibration.applied(draws), rows)
 
-    def _check_rows(self, draws: Variables, predictor: Predictor, copies: int) -> None:
+    def _check_rows(self, draws: Variables, predictor: Predictor, others: int) -> None:
+        """Besides these `others`, two arrays of draws × rows are held for each class."""
         classes = len(self.classes or [])
         width = classes if classes > 2 or self._family.per_class else 1
-        check_rows(len(draws["w"]), predictor.features.design.shape[0], max(2 * width, copies))
+        check_rows(len(draws["w"]), predictor.features.design.shape[0], 2 * width + others)
 
     def _check_own(self, idata: Any) -> None:
-        if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
-            raise TypeError("idata must be the result of fit(): a DataTree with a posterior group.")
+        posterior_of(idata)
         check_mark(idata, self._mark, self._data.response.y)
 
     def _draws(self, idata: xr.DataTree) -> Variables:
@@ -380,6 +380,13 @@ def load(path: storage.StrPath) -> tuple[Any, xr.DataTree]:
         return getattr(import_module(_KINDS[kind]), kind)._from_file(settings, arrays), idata
     except KeyError as error:
         raise ValueError(f"{path} is damaged: its model lacks {error}.") from error
+
+
+def _scaling(calibration: Calibration, log_weights: Any = 0.0) -> Nudge:
+    """Of the predictor's spread. The weights are 0, or by (draw, row)."""
+    if not np.ndim(log_weights):
+        return lambda h, rows: calibration.nudge(h)
+    return lambda h, rows: calibration.nudge(h, log_weights[:, rows])
 
 
 def is_gaussian(idata: xr.DataTree) -> bool:

@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 
 from bayesdrop._builders.base import Builder, is_gaussian
 from bayesdrop._builders.data.reading import TYPICAL, read_training
+from bayesdrop._builders.data.weights import warn_of_scale
 from bayesdrop._builders.direct import DIRECT, fit_directly, pick_direct, with_variables
 from bayesdrop._builders.glm_stage import GLMStage
-from bayesdrop._builders.limits import check_classes, check_draws
+from bayesdrop._builders.limits import check_classes, check_draws, check_rows
 from bayesdrop._builders.request import read_cv, read_request
+from bayesdrop._builders.responses import Nudge
 from bayesdrop._builders.summary import as_html, as_text, describe
 from bayesdrop._families.family import FAMILIES
 from bayesdrop._graph.choices import EXPECTATIONS
@@ -78,6 +80,7 @@ class GLM(Builder):
         dropped feature does, in training and in prediction.
     weights : array-like, optional
         Frequency weights: a row of weight k counts as k rows, and one of weight 0 is removed.
+        Scale survey or importance weights to a mean of 1.
     trials : int or array-like, optional
         For the binomial family.
     offset : float or array-like, optional
@@ -157,6 +160,7 @@ class GLM(Builder):
         given = {"weights": weights, "trials": trials, "offset": offset, "groups": groups}
         given |= {"never_drop": never_drop, "missing": missing}
         data = read_training(X, y, self._family, center, **given)
+        warn_of_scale(data.response.weights)
         factors = [factor.name for factor in data.predictor.factors]
         request = read_request(setting, rate, rates, prior, prior_scale, group_rate, factors)
         if request.start.gain != 1:
@@ -366,18 +370,21 @@ class GLM(Builder):
             idata, noise, lambda: self._stage.calibrate(self._draws(idata), is_gaussian(idata))
         )
 
-    def _nudge(
-        self, h: NDArray, predictor: Predictor, draws: Variables, calibration: Calibration
-    ) -> Any:
+    def _nudge(self, predictor: Predictor, draws: Variables, calibration: Calibration) -> Nudge:
         """A row that is new in several factors takes the widest spread."""
-        widest: Any = 0.0
-        for new, fitted in zip(predictor.factors, self._data.predictor.factors, strict=False):
-            if new.is_new.any() and self._stage.can_respread(fitted):
-                own = self._stage.new_group_spread(fitted, draws, calibration)
-                widest = np.maximum(widest, own * new.is_new)
-        if not np.any(widest):
-            return calibration.nudge(h)
-        return np.where(widest > 0, respread(h, widest) - h, calibration.nudge(h))
+        spreads = [
+            (self._stage.new_group_spread(fitted, draws, calibration), new.is_new)
+            for new, fitted in zip(predictor.factors, self._data.predictor.factors, strict=False)
+            if new.is_new.any() and self._stage.can_respread(fitted)
+        ]
+
+        def nudge(h: NDArray, rows: slice) -> Any:
+            widest = np.max([own * is_new[rows] for own, is_new in spreads] or [0.0], axis=0)
+            if not np.any(widest):
+                return calibration.nudge(h)
+            return np.where(widest > 0, respread(h, widest) - h, calibration.nudge(h))
+
+        return nudge
 
     def _folds(self, draws: Variables, noise: str) -> list[tuple[NDArray, NDArray, Variables]]:
         """The sparse prior's variances were fitted to every row, which no weights can undo."""
@@ -386,6 +393,7 @@ class GLM(Builder):
         if noise == "posterior":
             _warn(FLATTERED, ApproximationWarning)
             return []
+        check_rows(_FOLD_DRAWS, len(self._data.response.y), 2 * self._problem.outputs)
         splits = make_splits(self._problem, None)
         refits = zip(splits, self._stage.refits(splits, draws, _FOLD_DRAWS), strict=False)
         return [(split.test, split.test_weights, own) for split, (_, own) in refits]

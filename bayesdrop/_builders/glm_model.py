@@ -32,13 +32,15 @@ def build_model(problem: Problem, shrinkage: Shrinkage, obs: Any) -> pm.Model:
     own = Shrinkage(shrinkage.rates[: design.shape[1]], shrinkage.prior_sd[: design.shape[1] + 1])
     prior_sd, odds = own.prior_sd, own.odds
     information, start = family.information(response) / unit**2, {}
+    informing = response.weights
     if family.start:  # Samplers start in the best mode, and must not jitter out of it.
         start = mode_by_name(problem, shrinkage)
-        information = family.width(**{p.name: start[p.name] for p in problem.parameters}) ** -2
+        width = family.width(**{p.name: start[p.name] for p in problem.parameters})
+        information, informing = width**-2, informing * _informs(problem, start, width)
     with pm.Model(coords=coords_of(problem.shapes()) | {"obs": obs}) as model:
         params = {parameter.argument: parameter.prior(pm) for parameter in problem.parameters}
         sigma, typical_sigma = (params["sigma"], unit) if family.conjugate else (1.0, 1.0)
-        curvature = Curvature(design, information * response.weights)
+        curvature = Curvature(design, information * informing)
         w = pm.Normal(
             "w",
             0.0,
@@ -83,6 +85,13 @@ def build_model(problem: Problem, shrinkage: Shrinkage, obs: Any) -> pm.Model:
     for name, value in start.items():
         model.set_initval(model[name], value)
     return model
+
+
+def _informs(problem: Problem, mode: Any, width: float) -> Any:
+    """How much each row says of the coefficients there. A remote outlier says next to nothing."""
+    point = problem.as_points({name: np.asarray(value)[None] for name, value in mode.items()})[0]
+    h = problem.design.dot(point[: problem.design.shape[1] + 1]) + problem.response.offset
+    return 1 / (1 + problem.is_remote * ((problem.response.y - h) / width) ** 2)
 
 
 def _whitening(curvature: Curvature, odds: Any, prior_sd: Any, by_class: bool) -> Standardised:

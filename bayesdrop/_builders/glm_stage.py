@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from bayesdrop._families.formulas import NUMPY
 from bayesdrop._numerics.spread import spread_draws
 from bayesdrop._numerics.waiting import waiting
+from bayesdrop._regression.drawing.centring import centred
 from bayesdrop._regression.fitting.conjugate import Conjugate
-from bayesdrop._regression.fitting.mode import find_mode
+from bayesdrop._regression.fitting.mode import Mode, find_mode
 from bayesdrop._regression.fitting.objective import Likelihood, LogPosterior
 from bayesdrop._regression.fitting.point_fit import fit_point
 from bayesdrop._regression.fitting.shrinkage import heavy_tailed, shrinkage_of
@@ -29,6 +30,7 @@ from bayesdrop._workflow.calibration import (
     Shift,
     by_weights,
     fit_shifts,
+    one_copy,
     thinned,
 )
 
@@ -47,7 +49,7 @@ class GLMStage:
     def calibrate(self, draws: Variables, gaussian: bool, fit: Any = None) -> Calibration:
         """`fit` is the normal family's `Conjugate`, if it has no groups."""
         problem, is_sparse = self.problem, self.setting.prior == "sparse"
-        shifts = {parameter.name: Shift() for parameter in self._dispersions}
+        shifts = {parameter.name: Shift(lower=parameter.floor) for parameter in self._dispersions}
         if not (shifts and (self.shrinkage.rates.any() or is_sparse)) or problem.observations < 2:
             return Calibration()
         # The closed form keeps a row's own share of the penalty, which in a small group is large.
@@ -58,7 +60,8 @@ class GLMStage:
         if not is_sparse and len(few["w"]) >= FEWEST_DRAWS:
             likelihood = Likelihood(some, self.shrinkage.rates, gaussian)
             expected = likelihood.pointwise(problem.as_points(few))
-            if (log_weights := by_weights(expected, problem.one_row[is_taken])) is not None:
+            removed = one_copy(some.response.weights, problem.response.are_counts)
+            if (log_weights := by_weights(expected, removed)) is not None:
                 part = self._held_out(some, few)._replace(log_weights=log_weights)
                 found = fit_shifts(shifts, [part], self._log_prior, "leave-one-out")
                 # Weights flatter a predictor so wide that it must be narrowed, and folds are cheap.
@@ -102,13 +105,13 @@ class GLMStage:
     def refits(
         self, splits: list[Split], draws: Variables, count: int = DRAWS
     ) -> Iterator[tuple[Problem, Variables]]:
-        """Each fold's test rows, and draws from a normal about the mode of its training rows.
+        """Each fold's test rows, and draws from Laplace's normal given its training rows.
 
         The noise stays as it is in `draws`, since at a joint mode it would be far too small.
         """
         problem, rng = replace(self.problem), np.random.default_rng(0)
         if not problem.family.conjugate:
-            centres = {p.name: np.log(draws[p.name]).mean() for p in self._dispersions}
+            centres = {p.name: p.free(draws[p.name]).mean() for p in self._dispersions}
             problem.parameters = [
                 replace(p, mean=centres[p.name], sd=_HELD_STILL, guess=None)
                 if p.is_dispersion
@@ -171,7 +174,7 @@ class GLMStage:
 
     def _log_prior(self, draws: Any) -> float:
         return -sum(
-            np.mean((free := np.log(draws[p.name])) + ((free - p.mean) / p.sd) ** 2 / 2)
+            np.mean((free := p.free(draws[p.name])) + ((free - p.mean) / p.sd) ** 2 / 2)
             for p in self._dispersions
         )
 
@@ -192,7 +195,8 @@ def _about_mode(
     problem = likelihood.problem
     fit = fit_point(problem, shrinkage, None, likelihood, weights)
     density = LogPosterior(problem, problem.with_scales(shrinkage, fit.scales), likelihood, weights)
-    points, at = np.tile(fit.point, (count, 1)), density(fit.point)
+    density, mode = centred(density, Mode(fit.point, density(fit.point), fit.converged, fit.onward))
+    points, at = np.tile(mode.point, (count, 1)), mode.at
     for k in range(problem.outputs):
         likelihood.split(points)[0][..., k] += density.precision(at, output=k).draw(count, rng)[0]
     return likelihood.variables(points)

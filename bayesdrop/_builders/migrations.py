@@ -49,4 +49,9 @@ def _from_version_2(settings: dict[str, Any], arrays: dict[str, NDArray]) -> Non
     }
 
 
-MIGRATIONS = (_from_version_1, _from_version_2)
+def _from_version_3(settings: dict[str, Any], arrays: dict[str, NDArray]) -> None:
+    """Its Student-t priors had no floors, and any weights were taken for counts."""
+    settings |= {"floors": {}, "are_counts": True}
+
+
+MIGRATIONS = (_from_version_1, _from_version_2, _from_version_3)

@@ -26,6 +26,7 @@ def pack(data: Data) -> tuple[dict[str, Any], dict[str, NDArray]]:
         )
     settings: dict[str, Any] = {"features": asdict(data.encoding), "classes": response.classes}
     settings |= {"never_drop": features.never_drop, "sigma_floor": response.sigma_floor}
+    settings |= {"floors": dict(response.floors), "are_counts": response.are_counts}
     Z = features.design.matrix()
     arrays = {f"Z_{part}": getattr(Z, part) for part in _CSR} if sparse.issparse(Z) else {"Z": Z}
     arrays |= {name: getattr(features.design, name) for name in _SUMMARIES}
@@ -51,9 +52,8 @@ def unpack(settings: dict[str, Any], arrays: dict[str, NDArray]) -> Data:
     features = Features(design, encoding.names, tuple(settings["never_drop"]))
     factors = [Factor(**f, values=arrays[f"groups_{k}"]) for k, f in enumerate(settings["factors"])]
     weights, offset = arrays.get("weights", np.ones(len(y))), arrays.get("offset", np.zeros(len(y)))
-    response = Response(
-        y, weights, offset, arrays.get("trials"), settings["classes"], settings["sigma_floor"]
-    )
+    described = {key: settings[key] for key in ("classes", "sigma_floor", "floors", "are_counts")}
+    response = Response(y, weights, offset, arrays.get("trials"), **described)
     kept = arrays["kept"].astype(bool) if "kept" in arrays else None
     predictor = Predictor(features, factors, arrays.get("offset"))
     return Data(encoding, predictor, response, kept=kept, row_labels=arrays.get("row_labels"))

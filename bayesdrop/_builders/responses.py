@@ -1,5 +1,6 @@
 """From draws of a builder's predictor to its responses: random ones, and their log density."""
 
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +10,15 @@ from numpy.typing import NDArray
 from bayesdrop._families.family import Family
 from bayesdrop._families.formulas import NUMPY
 from bayesdrop._families.response import Response
+from bayesdrop._numerics.blocks import blocks
 from bayesdrop._regression.model.blocks import Variables
+
+# (some rows' predictor, which rows they are) -> what calibration adds to it, in drawing y
+type Nudge = Callable[[NDArray, slice], Any]
+
+
+def row_blocks(h: NDArray) -> Iterator[slice]:
+    return blocks(h.shape[1], h[:, :1].size)
 
 
 class Responses(NamedTuple):
@@ -22,8 +31,20 @@ class Responses(NamedTuple):
         """Those of the draws that the family's formulas take."""
         return {p.argument: draws[p.argument] for p in self.family.parameters(self.response)}
 
-    def draw(self, h: NDArray, nudge: Any, trials: Any, draws: Any, rng: Any) -> Variables:
-        """y about the predictor plus `nudge`, and the means at the predictor itself."""
+    def draw(self, h: NDArray, nudge: Nudge, trials: Any, draws: Any, rng: Any) -> Variables:
+        """y about the nudged predictor, and the means at `h` itself, which take its place."""
+        found: Variables = {}
+        for rows in row_blocks(h):
+            own = None if trials is None else trials[rows]
+            part = self._draw(h[:, rows], nudge(h[:, rows], rows), own, draws, rng)
+            for name, values in part.items():
+                if name not in found:
+                    shape = (*h.shape[:2], *values.shape[2:])
+                    found[name] = h if name == "mu" else np.empty(shape, values.dtype)
+                found[name][:, rows] = values
+        return found
+
+    def _draw(self, h: NDArray, nudge: Any, trials: Any, draws: Any, rng: Any) -> Variables:
         family, params = self.family, {k: v[:, None] for k, v in self.params(draws).items()}
         params |= {} if trials is None else {"trials": trials}
         m = family.link.inverse(h)
@@ -35,6 +56,8 @@ class Responses(NamedTuple):
         response, params = self.response, self.params(draws)
         trials = {} if response.trials is None else {"trials": response.trials[rows]}
         at = partial(self.family.log_density, NUMPY, response.y[rows], **trials)
+        found = np.empty(h.shape[:2])
         with np.errstate(over="ignore", invalid="ignore"):
-            found = [at(own, **{k: v[s] for k, v in params.items()}) for s, own in enumerate(h)]
-        return np.array(found)
+            for s, own in enumerate(h):
+                found[s] = at(own, **{k: v[s] for k, v in params.items()})
+        return found

@@ -14,6 +14,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from bayesdrop._builders.migrations import MIGRATIONS
+from bayesdrop._numerics.waiting import held_interrupts
 
 FORMAT_VERSION = len(MIGRATIONS) + 1
 _GROUP = "bayesdrop"
@@ -55,7 +56,8 @@ def _replace(target: Path, tree: xr.DataTree) -> None:
     # Only its owner can enter the folder, so the draft is never more public than the target.
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".bayesdrop") as folder:
         draft = Path(folder) / "draft.nc"
-        tree.to_netcdf(draft, engine="h5netcdf")
+        with held_interrupts():
+            tree.to_netcdf(draft, engine="h5netcdf")
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
         if target.exists():
@@ -74,8 +76,8 @@ def read(path: StrPath) -> tuple[str, dict[str, Any], dict[str, NDArray], xr.Dat
     if not _HDF5_SIGNATURE.startswith(start):
         raise foreign
     try:
-        with xr.open_datatree(path, engine="h5netcdf", phony_dims="sort") as opened:
-            tree = opened.load()
+        with held_interrupts():
+            tree = xr.load_datatree(path, engine="h5netcdf", phony_dims="sort")
     except (OSError, KeyError, RuntimeError) as error:
         raise ValueError(f"{path} is truncated or damaged: {error}") from error
     if _GROUP not in tree.children or "format_version" not in tree[_GROUP].attrs:

@@ -78,6 +78,7 @@ class Parameter:
     sd: float = 3.0
     scale: Literal["log", "logit"] = "log"
     guess: float | None = None  # the free value from which to seek the mode, if not `mean`
+    floor: float = 0.0  # On the log scale, the free value is the log of its excess over this.
 
     def shapes(self) -> Shapes:
         """Its variables in the posterior."""
@@ -101,13 +102,25 @@ class Parameter:
     def variables(self, free: NDArray) -> dict[str, NDArray]:
         """From free values along the last axis, which may be complex."""
         free = free[..., 0]
-        return {self.name: np.exp(free) if self.scale == "log" else 1 / (1 + np.exp(-free))}
+        if self.scale == "logit":
+            return {self.name: 1 / (1 + np.exp(-free))}
+        return {self.name: self.floor + np.exp(free)}
 
     def free(self, values: NDArray) -> NDArray:
-        return np.log(values) if self.scale == "log" else special.logit(values)
+        return np.log(values - self.floor) if self.scale == "log" else special.logit(values)
 
     def prior(self, pm: Any) -> Any:
         """Add it to the enclosing model, and return what the formulas take."""
+        if self.floor:
+            return pm.CustomDist(
+                self.name,
+                self.mean,
+                self.sd,
+                dist=lambda mu, sd, size: self.floor + pm.LogNormal.dist(mu, sd, size=size),
+                support_point=lambda rv, size, mu, sd: self.floor + pm.math.exp(mu + 0 * sd),
+                class_name="ShiftedLogNormal",
+                default_transform=pm.distributions.transforms.Interval(self.floor, None),
+            )
         law = pm.LogNormal if self.scale == "log" else pm.LogitNormal
         return law(self.name, mu=self.mean, sigma=self.sd)
 
@@ -139,6 +152,8 @@ class Family:
     domain: Callable[..., Any] | None = None
     # Refuses data that lie in the support, but cannot be fitted.
     check: Callable[[Response], None] = lambda response: None
+    # The lower bounds that keep the likelihood of these data bounded, by the parameter's name.
+    floors: Callable[[Response], dict[str, float]] = lambda response: {}
     # If the posterior can have several modes: the predictor from which to seek the best.
     start: Callable[[Response], float] | None = None
     # About what one row says of h, per `unit` squared. It guides samplers, never the posterior.

@@ -46,6 +46,7 @@ def expected_loglik(
     w: np.ndarray | None = None,
     *,
     row_weights: np.ndarray | None = None,
+    variance: np.ndarray | None = None,
     gaussian: bool = False,
     rough: bool = False,
     gradient: bool = True,
@@ -54,7 +55,8 @@ def expected_loglik(
 
     Without `terms` this is the plain log-likelihood at the test-stage predictor `mu`. With
     `gaussian` each predictor is replaced by a normal variable of the same mean and variance,
-    and with `rough` several classes' predictors by independent ones.
+    and with `rough` several classes' predictors by independent ones. A `variance` adds normal
+    noise to each of `mu`, which is averaged over too.
     Without `gradient`, only ``rows`` can be relied on. `y` and `params` must be in their
     domains.
     """
@@ -66,11 +68,14 @@ def expected_loglik(
     if family.per_class and rough and terms is not None:
         return rough_log_softmax(y, mu, terms, w, counts)
     if family.per_class:
-        return expected_log_softmax(y, mu, terms, w, counts)
+        return expected_log_softmax(y, mu, terms, w, counts, variance)
     if family.expand is None:
-        return expected_by_quadrature(family, y, mu, params, terms, w, counts, gaussian, gradient)
+        return expected_by_quadrature(
+            family, y, mu, params, terms, w, counts, variance, gaussian, gradient
+        )
     expansion = family.expand(NUMPY, y, **params)
-    by_gaps = terms is None or expansion.constant is None or counts.max(initial=0) > _HEAVY
+    is_noisy = terms is not None or variance is not None
+    by_gaps = not is_noisy or expansion.constant is None or counts.max(initial=0) > _HEAVY
 
     def base(params: Mapping[str, Any], expansion: Expansion) -> Any:
         if by_gaps:
@@ -83,10 +88,9 @@ def expected_loglik(
         centre = curve.sign * mu + curve.shift
         slope, bend = _derivatives(curve.shape, centre) if by_gaps else (0.0, 0.0)
         mean = _CurveMean(0.0, 0.0, bend)
-        if terms is not None:
-            mean = _mean(
-                curve, centre, terms, w, counts * curve.weight, gradient, gaussian, by_gaps
-            )
+        if is_noisy:
+            sizes, added = counts * curve.weight, 0.0 if variance is None else variance
+            mean = _mean(curve, centre, added, terms, w, sizes, gradient, gaussian, by_gaps)
         rows = rows + curve.weight * mean.value
         d_mu = d_mu + curve.weight * curve.sign * (slope + mean.slope)
         curvature -= curve.weight * mean.bend
@@ -117,7 +121,8 @@ def _derivatives(shape: str, x: np.ndarray) -> tuple[Any, Any]:
 def _mean(
     curve: Curve,
     centre: np.ndarray,
-    terms: Terms,
+    variance: Any,
+    terms: Terms | None,
     w: np.ndarray,
     sizes: np.ndarray,
     gradient: bool,
@@ -127,17 +132,18 @@ def _mean(
     name = f"{curve.shape}_gap" if as_gap else curve.shape
     # A row of weight 0 is held out, and its value is still read.
     needed = np.maximum(np.abs(sizes), np.abs(curve.weight)) if as_gap else 1.0
-    if curve.shape == "square":
-        mean = _CurveMean(terms.variance(w), 0.0, np.full_like(centre, 2.0))
-    elif gaussian:
-        no_terms, variance = kernel.Layout.empty(len(centre)), terms.variance(w)
-        found = kernel.evaluate(name, no_terms, centre, variance, np.empty(0), None, needed)
-        mean = _CurveMean(found.value, found.d_mu, 2 * found.d_variance, capped=found.capped)
-    else:
+    if terms is not None and curve.shape != "square" and not gaussian:
         weights, row_weights = curve.sign * terms.weights(w), sizes if gradient else None
-        found = kernel.evaluate(name, terms.layout, centre, 0.0, weights, row_weights, needed)
+        found = kernel.evaluate(name, terms.layout, centre, variance, weights, row_weights, needed)
         d_w = curve.sign * terms.pull_back(found.d_w)
         return _CurveMean(found.value, found.d_mu, 2 * found.d_variance, d_w, found.capped)
-    return (
-        mean._replace(d_w=terms.variance_gradient(w, sizes * mean.bend / 2)) if gradient else mean
-    )
+    variance = variance if terms is None else variance + terms.variance(w)
+    if curve.shape == "square":
+        mean = _CurveMean(variance, 0.0, np.full_like(centre, 2.0))
+    else:
+        no_terms = kernel.Layout.empty(len(centre))
+        found = kernel.evaluate(name, no_terms, centre, variance, np.empty(0), None, needed)
+        mean = _CurveMean(found.value, found.d_mu, 2 * found.d_variance, capped=found.capped)
+    if terms is None or not gradient:
+        return mean
+    return mean._replace(d_w=terms.variance_gradient(w, sizes * mean.bend / 2))

@@ -1,7 +1,7 @@
 """The observations, the values that they may take, and the links that lead to them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -23,6 +23,8 @@ class Response:
     trials: NDArray | None = None
     classes: list[Any] | None = None
     sigma_floor: float = 1e-9  # The normal family's prior finds σ unlikely below this × `spread`.
+    floors: Mapping[str, float] = field(default_factory=dict)  # of the family's parameters, by name
+    are_counts: bool = True  # whether the weights count observations, as in a table
 
     def average(self, values: Any) -> float:
         return float(np.average(values, weights=self.weights))

@@ -24,6 +24,7 @@ def expected_by_quadrature(
     terms: Terms | None,
     w: NDArray,
     counts: NDArray,
+    variance: NDArray | None,
     gaussian: bool,
     gradient: bool,
 ) -> Expected:
@@ -40,7 +41,7 @@ def expected_by_quadrature(
         for name, d in by_complex_step(params, lambda at: mean(g(rows, h, at).imag)).items():
             d_params[name] += d
 
-    if terms is None:
+    if terms is None and variance is None:
         h, every = mu[:, None] / unit, slice(None)
         slopes = np.zeros((len(mu), 3))
         if gradient:
@@ -50,16 +51,21 @@ def expected_by_quadrature(
         curvature = (slopes[:, 0] - slopes[:, 2]) / (2 * _CURVATURE_STEP * unit)
         return Expected(g(every, h)[:, 0], slopes[:, 1], curvature, 0 * w, d_params, 0)
 
-    if gaussian:
-        noise = terms.variance(w) / unit**2, np.empty(0), Layout.empty(len(mu))
+    variance = np.zeros(len(mu)) if variance is None else variance
+    if terms is None or gaussian:
+        variance = variance if terms is None else variance + terms.variance(w)
+        noise = variance / unit**2, np.empty(0), Layout.empty(len(mu))
     else:
-        noise = np.zeros(len(mu)), terms.weights(w) / unit, terms.layout
+        noise = variance / unit**2, terms.weights(w) / unit, terms.layout
     wanted = (counts, visit if d_params else None) if gradient else ()
     found = expect(g, [CompiledNoise(mu / unit, *noise)], *wanted)
     [(d_mu, d_variance, d_w)] = found.slopes
     d_variance = d_variance / unit**2
-    d_w = (
-        terms.variance_gradient(w, counts * d_variance) if gaussian else terms.pull_back(d_w) / unit
-    )
+    if terms is None:
+        d_w = 0 * w
+    elif gaussian:
+        d_w = terms.variance_gradient(w, counts * d_variance)
+    else:
+        d_w = terms.pull_back(d_w) / unit
     # A normal variance spreads h, so its derivative is half the mean second derivative.
     return Expected(found.value, d_mu / unit, -2 * d_variance, d_w, d_params, found.inexact.sum())

@@ -53,32 +53,39 @@ class LargestApart(Terms):
 
 
 def expected_log_softmax(
-    y: NDArray, mu: NDArray, terms: Terms | None, w: NDArray, row_weights: NDArray
+    y: NDArray,
+    mu: NDArray,
+    terms: Terms | None,
+    w: NDArray,
+    row_weights: NDArray,
+    variance: NDArray | None = None,
 ) -> Expected:
-    """As `expected_loglik`, with a column of `mu` and of `w` for each class.
+    """As `expected_loglik`, with a column of `mu`, of `w` and of `variance` for each class.
 
     All the terms are taken as normal unless they are `LargestApart`.
     """
     chosen = y[:, None] == np.arange(mu.shape[1])
-    if terms is None:
+    if terms is None and variance is None:
         log_p = special.log_softmax(mu, axis=1)
         p = np.exp(log_p)
         return Expected(log_p[chosen], chosen - p, p * (1 - p), np.zeros_like(w), {}, 0)
 
+    contrasts, _ = _contrasts_and_points(mu.shape[1])
+    size = len(contrasts)
+    added: Any = 0.0 if variance is None else (contrasts * variance[:, None]) @ contrasts.T
+    if terms is None:
+        centres = np.repeat(mu[:, :, None], len(_MASKS), axis=2)
+        chances = np.full((len(mu), len(_MASKS)), 1 / len(_MASKS))
+        log_sum, p, bend, _ = _in_parts(centres, chances, added)
+        return Expected(mu[chosen] - log_sum, chosen - p.sum(axis=2), bend, np.zeros_like(w), {}, 0)
+
     weights, (columns, noise, chances) = terms.weights(w), _largest(terms)
     centres = mu[:, :, None] + weights[columns].mT @ noise.mT
-    contrasts, points = _contrasts_and_points(mu.shape[1])
-    size = len(contrasts)
     u = weights @ contrasts.T
     squares = terms.matrix**2
     products = (terms.odds[:, None, None] * u[:, :, None] * u[:, None, :]).reshape(len(u), -1)
-    step = max(_VALUES_AT_ONCE // points.size, 1)
-    covariance = (squares @ products).reshape(-1, size, size)
-    parts = [
-        _normal_means(*(each[start : start + step] for each in (centres, chances, covariance)))
-        for start in range(0, len(mu), step)
-    ]
-    log_sum, p, bend, d_covariance = (np.concatenate(part) for part in zip(*parts, strict=True))
+    covariance = added + (squares @ products).reshape(-1, size, size)
+    log_sum, p, bend, d_covariance = _in_parts(centres, chances, covariance)
     d_products = squares.T @ (row_weights[:, None] * d_covariance.reshape(len(mu), -1))
     d_u = 2 * terms.odds[:, None] * np.einsum("tkl,tl->tk", d_products.reshape(-1, size, size), u)
     d_weights = d_u @ contrasts
@@ -127,6 +134,17 @@ def rough_log_softmax(
     chosen = y[:, None] == np.arange(classes)
     value, d_w = log_p[chosen] - gaps.sum(axis=1), d_w.mean(axis=1, keepdims=True) - d_w
     return Expected(value, chosen - p - d_gaps, 2 * bend, d_w, {}, found.capped)
+
+
+def _in_parts(centres: NDArray, chances: NDArray, covariance: NDArray) -> list[NDArray]:
+    """`_normal_means`, a few rows at a time."""
+    _, points = _contrasts_and_points(centres.shape[1])
+    step = max(_VALUES_AT_ONCE // points.size, 1)
+    parts = [
+        _normal_means(*(each[start : start + step] for each in (centres, chances, covariance)))
+        for start in range(0, len(centres), step)
+    ]
+    return [np.concatenate(part) for part in zip(*parts, strict=True)]
 
 
 def _normal_means(centres: NDArray, chances: NDArray, covariance: NDArray) -> tuple[NDArray, ...]:

@@ -16,13 +16,17 @@ from pytensor.graph import Constant, FunctionGraph, Variable
 from pytensor.graph.rewriting.basic import in2out
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.elemwise import DimShuffle
-from pytensor.tensor.random.op import RandomVariable
 
 from bayesdrop._graph.affine.analysis import AffineAnalysis, Mask
-from bayesdrop._graph.evaluation import constant_value, joint_shape, shape_of, shapes_of, substitute
+from bayesdrop._graph.evaluation import (
+    constant_value,
+    shape_of,
+    substitute,
+)
 from bayesdrop._graph.indices import check_indices
 from bayesdrop._graph.mask import SUFFIX
 from bayesdrop._graph.model_graph import mask_outputs, named_outputs, to_graph
+from bayesdrop._graph.observations import check_complete, check_shape, missing_values
 from bayesdrop._kernel.laws import check_rate
 from bayesdrop.exceptions import UnsupportedModelError
 
@@ -72,7 +76,8 @@ class MaskedDensity:
         self.model, self.is_checked = model, is_checked
         check_indices(model)
         for rv in model.observed_RVs:
-            _check_shape(rv, model.rvs_to_values[rv])
+            check_shape(rv, model.rvs_to_values[rv])
+            check_complete(rv, model.rvs_to_values[rv])
         self.graph = to_graph(model, frozen=True)
         masks, self._cuts = self._find_masks()
         self.affine = AffineAnalysis(masks)
@@ -140,10 +145,7 @@ class MaskedDensity:
     def _check_latent(self, name: str, rv: Variable, marked: Variable) -> None:
         response = name.removesuffix("_unobserved")
         if response != name and f"{response}_observed" in self.model.named_vars:
-            raise UnsupportedModelError(
-                f"{response!r} has missing values, and under dropout each imputed one would add "
-                "a penalty of its own. Drop those rows from the data."
-            )
+            raise missing_values(response)
         transform, value = marked.owner.op.transform, marked.owner.inputs[1]
         if transform and self.affine.is_masked(transform.backward(value, *rv.owner.inputs)):
             raise UnsupportedModelError(
@@ -160,24 +162,6 @@ def _with_plain_infinities(x: Variable) -> Variable:
     return substitute(
         x, {v: pt.constant(c) for v, c in values.items() if np.isinf(c).all() and c.size}
     )
-
-
-def _check_shape(rv: Variable, data: Variable) -> None:
-    op = rv.owner.op
-    if isinstance(op, RandomVariable) and not any(op.ndims_params):
-        own, *others = shapes_of([data, *op.dist_params(rv.owner)])
-    elif 1 in (own := shape_of(data)):
-        # Any other distribution shows by its density whether a column was broadcast.
-        others = [shape_of(pm.logp(rv, data, warn_rvs=False))]
-        if np.prod(others[0]) <= np.prod(own):
-            return
-    else:
-        return
-    if (joint := joint_shape(own, *others)) is None or np.prod(joint) != np.prod(own):
-        raise ValueError(
-            f"The observations of {rv.name!r} have shape {own}, but its parameters have shapes "
-            f"{others}. Give them one shape, with `.ravel()` for a column."
-        )
 
 
 def _stand_in(var: Variable) -> Variable:

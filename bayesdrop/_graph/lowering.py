@@ -24,6 +24,7 @@ from pytensor.xtensor.type import XTensorVariable
 from pytensor.xtensor.vectorization import XRV
 
 from bayesdrop._graph.evaluation import constant_value, substitute
+from bayesdrop._graph.observations import check_complete
 from bayesdrop.exceptions import UnsupportedModelError
 
 _PLAIN_TRANSFORMS = {
@@ -105,6 +106,7 @@ class Lowering:
         rv = self._distribution(var, var.dims, var.name) if is_named else self.down(var)
         if var in original.observed_RVs:
             value = self.down(original.rvs_to_values[var])
+            check_complete(var, value)
             fixed = constant_value(value)
             return model.register_rv(
                 rv, var.name, observed=value if fixed is None else fixed, dims=dims

@@ -79,5 +79,7 @@ def _refuse_density(op: MaskRV, values: Any, *inputs: Any, **kwargs: Any) -> Var
         f"This model has the dropout mask {values[0].name!r}. PyMC's own inference would let the "
         "data teach it, and return a posterior that is not the dropout posterior. Call "
         "`bd.sample()` instead, or pass `model=bd.average_masks(model)` to `pm.sample`, `pm.fit` "
-        "or `pm.find_MAP`. To learn the mask on purpose, use `bd.learn_masks(model)`."
+        "or `pm.find_MAP`. After the fit, call `bd.compute_log_likelihood` and "
+        "`bd.compute_log_prior` in place of PyMC's. To learn the mask on purpose, use "
+        "`bd.learn_masks(model)`."
     )

@@ -15,6 +15,7 @@ from bayesdrop._graph.mask import SUFFIX, MaskRV
 from bayesdrop._graph.model_graph import lowering_of
 from bayesdrop._kernel.laws import MASK_LAWS, check_rate
 from bayesdrop._numerics.arguments import check_choice
+from bayesdrop._numerics.labels import Labelled, index_of, order_of
 
 type Dims = tuple[str, ...]
 
@@ -106,6 +107,8 @@ def Dropout(
     dims, is_named = _known_dims(model, mask_dims), hasattr(getattr(x, "type", None), "dims")
     if is_named:  # Dims of the mask that `x` lacks enlarge it, as anywhere in `pymc.dims`.
         x_dims = (*(dim for dim in dims or () if dim not in x.dims), *x.dims)
+    rate = _by_label(model, rate, dims or x_dims, "rate")
+    center = _by_label(model, center, x_dims, "center")
     if lowering := lowering_of(model, [x, rate, center]):
         x, rate, center = (
             lowering.down(value, axes) if isinstance(value, Variable) else value
@@ -150,6 +153,18 @@ def _check_options(model: pm.Model, name: str, noise: str, rescale: bool) -> Non
     check_choice("`noise`", noise, MASK_LAWS)
     if not isinstance(rescale, bool | np.bool_):
         raise TypeError(f"`rescale` must be True or False; got {rescale!r}.")
+
+
+def _by_label(model: pm.Model, values: Any, dims: Dims | None, argument: str) -> Any:
+    """A Series, frame or DataArray in the order of the model's labels, for the last `dims`."""
+    if not dims or index_of(values) is None:
+        return values
+    given = Labelled.read(values, dims)
+    for axis, dim in zip(reversed(range(given.values.ndim)), reversed(dims), strict=False):
+        cure = f"Give it each label of {dim!r} once, or pass an array."
+        title = f"`{argument}` lacks the labels"
+        given = given.take(order_of(model.coords.get(dim), given.labels[axis], title, cure), axis)
+    return given.values
 
 
 def _numeric(value: Any, argument: str) -> Variable:

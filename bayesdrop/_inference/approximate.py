@@ -14,7 +14,7 @@ from bayesdrop._inference.checks import report_mask_error, telling_draws, warn_i
 from bayesdrop._inference.flat import FlatDensity
 from bayesdrop._inference.options import take
 from bayesdrop._inference.results import make_result
-from bayesdrop._numerics.laplace import LogDensity, laplace, search_mode
+from bayesdrop._numerics.laplace import LogDensity, laplace, recentred, search_mode
 from bayesdrop._numerics.multivariate_normal import Normal
 from bayesdrop._numerics.pareto import PARETO_DRAWS, report_pareto_k
 from bayesdrop._numerics.regression_vb import regression_vb
@@ -88,7 +88,8 @@ def fit_normal(
     # Where the gradient is exactly 0, as for a network at its prior mean, nothing would move.
     start += (log_density(start)[1] == 0) * rng.uniform(-0.1, 0.1, len(start))
     if method == "laplace":
-        return laplace(log_density, start, diagonal=diagonal)
+        normal = laplace(log_density, start, diagonal=diagonal)
+        return recentred(log_density, normal, _are_coefficients(flat))
     first = _first_normal(log_density, start, diagonal)
     limits = take(options, "tolerance", "max_iterations")
     if method == "advi":
@@ -98,6 +99,16 @@ def fit_normal(
         few = options.get("n_masks") or count // 8
         limits["resample"] = lambda: flat.under(flat.draw_masks(rng, few))
     return regression_vb(log_density, first, rng, **limits)
+
+
+def _are_coefficients(flat: FlatDensity) -> NDArray:
+    """Which coordinates belong to variables on the whole line, and so to no scale or share."""
+    point = {}
+    for rv in flat.model.free_RVs:
+        name, transform = flat.model.rvs_to_values[rv].name, flat.model.rvs_to_transforms[rv]
+        is_free = transform is None or isinstance(rv.owner.op, pm.Normal | pm.ZeroSumNormal)
+        point[name] = np.full(flat.template[name].shape, is_free)
+    return flat.ravel(point).astype(bool)
 
 
 def _first_normal(log_density: LogDensity, start: NDArray, diagonal: bool) -> Normal:

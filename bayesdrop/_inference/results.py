@@ -7,7 +7,7 @@ import joblib
 import numpy as np
 from arviz_base import from_dict
 from numpy.typing import ArrayLike
-from xarray import DataTree
+from xarray import Dataset, DataTree
 
 from bayesdrop._numerics.arguments import check_count
 
@@ -25,6 +25,29 @@ def as_generator(random_seed: Seed) -> np.random.Generator:
             "random_seed must be None, a non-negative integer or a numpy Generator, "
             f"not {random_seed!r}."
         ) from None
+
+
+def own_stream(random_seed: Seed, use: str) -> np.random.Generator:
+    """For a `use` of a fit's draws, whose random numbers must not repeat those that made them."""
+    entropy = as_generator(random_seed).integers(2**63)
+    return np.random.default_rng([entropy, *use.encode()])
+
+
+def posterior_of(idata: Any) -> Dataset:
+    """With chain and draw first."""
+    if not isinstance(idata, DataTree) or "posterior" not in idata.children:
+        raise TypeError(
+            "`idata` must be a DataTree with a posterior group: the result of fit(), or of "
+            "`bd.sample`."
+        )
+    posterior = idata["posterior"].to_dataset()
+    for dim in ("chain", "draw"):
+        if not posterior.sizes.get(dim):
+            raise ValueError(
+                f"The posterior of `idata` has no {dim!r} dim, or an empty one. Select with a list "
+                f"or a slice, which keeps the dim, as in idata.sel({dim}=[0])."
+            )
+    return posterior.transpose("chain", "draw", ...)
 
 
 def chain_count(chains: int | None) -> int:

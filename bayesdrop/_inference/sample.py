@@ -21,6 +21,7 @@ from bayesdrop._inference.options import check_expectation, check_options, warn_
 from bayesdrop._inference.results import BUILDER_MARK, Seed, as_generator, chain_count
 from bayesdrop._inference.split import run_split_hmc
 from bayesdrop._numerics.arguments import check_choice, check_count
+from bayesdrop._numerics.labels import check_single_level
 from bayesdrop._numerics.waiting import announcing, waiting
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
@@ -54,6 +55,8 @@ def draw_posterior(
         "progressbar": progressbar,
     }
     model = resolve_model(model)
+    for dim in filter(None, set().union(*model.named_vars_to_dims.values())):
+        check_single_level(model.coords[dim], dim)
     with announcing(bool(progressbar) and not kwargs.get("quiet")):
         with waiting("Analysing the model"):
             plan = plan_fit(model, expectation, is_checked=True)

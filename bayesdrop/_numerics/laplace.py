@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import linalg
 from scipy.optimize import minimize
 
 from bayesdrop._numerics.multivariate_normal import Normal
@@ -21,6 +22,9 @@ _DIFFERENCE_STEP = 1e-4
 _TRUSTED_RANGE = 1e4
 _SMALLEST_TRUSTED_EIGENVALUE = 1e-4
 _MODE_TOLERANCE = 1e-3  # in posterior sds
+_CENTRING_TOLERANCE = 0.01  # likewise
+_MOST_CENTRING_STEPS = 100
+_PAIRS = 32, 256  # of opposite points, over which the gradient is averaged
 
 
 def laplace(log_density: LogDensity, start: NDArray, *, diagonal: bool = False) -> Normal:
@@ -39,6 +43,36 @@ def laplace(log_density: LogDensity, start: NDArray, *, diagonal: bool = False) 
             ConvergenceWarning,
         )
     return normal
+
+
+def recentred(log_density: LogDensity, normal: Normal, is_moved: NDArray) -> Normal:
+    """With some coordinates of its mean moved to where the gradient averages to 0 under it.
+
+    The posterior's own gradient does so. About the mode, a normal predicts too much under a log
+    link, since E exp(h) exceeds exp(E h). The other coordinates are held still throughout.
+    """
+    if not (size := int(is_moved.sum())):
+        return normal
+    part = normal.given_others(is_moved)
+    pairs = int(np.clip(2 * size, *_PAIRS))
+    # Orthogonal, so that as far as their number allows they have the normal's very covariance.
+    z = np.random.default_rng(0).standard_normal((pairs, size))
+    z = linalg.polar(z)[0] * np.sqrt(max(pairs, size))
+    points = np.tile(normal.mean, (2 * pairs, 1))
+    points[:, is_moved] = part.at(np.vstack([z, -z]))
+
+    def averaged(mean: NDArray) -> tuple[float, NDArray]:
+        step = np.zeros_like(normal.mean)
+        step[is_moved] = mean - part.mean
+        values, gradients = zip(*(log_density(point + step) for point in points), strict=True)
+        return float(np.mean(values)), np.mean(gradients, axis=0)[is_moved]
+
+    with np.errstate(all="ignore"):
+        if not _is_finite(*averaged(part.mean)):  # It leaves the support, as Pareto k will say.
+            return normal
+    mean = normal.mean.copy()
+    mean[is_moved] = climb(averaged, part, _MOST_CENTRING_STEPS, _CENTRING_TOLERANCE)
+    return Normal(mean, normal.factor)
 
 
 def search_mode(
@@ -62,7 +96,9 @@ def search_mode(
     return normal, distance
 
 
-def climb(log_density: LogDensity, frame: Normal, max_steps: int = 1000) -> NDArray:
+def climb(
+    log_density: LogDensity, frame: Normal, max_steps: int = 1000, tolerance: float = 1e-7
+) -> NDArray:
     """Where L-BFGS ends, started at the mean of `frame` and run in its standard coordinates."""
     level = log_density(frame.mean)[0]
 
@@ -73,7 +109,7 @@ def climb(log_density: LogDensity, frame: Normal, max_steps: int = 1000) -> NDAr
             return 1.0 + abs(level), np.zeros_like(z)
         return level - value, -frame.standard_gradient(gradient)
 
-    options = {"maxiter": max_steps, "maxcor": 20, "maxls": 50, "ftol": 1e-15, "gtol": 1e-7}
+    options = {"maxiter": max_steps, "maxcor": 20, "maxls": 50, "ftol": 1e-15, "gtol": tolerance}
     with np.errstate(all="ignore"):
         found = minimize(
             loss, np.zeros_like(frame.mean), jac=True, method="L-BFGS-B", options=options

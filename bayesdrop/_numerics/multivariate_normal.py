@@ -32,6 +32,15 @@ class Normal:
         """Gradients with respect to z, from gradients with respect to the point."""
         return gradient * self.factor if self.is_diagonal else gradient @ self.factor
 
+    def given_others(self, is_kept: NDArray) -> "Normal":
+        """The law of some coordinates, given that the others are at their means."""
+        if self.is_diagonal:
+            return Normal(self.mean[is_kept], self.factor[is_kept])
+        if is_kept.all():
+            return self
+        unseen = np.linalg.qr(self.factor[~is_kept].T, mode="complete")[0][:, np.sum(~is_kept) :]
+        return Normal(self.mean[is_kept], self.factor[is_kept] @ unseen)
+
     def difference(self, other: "Normal") -> NDArray:
         """How far the other's means lie, in its sds, and then the logs of its sds."""
         sd = other.sd

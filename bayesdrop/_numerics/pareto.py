@@ -28,9 +28,13 @@ def pareto_k(log_ratios: NDArray) -> float:
     if np.sum(possible == possible.max()) > 1 + 0.02 * len(possible):
         return 0.0  # The ratios pile up at a bound, so they have no tail.
     with np.errstate(all="ignore"):
-        _, k = array_stats.psislw(-possible)  # psislw negates its argument.
+        _, fitted = array_stats.psislw(-possible)  # psislw negates its argument.
     # The fit fails when a few ratios are so large that the others underflow.
-    return float(k) if np.isfinite(k) else np.inf
+    fitted = fitted if np.isfinite(fitted) else np.inf
+    # It also ignores scale, and so finds a heavy tail in ratios that pile up with a few just beyond
+    # them, as those of a well-centred normal do. Hill's estimate of the same k does not.
+    largest = np.sort(possible)[-int(min(len(possible) / 5, 3 * np.sqrt(len(possible)))) - 1 :]
+    return float(min(fitted, 2 * np.mean(largest - largest[0])))
 
 
 def report_pareto_k(log_ratios: NDArray, method: str) -> float:

@@ -53,6 +53,22 @@ def waiting(doing: str, *, only_in: str = "") -> Iterator[None]:
 
 
 @contextmanager
+def held_interrupts() -> Iterator[None]:
+    """Ctrl-C takes effect as this context ends, for code that would swallow it or keep a lock."""
+    handler, held = signal.getsignal(signal.SIGINT), []
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
+
+
+@contextmanager
 def _unswallowed_interrupts() -> Iterator[None]:
     """A handler that the user has set stays in charge."""
     is_main = threading.current_thread() is threading.main_thread()

@@ -48,7 +48,7 @@ class FoldScorer:
         # A sum of terms is nearly normal, but a log link feels its tails, and a group's effect is
         # a single large term.
         self._gaussian = not (family.conjugate or factors or family.link is LOG)
-        self._dispersions = [p.name for p in problem.parameters if p.is_dispersion]
+        self._dispersions = [p for p in problem.parameters if p.is_dispersion]
         self._tolerance = _TOLERANCE_PER_ROW * response.weights.sum()
         self._training = [
             replace(problem, response=replace(response, weights=split.train)) for split in splits
@@ -214,9 +214,11 @@ class FoldScorer:
 
     def _params(self, fits: _Fits, shifts: NDArray) -> list[Variables]:
         """Of each fold."""
-        factors = dict(zip(self._dispersions, np.exp(shifts), strict=True))
-        params = (fits.likelihood.params(fits.likelihood.split(m.point)[1]) for m in fits.modes)
-        return [{name: value * factors.get(name, 1.0) for name, value in p.items()} for p in params]
+        found = [fits.likelihood.params(fits.likelihood.split(m.point)[1]) for m in fits.modes]
+        for params in found:
+            for p, shift in zip(self._dispersions, shifts, strict=True):
+                params[p.name] = p.floor + (params[p.name] - p.floor) * np.exp(shift)
+        return found
 
     def _log_densities(self, fits: _Fits, tested: list[Any], shifts: NDArray) -> NDArray:
         pairs = zip(self._params(fits, shifts), tested, strict=False)

@@ -164,12 +164,17 @@ class HeldOut(NamedTuple):
             return np.fmax(self.log_density(calibration.applied(self.draws), nudge), -1e100)
 
 
-def by_weights(expected: NDArray, counts: NDArray) -> NDArray | None:
-    """The log weights that leave out one copy of each row; None if they are unreliable.
+def one_copy(weights: NDArray, are_counts: bool) -> NDArray:
+    """How much of each row's weight leave-one-out removes."""
+    return np.minimum(weights, 1.0) if are_counts else weights
+
+
+def by_weights(expected: NDArray, removed: NDArray) -> NDArray | None:
+    """The log weights that leave out so much of each row; None if they are unreliable.
 
     They are truncated as in Ionides (2008), which needs far fewer draws than a Pareto tail does.
     """
-    log_weights = special.log_softmax(-np.fmax(expected, -1e100) * np.minimum(counts, 1), axis=0)
+    log_weights = special.log_softmax(-np.fmax(expected, -1e100) * removed, axis=0)
     if np.median(effective_share(log_weights)) < _RELIABLE_WEIGHTS:
         return None
     return special.log_softmax(np.minimum(log_weights, -np.log(len(expected)) / 2), axis=0)

@@ -1,10 +1,8 @@
 """Matching a result's draws to a model."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-import pandas as pd
 import pymc as pm
 import xarray as xr
 from pytensor.graph.traversal import ancestors
@@ -13,18 +11,13 @@ from bayesdrop._graph.averaged_model import AveragedModel
 from bayesdrop._graph.evaluation import shapes_of
 from bayesdrop._graph.mask import parameters_of
 from bayesdrop._graph.model_graph import resolve_model
+from bayesdrop._numerics.labels import as_index, places_of
 
 
 def generative_model(model: pm.Model | None) -> pm.Model:
     """`model` or the enclosing one; for an averaged model, the one that it was made from."""
     model = resolve_model(model)
     return model._plan.density.model if isinstance(model, AveragedModel) else model
-
-
-def posterior_of(idata: Any) -> xr.Dataset:
-    if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
-        raise TypeError("`idata` must be a DataTree with a posterior group, as from `bd.sample`.")
-    return idata["posterior"].to_dataset().transpose("chain", "draw", ...)
 
 
 def whole(idata: Any) -> Any:
@@ -60,20 +53,6 @@ def parameter_draws(
     return xr.Dataset(draws)
 
 
-def places_of(labels: Sequence[Any], known: Sequence[Any]) -> np.ndarray | None:
-    """Where each label is among the `known`, or −1; None if they are the same labels in order.
-
-    308 and "308" are one label, since an array or a file that holds any text holds only text.
-    """
-    own, fitted = (pd.Index(list(each)).to_flat_index() for each in (labels, known))
-    if own.equals(fitted) or not fitted.is_unique:
-        return None
-    as_text = {str(label): place for place, label in enumerate(fitted)}
-    places = fitted.get_indexer(own)
-    places[places < 0] = [as_text.get(str(label), -1) for label in own[places < 0]]
-    return None if np.array_equal(places, range(len(fitted))) else places
-
-
 def _by_label(draws: xr.DataArray, model: pm.Model, growing: Collection[str]) -> xr.DataArray:
     """`draws` in the model's order of dims and labels, since PyMC pairs them by position."""
     dims = model.named_vars_to_dims.get(draws.name, ())
@@ -82,7 +61,7 @@ def _by_label(draws: xr.DataArray, model: pm.Model, growing: Collection[str]) ->
     for dim in dims:
         if model.coords.get(dim) is None or dim not in draws.indexes:
             continue
-        own = pd.Index(model.coords[dim])
+        own = as_index(model.coords[dim])
         if (places := places_of(own, draws.indexes[dim])) is None:
             continue
         if places.min() < 0 and dim not in growing:

@@ -14,7 +14,7 @@ Its probability integral transform (PIT) takes the same weights, and a predictio
     PITᵢ = Σₛ wₛᵢ [ỹₛᵢ < yᵢ] + uᵢ Σₛ wₛᵢ [ỹₛᵢ = yᵢ],      uᵢ uniform on (0, 1).
 
 A row with the frequency weight k stands for k rows. One of them is left out, or the whole row if
-k < 1, and its score counts k times.
+the weights are not counts, and its score counts k times.
 
 ArviZ uses one array both to remove a row and to score it. But weights ignore a constant in each
 row, so E[log q(yᵢ | θ̃ₛ)] + cᵢ gives it these weights and, with the right cᵢ, this score.
@@ -22,6 +22,7 @@ row, so E[log q(yᵢ | θ̃ₛ)] + cᵢ gives it these weights and, with the rig
 The largest weights are smoothed by fitting a Pareto tail to them (Vehtari, Gelman and Gabry 2017).
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -30,6 +31,7 @@ import numpy as np
 import xarray as xr
 from scipy import special
 
+from bayesdrop._numerics.blocks import blocks
 from bayesdrop._workflow.calibration import FEWEST_DRAWS
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
@@ -51,12 +53,16 @@ class LeaveOneOut:
 
     `expected` is each row's log-likelihood averaged over the masks, without the rows' `weights`.
     It has the variable's name, and the dims chain and draw and then the observations' own.
+    So much of each row's weight is `removed`.
     """
 
-    def __init__(self, idata: xr.DataTree, expected: xr.DataArray, weights: Any = None) -> None:
+    def __init__(
+        self, idata: xr.DataTree, expected: xr.DataArray, weights: Any = None, removed: Any = 1.0
+    ) -> None:
         import arviz_stats  # noqa: F401  (it adds `.azstats` to arrays)
 
         self._expected, self._weights = expected.transpose(*_SAMPLE_DIMS, ...), weights
+        self._removed = removed
         self._name, self._draws = (
             str(expected.name),
             expected.sizes["chain"] * expected.sizes["draw"],
@@ -94,8 +100,7 @@ class LeaveOneOut:
 
     def scores(self, test_stage: Any) -> np.ndarray:
         """Those of `score`, for one copy of each row, with no warning of their Pareto k."""
-        terms = self._smoothed[0] + self._like_expected(test_stage)
-        return terms.reduce(special.logsumexp, _SAMPLE_DIMS).to_numpy()
+        return _log_sums(self._smoothed[0], self._like_expected(test_stage))
 
     def refitted(self, scores: Any, test_stage: Any) -> Any:
         """As `score`, for rows that have the `scores` of real refits, and so no Pareto k."""
@@ -118,8 +123,8 @@ class LeaveOneOut:
         # Whole rows, so that the sum is the fit's likelihood, as power-scaling needs.
         whole = self._untied(counts := 1.0 if self._weights is None else self._weights)
         log_weights, _ = self._smoothed if self._weights is None else self._smooth(whole)
-        own = (log_weights + whole).reduce(special.logsumexp, _SAMPLE_DIMS)
-        return (whole - (own - counts * scores)).rename(self._name)
+        whole -= _log_sums(log_weights, whole) - counts * scores
+        return whole.rename(self._name)
 
     def pit(self, predicted: Any, observed: Any, rng: np.random.Generator) -> xr.DataTree:
         """Where each `observed` value falls among the `predicted` ones, with its row left out."""
@@ -134,7 +139,7 @@ class LeaveOneOut:
 
     def refitted_pit(self, predicted: Any, observed: Any, rng: np.random.Generator) -> xr.DataTree:
         """As `pit`, for predictions from fits that lacked their rows."""
-        equal = xr.full_like(self._expected, -np.log(self._draws))
+        equal = self._equal_weights
         return self._pit(
             predicted, observed, rng, equal, 0 * equal.isel(chain=0, draw=0, drop=True)
         )
@@ -146,22 +151,25 @@ class LeaveOneOut:
         # Smoothing the tails keeps a PIT off 0 and 1, which ArviZ's test of uniformity needs. It
         # would also replace the uniform draw that breaks a tie, so it is for continuous y only.
         is_continuous = bool((predicted % 1 != 0).any())
-        with np.errstate(all="ignore"):
-            pit, _ = predicted.azstats.loo_pit(
-                y_obs=pareto_k.copy(data=np.reshape(observed, pareto_k.shape)),
-                log_weights=log_weights,
-                pareto_k=pareto_k,
-                sample_dims=list(_SAMPLE_DIMS),
-                random_state=rng,
-                pareto_pit=is_continuous,
-            )
+        y, parts = pareto_k.copy(data=np.reshape(observed, pareto_k.shape)), []
+        for some in _row_blocks(predicted):
+            with np.errstate(all="ignore"):
+                part, _ = predicted[some].azstats.loo_pit(
+                    y_obs=y[some],
+                    log_weights=log_weights[some],
+                    pareto_k=pareto_k[some],
+                    sample_dims=list(_SAMPLE_DIMS),
+                    random_state=rng,
+                    pareto_pit=is_continuous,
+                )
+            parts.append(part)
+        pit = _joined(parts)
         if self._weights is not None:  # Only with every copy of each row are the PITs uniform.
             rows = _copies(self._weights, rng)
             pit, pareto_k = pit[rows], pareto_k[rows]
             if not is_continuous:
-                chances = np.exp(log_weights)
                 below, tied = (
-                    (chances * side).sum(_SAMPLE_DIMS).to_numpy()[rows]
+                    _weighted_means(log_weights, side)[rows]
                     for side in (predicted < observed, predicted == observed)
                 )
                 pit = pit.copy(data=below + rng.random(len(rows)) * tied)
@@ -172,14 +180,17 @@ class LeaveOneOut:
         return xr.DataTree.from_dict(groups)
 
     @property
+    def _equal_weights(self) -> xr.DataArray:
+        return self._expected.copy(data=np.broadcast_to(-np.log(self._draws), self._expected.shape))
+
+    @property
     def _good_k(self) -> float:
         return min(1 - 1 / np.log10(self._draws), 0.7)
 
     @cached_property
     def _smoothed(self) -> tuple[Any, Any]:
         """The log weights, and each row's Pareto k."""
-        removed = 1.0 if self._weights is None else np.minimum(self._weights, 1.0)
-        return self._smooth(self._untied(removed))
+        return self._smooth(self._untied(self._removed))
 
     def _smooth(self, removed: xr.DataArray) -> tuple[Any, Any]:
         return removed.azstats.psislw(r_eff=self._relative_ess, dim=list(_SAMPLE_DIMS))
@@ -195,8 +206,7 @@ class LeaveOneOut:
 
     def _with_scores(self, scores: xr.DataArray, test_stage: xr.DataArray, result: Any) -> Any:
         weights = np.ones(scores.size) if self._weights is None else self._weights
-        own, draws = scores.to_numpy(), np.concatenate(test_stage.to_numpy())
-        fitted = special.logsumexp(draws, axis=0) - np.log(len(draws))
+        own, fitted = scores.to_numpy(), _log_sums(self._equal_weights, test_stage)
         # As ArviZ has it for repeated rows, with Bessel's correction.
         count = max(weights.sum(), len(weights), 2)
         squares = weights @ (own - np.average(own, weights=weights)) ** 2
@@ -212,6 +222,29 @@ class LeaveOneOut:
 def as_log_likelihood(arrays: list[xr.DataArray], noise: str) -> xr.Dataset:
     attrs = {"description": _DESCRIPTION, "noise": noise, "sample_dims": list(_SAMPLE_DIMS)}
     return xr.Dataset({array.name: array for array in arrays}, attrs=attrs)
+
+
+def _row_blocks(values: xr.DataArray) -> Iterator[dict[Any, slice]]:
+    """Selections along the first dim of the observations, if they have any."""
+    if values.ndim == len(_SAMPLE_DIMS):
+        return iter([{}])
+    dim, length = values.dims[2], values.shape[2]
+    return ({dim: rows} for rows in blocks(length, values.size // length))
+
+
+def _joined(parts: list[xr.DataArray]) -> xr.DataArray:
+    return parts[0] if len(parts) == 1 else xr.concat(parts, parts[0].dims[0])
+
+
+def _log_sums(log_weights: xr.DataArray, values: xr.DataArray) -> np.ndarray:
+    """log Σₛ wₛᵢ exp(valuesₛᵢ) for each row."""
+    terms = (values[rows] + log_weights[rows] for rows in _row_blocks(values))
+    return _joined([each.reduce(special.logsumexp, _SAMPLE_DIMS) for each in terms]).to_numpy()
+
+
+def _weighted_means(log_weights: xr.DataArray, values: xr.DataArray) -> np.ndarray:
+    terms = (values[rows] * np.exp(log_weights[rows]) for rows in _row_blocks(values))
+    return _joined([each.sum(_SAMPLE_DIMS) for each in terms]).to_numpy()
 
 
 def _relative_ess(posterior: xr.Dataset) -> float:

@@ -28,12 +28,12 @@ from bayesdrop._inference.flat import plan_fit
 from bayesdrop._inference.interrupt import plain_interrupts
 from bayesdrop._inference.methods import METHODS
 from bayesdrop._inference.options import check_expectation, check_options, take
-from bayesdrop._inference.results import chain_count
+from bayesdrop._inference.results import chain_count, posterior_of
 from bayesdrop._inference.sample import draw_posterior
 from bayesdrop._numerics.arguments import check_choice, check_count
 from bayesdrop._tuning.folds import Fold, pool_scores
 from bayesdrop._workflow.calibration import Calibration, Draws, as_arrays, effective_share
-from bayesdrop._workflow.draws import parameter_draws, posterior_of, whole
+from bayesdrop._workflow.draws import parameter_draws, whole
 from bayesdrop._workflow.held_out_groups import HeldOutGroups
 from bayesdrop._workflow.model_stage import ModelStage
 from bayesdrop._workflow.refits import Refits, can_share

@@ -11,9 +11,10 @@ from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import substitute
 from bayesdrop._graph.model_edits import without_dropout
 from bayesdrop._graph.plan import Plan
+from bayesdrop._inference.results import posterior_of
 from bayesdrop._numerics.arguments import check_choice
 from bayesdrop._workflow.calibration import as_arrays
-from bayesdrop._workflow.draws import generative_model, parameter_draws, posterior_of
+from bayesdrop._workflow.draws import generative_model, parameter_draws
 from bayesdrop._workflow.elpd import as_log_likelihood
 from bayesdrop._workflow.fit_check import check_predicting
 from bayesdrop._workflow.loo import at_test_stage, left_out, log_densities

@@ -19,9 +19,10 @@ from bayesdrop._graph.model_edits import without_dropout
 from bayesdrop._graph.model_graph import resolve_model
 from bayesdrop._graph.plan import N_MASKS, Plan
 from bayesdrop._graph.weighted import row_weights
-from bayesdrop._inference.results import Seed, as_generator
-from bayesdrop._workflow.calibration import as_arrays
-from bayesdrop._workflow.draws import generative_model, parameter_draws, posterior_of
+from bayesdrop._inference.results import Seed, own_stream, posterior_of
+from bayesdrop._numerics.rounding import are_whole
+from bayesdrop._workflow.calibration import as_arrays, one_copy
+from bayesdrop._workflow.draws import generative_model, parameter_draws
 from bayesdrop._workflow.elpd import FLATTERED, LeaveOneOut
 from bayesdrop._workflow.fit_check import check_scoring, stored_mark
 from bayesdrop._workflow.model_calibration import model_calibration
@@ -153,7 +154,7 @@ def loo_pit(
     (50,)
     >>> plots = az.plot_ecdf_pit(pit, group="loo_pit")
     """
-    rng, own = as_generator(random_seed), generative_model(model)
+    rng, own = own_stream(random_seed, "loo_pit"), generative_model(model)
     name = scored_variable(own, var_name)
     rows = left_out(idata, model, name)
     if getattr(own[name].owner.op, "ndim_supp", 0):
@@ -188,7 +189,10 @@ def left_out(
         pointwise(parameter_draws(posterior, model), fitted, name),
         row_weights(model[name]),
     )
-    return LeaveOneOut(shown or idata, expected / (1.0 if weights is None else weights), weights)
+    if weights is None:
+        return LeaveOneOut(shown or idata, expected)
+    removed = one_copy(weights, are_whole(weights))
+    return LeaveOneOut(shown or idata, expected / weights, weights, removed)
 
 
 def at_test_stage(

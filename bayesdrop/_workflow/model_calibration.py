@@ -17,6 +17,7 @@ from bayesdrop._graph.mask import parameters_of
 from bayesdrop._graph.model_graph import to_graph, to_model
 from bayesdrop._graph.plan import Plan
 from bayesdrop._inference.checks import InexactDrawsError
+from bayesdrop._inference.results import posterior_of
 from bayesdrop._numerics.waiting import waiting
 from bayesdrop._tuning.folds import read_folds
 from bayesdrop._tuning.splits import fold_count
@@ -29,7 +30,7 @@ from bayesdrop._workflow.calibration import (
     or_doubt,
 )
 from bayesdrop._workflow.dispersion import Dispersions, find_dispersions
-from bayesdrop._workflow.draws import parameter_draws, posterior_of
+from bayesdrop._workflow.draws import parameter_draws
 from bayesdrop._workflow.fit_check import stored_mark
 from bayesdrop._workflow.held_out import by_folds, prepare_fits
 from bayesdrop._workflow.model_stage import ModelStage

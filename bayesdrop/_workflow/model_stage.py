@@ -20,12 +20,14 @@ from bayesdrop._graph.evaluation import current_value, shape_of, substitute
 from bayesdrop._graph.model_graph import named_outputs
 from bayesdrop._graph.plan import Plan, expected_logp
 from bayesdrop._graph.weighted import row_weights
+from bayesdrop._numerics.rounding import are_whole
 from bayesdrop._workflow.calibration import (
     Calibration,
     Draws,
     HeldOut,
     by_weights,
     fit_shifts,
+    one_copy,
     thinned,
 )
 from bayesdrop._workflow.dispersion import (
@@ -75,7 +77,8 @@ class ModelStage:
         weights, draws = np.concatenate(list(counts.values())), self.thinned(draws)
         fitted = slice(None) if weights.all() else np.flatnonzero(weights)
         expected = self._expected(draws)[0][:, fitted] / weights[fitted]
-        if (log_weights := by_weights(expected, weights[fitted])) is None:
+        removed = one_copy(weights[fitted], are_whole(weights))
+        if (log_weights := by_weights(expected, removed)) is None:
             return None
         part = self._part(draws, tuple(self.names), weights, fitted)
         return self.calibrated([part._replace(log_weights=log_weights)], "leave-one-out")

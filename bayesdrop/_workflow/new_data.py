@@ -3,17 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import narwhals as nw
 import numpy as np
-import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
-import xarray as xr
 from pymc.distributions.custom import CustomSymbolicDistRV
 from pymc.distributions.shape_utils import change_dist_size
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.compile import SharedVariable
 from pytensor.graph import Variable
+from pytensor.graph.fg import Output
 from pytensor.graph.traversal import ancestors, toposort
 
 from bayesdrop._graph.entries import axis_of, distribution_parameters, over, sources
@@ -21,21 +19,13 @@ from bayesdrop._graph.evaluation import current_value, shape_of, shapes_of, subs
 from bayesdrop._graph.indices import check_indices
 from bayesdrop._graph.mask import parameters_of
 from bayesdrop._graph.model_graph import named_outputs, to_graph, to_model
-from bayesdrop._workflow.draws import places_of
+from bayesdrop._numerics.labels import places_of
+from bayesdrop._workflow.matching import Coords
 from bayesdrop._workflow.new_groups import follow_groups
 
-type Coords = Mapping[str, Sequence[Any]]
 
-
-def with_data(model: pm.Model, data: Mapping[str, Any], coords: Coords) -> pm.Model:
-    """A copy of `model` on new data, whose observed variables take the size that those imply."""
-    if not isinstance(data, Mapping):
-        raise TypeError("`data` must map names of pm.Data to new values, as in {'X': X_new}.")
-    if unknown := set(coords) - set(model.dim_lengths):
-        raise ValueError(f"`coords`: {sorted(unknown)} not among the dims {list(model.coords)}.")
-    coords = {
-        dim: each.values if isinstance(each, xr.DataArray) else each for dim, each in coords.items()
-    }
+def with_data(model: pm.Model, data: Mapping[str, np.ndarray], coords: Coords) -> pm.Model:
+    """A copy of `model` on `matched` data, whose observed variables take the size they imply."""
     changed = to_model(to_graph(model), model)
     groups = [dim for dim in coords if over(model, dim, parameters_of(model))]
     for dim in coords.keys() - groups:
@@ -46,8 +36,8 @@ def with_data(model: pm.Model, data: Mapping[str, Any], coords: Coords) -> pm.Mo
                 f"predict other groups, declare their effects with dims={dim!r}."
             )
     for dim in groups:
-        _resize_dim(changed, dim, len(_distinct(coords[dim], dim)), coords)
-    arrays = {name: _as_array(changed, name, values) for name, values in data.items()}
+        _resize_dim(changed, dim, len(coords[dim]), coords)
+    arrays = dict(data)
     for dim in groups:
         arrays |= _relabelled(model, dim, coords[dim], arrays, data)
     for name, values in arrays.items():
@@ -75,16 +65,22 @@ def with_data(model: pm.Model, data: Mapping[str, Any], coords: Coords) -> pm.Mo
     return result
 
 
-def _distinct(labels: Sequence[Any], dim: str) -> Sequence[Any]:
-    if isinstance(labels, str) or not np.iterable(labels):
-        raise TypeError(f"`coords`: {dim!r} must be a list of labels; got {labels!r}.")
-    index = pd.Index(list(labels)).to_flat_index()
-    if not len(index) or not index.is_unique or index.hasnans:
-        raise ValueError(
-            f"`coords`: {dim!r} must name each group once, and none may be missing. For a column "
-            "of labels, `pd.factorize` gives the index and the labels."
-        )
-    return labels
+def given_observed_parents(model: pm.Model) -> pm.Model:
+    """`model`, in which an observed variable that feeds another does so by its observations."""
+    parents = [
+        rv
+        for rv in model.observed_RVs
+        if any(sources([rv], other) for other in model.observed_RVs if other is not rv)
+    ]
+    if not parents:
+        return model
+    graph = to_graph(model)
+    for marked in (named_outputs(graph)[rv.name] for rv in parents):
+        observed = marked.type.filter_variable(marked.owner.inputs[1].astype(marked.dtype))
+        for node, position in list(graph.clients[marked]):
+            if not isinstance(node.op, Output):
+                graph.change_node_input(node, position, observed)
+    return to_model(graph, model)
 
 
 def _relabelled(
@@ -138,49 +134,6 @@ def _follow(graph: Any, old: Variable, new: Variable) -> None:
             "with dims, or with its observations in a pm.Data."
         )
     graph.replace(old, new)
-
-
-def _as_array(model: pm.Model, name: str, values: Any) -> np.ndarray:
-    settable = [var.name for var in model.data_vars if isinstance(var, SharedVariable)]
-    if name not in settable:
-        raise ValueError(f"`data`: {name!r} is not among the model's pm.Data, {settable}.")
-    dims = model.named_vars_to_dims.get(name) or ("",)
-    if isinstance(values, pd.Series | pd.DataFrame) and over(model, dims[0], parameters_of(model)):
-        values = _by_index(values, model.coords[dims[0]])
-    old, frame = model[name].get_value(borrow=True), nw.from_native(values, pass_through=True)
-    if isinstance(frame, nw.DataFrame):
-        values = _in_model_order(frame, model.coords.get(dims[-1]), name).to_numpy()
-    try:
-        array = np.asarray(values, dtype=float)
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"`data`: {name!r} must hold numbers, with none missing: {error}") from None
-    if array.ndim != old.ndim:
-        raise ValueError(
-            f"`data`: {name!r} must have {old.ndim} axes, but has shape {array.shape}."
-        )
-    if bad := np.count_nonzero(~np.isfinite(array)):
-        raise ValueError(f"`data`: {name!r} has {bad} values that are NaN or infinite.")
-    if old.dtype.kind != "f" and (array != array.astype(old.dtype)).any():
-        raise ValueError(
-            f"`data`: the model holds {name!r} as {old.dtype}, which these values do not fit."
-        )
-    return array.astype(old.dtype)
-
-
-def _by_index(values: Any, labels: Sequence[Any] | None) -> Any:
-    """The rows of a table of groups that has every label in its index, in the labels' order."""
-    if labels is None or isinstance(values.index, pd.RangeIndex):
-        return values
-    places = places_of(labels, values.index)
-    return values if places is None or places.min() < 0 else values.iloc[places]
-
-
-def _in_model_order(frame: Any, labels: Sequence[Any] | None, name: str) -> Any:
-    if labels is None or not all(isinstance(c, str) for c in [*labels, *frame.columns]):
-        return frame
-    if missing := [label for label in labels if label not in frame.columns]:
-        raise ValueError(f"`data`: {name!r} lacks the columns {missing}.")
-    return frame.select([str(label) for label in labels])
 
 
 def _resize_dim(model: pm.Model, dim: str, length: int, coords: Coords) -> None:

@@ -18,7 +18,7 @@ from pytensor.tensor.einsum import Einsum
 from bayesdrop._graph.entries import PRODUCTS, Entries, axis_of, over, sources
 from bayesdrop._graph.evaluation import downstream, is_elemwise, substitute
 from bayesdrop._graph.mask import parameters_of
-from bayesdrop._workflow.draws import places_of
+from bayesdrop._numerics.labels import places_of
 from bayesdrop.exceptions import UnsupportedModelError, _warn
 
 # For each dim that has new groups, which of its labels they are.

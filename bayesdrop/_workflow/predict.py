@@ -1,7 +1,7 @@
 """`bd.predict`: forward draws from a fitted model."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,18 +11,27 @@ import xarray as xr
 from pymc.backends.arviz import find_observations
 from pytensor.graph.traversal import ancestors
 
-from bayesdrop._graph.evaluation import is_draw
+from bayesdrop._graph.entries import sources
+from bayesdrop._graph.evaluation import current_value, is_draw
 from bayesdrop._graph.mask import is_mask, parameters_of
 from bayesdrop._graph.model_edits import without_dropout
-from bayesdrop._inference.results import Seed, as_generator
+from bayesdrop._inference.results import Seed, own_stream, posterior_of
+from bayesdrop._numerics.labels import places_of
 from bayesdrop._workflow.calibration import TOO_WIDE, Calibration, check_noise
 from bayesdrop._workflow.dispersion import additive_location, unscaled
-from bayesdrop._workflow.draws import generative_model, parameter_draws, posterior_of
+from bayesdrop._workflow.draws import generative_model, parameter_draws
 from bayesdrop._workflow.fit_check import check_predicting
-from bayesdrop._workflow.model_calibration import model_calibration
-from bayesdrop._workflow.new_data import with_data
+from bayesdrop._workflow.matching import matched
+from bayesdrop._workflow.model_calibration import model_calibration, with_fitted_data
+from bayesdrop._workflow.new_data import given_observed_parents, with_data
 from bayesdrop._workflow.new_groups import Widths, can_widen, new_groups, with_new_groups
-from bayesdrop._workflow.predictions import extended, row_labels
+from bayesdrop._workflow.predictions import extended
+from bayesdrop._workflow.reach import (
+    changed_data,
+    check_not_fitted_away,
+    check_read,
+    check_rows_apart,
+)
 from bayesdrop._workflow.widening import widths_of
 
 
@@ -42,7 +51,8 @@ def predict(
 
     By default the draws come from the test-stage model, in which every mask takes its mean, and
     their noise is calibrated. `pm.sample_posterior_predictive` would draw fresh masks instead, and
-    so be noisier. The model is not changed.
+    so be noisier. The model is not changed. On the fit's own data, a variable that depends on
+    another observed one is drawn given that one's observations, as its density is in `loo`.
 
     Parameters
     ----------
@@ -53,8 +63,9 @@ def predict(
         or new data since.
     data : dict, optional
         New values for `pm.Data` variables, by name. The observed variables take the number of
-        rows that these imply. A data frame's columns are matched to the variable's last dim by
-        name, if that has labels.
+        rows that these imply. Whatever labels a Series, frame or DataArray has are matched to
+        those of the variable's dims, and its rows to those of the other data. An array, or a
+        default index, pairs by position.
     coords : dict, optional
         Labels, by dim. For a dim of groups, they are the groups that the index in `data` counts.
         A label that the fit has keeps its draws, and any other is a new group, drawn from the
@@ -83,9 +94,10 @@ def predict(
     Raises
     ------
     ValueError
-        If the new data disagree in their number of rows, hold NaN, or index a group that has no
-        label; if `idata` has no draws of a variable that is needed and is not in `var_names`; or
-        if a dropout node that affects the predictions is not the fit's.
+        If the new data disagree in their rows or labels, hold NaN, reach no output, or index a
+        group that has no label; if a row's prediction would depend on a summary of the new rows,
+        such as their mean; if `idata` has no draws of a variable that is needed and is not in
+        `var_names`; or if a dropout node that affects the predictions is not the fit's.
     bayesdrop.exceptions.UnsupportedModelError
         If the groups' labels change, and a variable's entries depend on each other along that dim,
         as those of a zero-sum prior, a random walk or a GP do.
@@ -93,8 +105,9 @@ def predict(
     Warns
     -----
     DropoutWarning
-        If an observed variable has another distribution, link or parameters than in the fit, or
-        if a new group is drawn from a prior that has no fitted parameter.
+        If an observed variable has another distribution, link or parameters than in the fit; if a
+        new group is drawn from a prior that has no fitted parameter; or if new rows depend on
+        those before them, and do not start with the fit's.
     ApproximationWarning
         If the noise could not be calibrated. The message says why.
 
@@ -123,7 +136,7 @@ def predict(
     >>> new.predictions["y"].shape
     (2, 500, 3)
     """
-    rng, model = as_generator(random_seed), generative_model(model)
+    rng, model = own_stream(random_seed, "predict"), generative_model(model)
     if not isinstance(dropout, bool):
         raise TypeError(f"`dropout` must be True or False; got {dropout!r}.")
     if coords and data is None:
@@ -131,12 +144,16 @@ def predict(
     posterior = posterior_of(idata)
     check_predicting(idata, model, dropout)
     predicting = model if dropout else without_dropout(model)
-    coords = _index_labels(model, data) | dict(coords or {})
-    predicting = with_data(predicting, {} if data is None else data, coords)
+    arrays, coords = matched(predicting, {} if data is None else data, coords or {})
+    predicting = with_data(predicting, arrays, coords)
     names = _outputs(predicting, var_names, posterior)
     new = new_groups(posterior, predicting, names, coords)
     draws = parameter_draws(posterior, predicting, new)
     _check_fitted(predicting, names, draws)
+    if changed := changed_data(idata, model, predicting):
+        _check_new_data(idata, model, predicting, changed, arrays, names, draws)
+    elif data is None:
+        predicting = given_observed_parents(predicting)
     noise = "posterior" if check_noise(noise) and dropout else noise
     calibration = model_calibration(idata, model, noise)
     widths: Widths = {}
@@ -145,15 +162,7 @@ def predict(
 
     def draw(names: list[str], widths: Widths) -> xr.DataTree:
         whole = calibration.applied(with_new_groups(draws, predicting, new, widths, rng))
-        return pm.sample_posterior_predictive(
-            xr.DataTree.from_dict({"posterior": whole}),
-            model=predicting,
-            var_names=names,
-            freeze_vars=list(draws.data_vars),
-            predictions=True,
-            random_seed=int(rng.integers(2**30)),
-            progressbar=False,
-        )
+        return _forward(whole, predicting, names, rng)
 
     locations = _locations(predicting, names, calibration)
     found = draw([*names, *locations.values()], widths)
@@ -168,6 +177,25 @@ def predict(
     found["predictions"] = drawn
     found = _with_observations(found, model) if data is None else found
     return extended(idata, found) if extend_inferencedata else found
+
+
+def _forward(
+    draws: xr.Dataset, model: pm.Model, names: list[str], rng: np.random.Generator
+) -> xr.DataTree:
+    drawn = [rv for rv in model.basic_RVs if rv.name not in draws and not is_mask(rv)]
+    with warnings.catch_warnings():
+        if not any(sources(drawn, potential) for potential in model.potentials):
+            # The draws already hold all that these Potentials say.
+            warnings.filterwarnings("ignore", "The effect of Potentials on other parameters")
+        return pm.sample_posterior_predictive(
+            xr.DataTree.from_dict({"posterior": draws}),
+            model=model,
+            var_names=names,
+            freeze_vars=list(draws.data_vars),
+            predictions=True,
+            random_seed=int(rng.integers(2**30)),
+            progressbar=False,
+        )
 
 
 def _with_observations(found: xr.DataTree, model: pm.Model) -> xr.DataTree:
@@ -198,19 +226,27 @@ def _locations(copy: pm.Model, names: list[str], calibration: Calibration) -> di
     return added
 
 
-def _index_labels(model: pm.Model, data: Any) -> dict[str, Any]:
-    """For each dim of rows, the index on which all the data along it agree."""
-    free = {dim for rv in model.free_RVs for dim in model.named_vars_to_dims.get(rv.name, ())}
-    indexes = defaultdict(list)
-    for name, values in data.items() if isinstance(data, Mapping) else ():
-        dim = (*model.named_vars_to_dims.get(name, ()), None)[0]
-        if dim and dim not in free and (labels := row_labels(values)) is not None:
-            indexes[dim].append(labels)
-    return {
-        d: first
-        for d, (first, *rest) in indexes.items()
-        if all(np.array_equal(first, r) for r in rest)
-    }
+def _check_new_data(
+    idata: xr.DataTree,
+    model: pm.Model,
+    predicting: pm.Model,
+    changed: list[str],
+    given: Collection[str],
+    names: list[str],
+    draws: xr.Dataset,
+) -> None:
+    posterior = posterior_of(idata)
+    fitted = with_fitted_data(without_dropout(model), idata)
+    relabelled = [
+        dim
+        for dim, labels in posterior.indexes.items()
+        if predicting.coords.get(dim) and places_of(predicting.coords[dim], labels) is not None
+    ]
+    check_read(fitted, predicting, changed, given, names)
+    check_not_fitted_away(predicting, changed, names, list(map(str, draws)), relabelled)
+    new = {name: current_value(predicting[name]) for name in changed}
+    draw = {str(name): posterior[name].to_numpy()[0, 0] for name in draws}
+    check_rows_apart(fitted, new, names, draw, relabelled)
 
 
 def _outputs(model: pm.Model, var_names: Sequence[str] | None, draws: xr.Dataset) -> list[str]:

@@ -7,11 +7,18 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
+from bayesdrop._numerics.labels import index_of
+
 
 def row_labels(rows: Any) -> NDArray | None:
-    """A pandas index in a form that netCDF holds; None if it does not tell every row apart."""
-    index = getattr(rows, "index", None)
-    if not isinstance(index, pd.Index) or index.nlevels > 1 or index.hasnans:
+    """Those of a table's index, if it has one."""
+    index = index_of(rows)
+    return None if index is None else index_labels(index)
+
+
+def index_labels(index: pd.Index) -> NDArray | None:
+    """In a form that netCDF holds; None if they do not tell every row apart."""
+    if index.nlevels > 1 or index.hasnans:
         return None
     labels = np.asarray(index)
     if labels.dtype.kind == "O":

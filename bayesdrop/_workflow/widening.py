@@ -26,7 +26,8 @@ from bayesdrop._graph.evaluation import is_elemwise, shape_of, substitute
 from bayesdrop._graph.mark import NO_DROPOUT, nodes_of
 from bayesdrop._graph.mask import SUFFIX, parameters_of, rates_of
 from bayesdrop._graph.model_edits import without_dropout
-from bayesdrop._workflow.draws import parameter_draws, posterior_of
+from bayesdrop._inference.results import posterior_of
+from bayesdrop._workflow.draws import parameter_draws
 from bayesdrop._workflow.fit_check import stored_mark
 from bayesdrop._workflow.new_data import with_data
 from bayesdrop._workflow.new_groups import Widths, can_widen, forward, has_population, population
@@ -186,4 +187,4 @@ def _as_fitted(idata: xr.DataTree, model: pm.Model) -> pm.Model | None:
 
 def _shaped(values: np.ndarray, var: Variable) -> np.ndarray:
     """ArviZ may store a scalar as a vector."""
-    return values if var.ndim else values.reshape(())
+    return (values if var.ndim else values.reshape(())).astype(var.dtype)

@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from bayesdrop._numerics.labels import index_of, is_reordering
+
 EXACT_INTEGERS = 2**53  # Past this, a float64 takes neighbouring integers for each other.
 
 
@@ -62,14 +64,10 @@ def declared_order(values: Any) -> NDArray | None:
 
 def check_indexes(index: Any, given: dict[str, Any], cure: str = "") -> None:
     """Rows pair by position, which is a mistake if X's `index` or an argument's says otherwise."""
-    indexes = [*((k, getattr(values, "index", None)) for k, values in given.items()), ("X", index)]
-    held = [(name, own) for name, own in indexes if isinstance(own, pd.Index)]
+    indexes = [*((name, index_of(values)) for name, values in given.items()), ("X", index)]
+    held = [(name, own) for name, own in indexes if own is not None]
     for (name, own), (other_name, other) in combinations(held, 2):
-        if len(own) != len(other) or own.equals(other):
-            continue
-        labels = np.concatenate([own.to_numpy(object), other.to_numpy(object)])
-        codes = pd.factorize(labels)[0].reshape(2, -1)
-        if not np.array_equal(*codes) and np.array_equal(*np.sort(codes)):
+        if is_reordering(own, other):
             cure = cure or (
                 f"To pair them by label, pass {name}.loc[{other_name}.index]; to pair them by "
                 f"position, pass {name}.to_numpy()."

@@ -1,6 +1,7 @@
 """From a table to a numeric matrix with named columns."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
@@ -13,6 +14,7 @@ from scipy import sparse
 
 from bayesdrop._builders.data.table import Table, canonical_csr
 from bayesdrop._builders.data.values import Label, factorise, is_missing, positions
+from bayesdrop._numerics.labels import as_pandas, order_of
 from bayesdrop._regression.design.row_blocks import Matrix
 
 _MOST_DENSE_LEVELS = 100  # With more indicator columns than this, the matrix is sparse.
@@ -34,10 +36,17 @@ class Encoding:
             raise ValueError(f"Two features of X would be named {repeated[0]!r}. Rename a column.")
 
     def by_name(self, center: Any) -> Any:
-        """A Series that is labelled by the features, in their order."""
-        if isinstance(center, pd.Series) and sorted(map(str, center.index)) == sorted(self.names):
-            return center.rename(str)[self.names]
-        return center
+        """In the features' order, if it has labels. Those of unnamed columns say nothing."""
+        center = as_pandas(pd.Series(center) if isinstance(center, Mapping) else center)
+        if not isinstance(center, pd.Series):
+            return center
+        labels = center.index.map(str)
+        if not self.named and sorted(labels) != sorted(self.names):
+            return center
+        labels = labels if set(self.names) <= set(labels) else center.index
+        cure = "Label it as the model labels its features, or pass an array."
+        places = order_of(self.names, labels, "center lacks the features", cure)
+        return center if places is None else center.iloc[places]
 
     @cached_property
     def names(self) -> list[str]:
@@ -115,8 +124,8 @@ class Encoding:
         return canonical_csr(X) if sparse.issparse(X) else X
 
     def find_columns(self, table: Table) -> NDArray:
-        """By name if both sides have names, with −1 for one that is absent; else by position."""
-        if self.named and table.named:
+        """By name, with −1 for one that is absent; by position if one side's names say nothing."""
+        if (self.named and table.named) or sorted(self.columns) == sorted(table.names):
             return positions(self.columns, table.names)
         if len(table.names) != len(self.columns):
             raise ValueError(

@@ -1,5 +1,6 @@
 """Reading a response as its family's support says, and the other per-row arguments."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from bayesdrop._builders.data.values import Label, as_counts, as_numbers, as_vec
 from bayesdrop._builders.data.weights import read_weights
 from bayesdrop._families.family import FAMILIES, Family
 from bayesdrop._families.response import Response
+from bayesdrop._numerics.rounding import are_whole
 
 
 def read_response(family: Family, given: dict[str, Any], rows: int, original: Any) -> Response:
@@ -35,7 +37,8 @@ def read_response(family: Family, given: dict[str, Any], rows: int, original: An
     weights = read_weights(given.get("weights"), rows)
     response = Response(y, weights, read_offset(offset, rows), read_trials(trials, rows), classes)
     check_response(family, response)
-    return response
+    response = replace(response, are_counts=are_whole(weights))
+    return replace(response, floors=family.floors(response))
 
 
 def _refuse_text(values: NDArray, family: Family) -> None:

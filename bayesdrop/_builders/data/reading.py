@@ -18,6 +18,7 @@ from bayesdrop._builders.data.values import as_vector, factorise, warn_of_case
 from bayesdrop._builders.data.weights import kept_rows, kept_values
 from bayesdrop._families.family import Family
 from bayesdrop._families.response import Response
+from bayesdrop._numerics.labels import index_of
 from bayesdrop._regression.design.matrix import Design
 from bayesdrop._regression.design.row_blocks import Rows
 from bayesdrop._regression.model.blocks import Factor, Features, Predictor
@@ -131,7 +132,7 @@ def _open(
 
         return open_partitions(X, given, encoding, missing)
     table, given = X if isinstance(X, Table) else Table(X), gather({"X": None} | given)
-    check_indexes(getattr(X, "index", None), given)
+    check_indexes(index_of(X), given)
     table = table.take(kept := kept_rows(given.get("weights"), table.rows))
     encoding = Survey(table, encoding).conclude(missing)
     return encoding, encoding.encode(table), given, None, kept

@@ -171,14 +171,16 @@ def _count_gaps(X: Matrix) -> tuple[NDArray, NDArray]:
     return missing, infinite
 
 
-def _levels(values: NDArray, title: str, declared: bool) -> list[Label]:
+def _levels(values: NDArray, title: str, declared: bool) -> dict[Label, int]:
+    """Each with its number of rows."""
     kind = pd.api.types.infer_dtype(values)
     if not declared and kind not in ("string", "bytes") and not kind.startswith("mixed"):
         raise ValueError(
             f"{title} holds {kind} values. Convert it to numbers, such as days since a start "
             "date, or give a frame's column a categorical dtype if categories are meant."
         )
-    return factorise(values, title)[1]
+    codes, labels = factorise(values, title)
+    return dict(zip(labels, np.bincount(codes).tolist(), strict=True))
 
 
 def _level_fault(column: _Column) -> str:
@@ -186,8 +188,8 @@ def _level_fault(column: _Column) -> str:
     if kinds and (len(kinds) > 1 or column.has_numbers):  # in different blocks of rows
         return f"{column.title} mixes text and numbers. Convert it to one or the other."
     if kinds == {True} and not column.declared:
-        text = [*map(str, column.levels), *[" "] * column.has_blanks]
-        if fault := misread(column.title, text):
+        rows = {str(level): count for level, count in column.levels.items()}
+        if fault := misread(column.title, rows | ({" ": 1} if column.has_blanks else {})):
             return fault
     if len(column.levels) <= MOST_LEVELS:
         return ""

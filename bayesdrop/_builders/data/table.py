@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from bayesdrop._builders.data.containers import as_array, is_categorical
+from bayesdrop._numerics.labels import as_pandas
 from bayesdrop._regression.design.row_blocks import Matrix
 
 
@@ -19,6 +20,7 @@ class Table:
         self.matrix: Matrix = None
         self.columns: list[NDArray] = []
         self.categorical: set[int] = set()  # declared so, even if the levels are numbers
+        X = as_pandas(X)
         frame = nw.from_native(X, eager_only=True, allow_series=True, pass_through=True)
         if isinstance(frame, nw.Series):
             frame = frame.to_frame()

@@ -7,7 +7,11 @@ from numpy.typing import NDArray
 
 from bayesdrop._builders.data.containers import as_array
 from bayesdrop._builders.data.values import as_numbers, as_vector, for_each_row, rows_of
+from bayesdrop._numerics.rounding import are_whole
 from bayesdrop._tuning.folds import Fold
+from bayesdrop.exceptions import _warn
+
+_USUAL_MEAN = 3.0  # Weights whose mean is further from 1 change an interval's width by over 70%.
 
 
 def read_weights(weights: Any, rows: int, name: str = "weights") -> NDArray:
@@ -18,6 +22,17 @@ def read_weights(weights: Any, rows: int, name: str = "weights") -> NDArray:
     if rows and not values.any():
         raise ValueError(f"{name} is zero in every row, which leaves nothing to fit.")
     return values
+
+
+def warn_of_scale(weights: NDArray, name: str = "weights") -> None:
+    """Only the user knows whether weights that are not counts are meant to add up as they do."""
+    weights = weights[weights > 0]
+    if not are_whole(weights) and not 1 / _USUAL_MEAN <= weights.mean() <= _USUAL_MEAN:
+        _warn(
+            f"The {rows_of(len(weights))} stand for {weights.sum():,.6g} rows, which is the total "
+            f"of {name}, and intervals are as narrow or as wide as that many would make them. If "
+            f"these are survey or importance weights, rescale them: {name} / {name}.mean()."
+        )
 
 
 def kept_rows(weights: Any, rows: int) -> NDArray | None:

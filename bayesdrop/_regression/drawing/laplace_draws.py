@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from bayesdrop._numerics.laplace import laplace, standardise
 from bayesdrop._numerics.multivariate_normal import Normal
 from bayesdrop._numerics.pareto import PARETO_DRAWS, report_pareto_k
+from bayesdrop._regression.drawing.centring import centred
 from bayesdrop._regression.drawing.nested_laplace import draw_nested
 from bayesdrop._regression.drawing.row_sample import RowSample, sample_size
 from bayesdrop._regression.fitting.conjugate import Conjugate
@@ -54,7 +55,8 @@ def laplace_draws(
 
 
 def draw_laplace(density: LogPosterior, count: int, rng: np.random.Generator) -> Draws:
-    mode, likelihood = fit_mode(density), density.likelihood
+    density, mode = centred(density, fit_mode(density))
+    likelihood = density.likelihood
     scored = pareto_draws(density.design.shape[0], len(mode.point))
     coupled = likelihood.drops or likelihood.outputs > 1 or len(density.own_curvature)
     rows_suffice = not coupled and mode.at.curvature.min() >= 0
@@ -88,9 +90,13 @@ def _draw_with_groups(
 
 
 def _exact(density: LogPosterior) -> LogPosterior:
-    """Pareto k is against the exact expectation, even if the mode is the Gaussian one's."""
-    problem = density.likelihood.problem
-    return LogPosterior(problem, density.shrinkage) if density.likelihood.gaussian else density
+    """Pareto k is against the exact expectation, unsmoothed, whichever gave the normal."""
+    likelihood, problem = density.likelihood, density.likelihood.problem
+    if likelihood.gaussian:
+        return LogPosterior(problem, density.shrinkage)
+    if likelihood.variance is not None:
+        return LogPosterior(problem, density.shrinkage, likelihood.smoothed(None))
+    return density
 
 
 def _log_ratios(density: LogPosterior, points: NDArray, log_q: NDArray) -> NDArray:

@@ -12,6 +12,7 @@ from a table of that density along its own axis, and then θ from a normal.
 import numpy as np
 from numpy.typing import NDArray
 
+from bayesdrop._regression.drawing.centring import centred
 from bayesdrop._regression.drawing.scale_table import ScaleTable, draws_per_factorisation
 from bayesdrop._regression.fitting.mode import Mode, find_mode, fit_mode
 from bayesdrop._regression.fitting.objective import Likelihood, LogPosterior
@@ -46,7 +47,8 @@ def draw_nested(
     for k, size in enumerate(sizes):
         tables.append(ScaleTable(log_marginal, typical, k, size))
         typical[k] = tables[k].quantile(0.5)
-    mode = fit_mode(density := density_at(typical))
+    density = density_at(typical)
+    density, mode = centred(density, fit_mode(density))
     curvature = density.precision(mode.at, Grouped).curvature
     peak = mode.point[: len(density.prior_sd)]
     theta, log_q = np.empty((count, len(peak))), np.empty(count)

@@ -40,6 +40,8 @@ class RowSample(LogPosterior):
         sample, shrinkage = problem.taking(taken), density.shrinkage
         sample.response = replace(sample.response, weights=(density.weights / chances)[taken])
         likelihood = Likelihood(sample, shrinkage.rates, density.likelihood.gaussian)
+        if density.likelihood.variance is not None:
+            likelihood = likelihood.smoothed(density.likelihood.variance[taken])
         super().__init__(sample, shrinkage, likelihood)
         own = LogPosterior(sample, shrinkage, likelihood)(point)
         self._value, self._slope = at.value - own.value, at.gradient - own.gradient

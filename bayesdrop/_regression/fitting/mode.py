@@ -84,7 +84,23 @@ def find_mode(density: LogPosterior, tolerance: float, guess: NDArray | None = N
 def find_modes(
     densities: Sequence[LogPosterior], tolerance: float, starts: Sequence[Start]
 ) -> list[Mode]:
-    """As `find_mode`, for densities that share a likelihood, and so each pass over the rows."""
+    """As `find_mode`, for densities that share a likelihood, and so each pass over the rows.
+
+    Where a row may be an outlier, a remote one holds any climb that starts with it fitted, as one
+    from no coefficients does. So the fit of the other rows is a start too, and the higher end wins.
+    """
+    modes, problem = _climb_all(densities, tolerance, starts), densities[0].likelihood.problem
+    if not (problem.family.start and problem.is_remote.any()):
+        return modes
+    near = [density.without(problem.is_remote) for density in densities]
+    pilots = _climb_all(near, _PILOT_TOLERANCE, [Start()] * len(near))
+    others = _climb_all(densities, tolerance, [Start(p.point, floor=-np.inf) for p in pilots])
+    return [max(pair, key=lambda mode: mode.at.value) for pair in zip(modes, others, strict=True)]
+
+
+def _climb_all(
+    densities: Sequence[LogPosterior], tolerance: float, starts: Sequence[Start]
+) -> list[Mode]:
     climbs = [_climb(d, tolerance, start) for d, start in zip(densities, starts, strict=True)]
     wanted, modes = dict(enumerate(map(next, climbs))), {}
     while wanted:

@@ -6,6 +6,7 @@ where E averages over the masks that thin the terms of the predictor hᵢ.
 """
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -84,7 +85,7 @@ class _Form:
 
     def _expected(self, points: NDArray, gradient: bool, block: Any, *rows: Any) -> Expected:
         """Of all the rows at the first point, then at the next, and so on."""
-        (Z, terms), (y, offset, trials, weights), count = block, rows, len(points)
+        (Z, terms), (y, offset, trials, variance, weights), count = block, rows, len(points)
         theta, free = self.split(points)
         theta = theta[0] if self.family.per_class else theta[..., 0].T
         w = theta[1:]  # with a column for each class, or else for each point
@@ -93,7 +94,9 @@ class _Form:
             mu, w = np.ravel(mu.T + offset), w if count > 1 else w[:, 0]
         params = self.params(free[0])
         params |= {} if trials is None else {"trials": np.tile(trials, count)}
-        how = {"row_weights": weights.ravel(), "gaussian": self.gaussian, "gradient": gradient}
+        how: Any = {"row_weights": weights.ravel(), "gaussian": self.gaussian, "gradient": gradient}
+        if variance is not None:
+            how["variance"] = variance if self.family.per_class else np.tile(variance[:, 0], count)
         y = np.tile(y, count)
         return expected_loglik(self.family, y, mu, params, terms, w, rough=self.rough, **how)
 
@@ -132,7 +135,7 @@ class Likelihood:
         rates = rates if self.drops else None
         with_terms = partial(_with_terms, rates, design.entries, problem.pilot)
         self._blocks = design.rows.apply(with_terms)
-        self._by_row = response.y, response.offset, response.trials
+        self._by_row: Any = response.y, response.offset, response.trials, None
 
     def evaluate(self, points: NDArray, weights: NDArray, gradient: bool = True) -> Evaluation:
         """At several points, in one pass over the rows.
@@ -158,6 +161,16 @@ class Likelihood:
         """A softmax's likelihood, with the terms that are largest at `point` taken exactly."""
         problem = replace(self.problem, pilot=self.split(point)[0][1:])
         return Likelihood(problem, self.rates, self.gaussian)
+
+    def smoothed(self, variance: NDArray | None) -> "Likelihood":
+        """Also averaged over normal noise in each predictor, of this variance by row and output."""
+        twin = copy(self)
+        twin._by_row = *self._by_row[:-1], variance
+        return twin
+
+    @property
+    def variance(self) -> NDArray | None:
+        return self._by_row[-1]
 
     def variables(self, points: NDArray) -> Variables:
         """Points, as the posterior's variables."""
@@ -210,6 +223,11 @@ class LogPosterior:
 
     def __call__(self, point: NDArray) -> Evaluation:
         return evaluate_together([self], point[None])[0]
+
+    def without(self, rows: NDArray) -> "LogPosterior":
+        twin = copy(self)
+        twin.weights = np.where(rows, 0.0, self.weights)
+        return twin
 
     def at_many(self, points: NDArray, gradient: bool = True) -> Evaluation:
         found = self.likelihood.evaluate(points, self.weights, gradient)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from bayesdrop._families.family import Family
 from bayesdrop._families.response import Response
+from bayesdrop._numerics.rounding import are_whole
 from bayesdrop._regression.design.matrix import Design
 from bayesdrop._regression.fitting.conjugate import Conjugate
 from bayesdrop._regression.fitting.mode import fit_mode
@@ -88,9 +89,10 @@ def _one_row(design: Design, weights: NDArray) -> NDArray:
     """How much of each row's weight stands for one observation.
 
     In a table of counts the same X recurs with other responses, and each unit of weight is an
-    observation. A row whose X is unique is one observation, however much it weighs.
+    observation. A row whose X is unique is one observation, however much it weighs, and so is
+    every row if the weights are not counts.
     """
-    if weights.max() <= 1:
+    if weights.max() <= 1 or not are_whole(weights):
         return weights
     mixture = np.random.default_rng(0).uniform(1, 2, design.shape[1]) / design.scale
     order = np.argsort(keys := design.dot(np.r_[0.0, mixture]))

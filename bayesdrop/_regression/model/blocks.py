@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayesdrop._families.family import Shapes
+from bayesdrop._numerics.blocks import blocks
 from bayesdrop._regression.design.matrix import Design
 
 # Draws of each variable, along the first axis.
@@ -51,15 +52,15 @@ class Factor:
     sd = property(lambda self: f"{self.name}_sd")
     is_new = property(lambda self: self.values >= len(self.labels))
 
-    def term(self, draws: Variables, rate: float, rng: np.random.Generator) -> NDArray:
-        """Its share of h. A new group's effect is drawn from the population."""
-        fitted, places = draws[self.effect], self.values
-        count, known = fitted.shape
-        new = rng.standard_normal((count, max(places.max(initial=0) + 1 - known, 0)))
-        effects = np.hstack([fitted, draws[self.sd][:, None] * new])
-        if rate:
-            effects *= _thinning(rate, effects.shape, rng)
-        return effects[:, places]
+    def add_to(self, h: NDArray, draws: Variables, rate: float, rng: np.random.Generator) -> None:
+        """Add its share of h. A new group's effect is drawn from the population."""
+        unseen = max(self.values.max(initial=0) + 1 - len(self.labels), 0)
+        for some in blocks(len(h), len(self.values) + len(self.labels)):
+            fitted, sd = draws[self.effect][some], draws[self.sd][some, None]
+            effects = np.hstack([fitted, sd * rng.standard_normal((len(sd), unseen))])
+            if rate:
+                effects *= _thinning(rate, effects.shape, rng)
+            h[some] += effects[:, self.values]
 
 
 class Predictor(NamedTuple):
@@ -96,7 +97,7 @@ class Predictor(NamedTuple):
         """
         h = self.features.term(draws, rates[: len(self.features.labels)], rng)
         for factor, place in zip(self.factors, self.places[1:], strict=True):
-            h += factor.term(draws, rates[place.start - 1], rng)
+            factor.add_to(h, draws, rates[place.start - 1], rng)
         if self.offset is not None:
             h += self.offset
         return h

@@ -17,6 +17,7 @@ from bayesdrop._families.family import Family, Parameter, Shapes
 from bayesdrop._families.response import INTERCEPT_SD, Response
 from bayesdrop._regression.design.between_groups import share_between
 from bayesdrop._regression.design.matrix import Design
+from bayesdrop._regression.design.remote_rows import remote_rows
 from bayesdrop._regression.design.row_blocks import Rows, stack
 from bayesdrop._regression.model.blocks import Predictor, Variables
 from bayesdrop._regression.precision.tall import Curvature, Precision
@@ -78,6 +79,10 @@ class Problem:
         """Of the features that vary, so that a constant column changes nothing."""
         units = self.predictor.features.design.scale[self.variances > 0]
         return units if units.size else np.ones(1)
+
+    @cached_property
+    def is_remote(self) -> NDArray:
+        return remote_rows(self.design, self.response.weights)
 
     def between_groups(self, factors: Sequence[str]) -> NDArray:
         """The share of each feature's variance that lies between these factors' groups."""

@@ -81,8 +81,19 @@ class Precision(ABC):
         return float(np.average(self.leverage(), weights=self._weights))
 
     def coefficient_variances(self) -> NDArray:
-        """The diagonal of Λ⁻¹. Here it is estimated."""
-        return np.mean(self._sample**2, axis=0)
+        """The diagonal of Λ⁻¹."""
+        return np.einsum("jk,jk->j", self._covariance_root, self._covariance_root)
+
+    def thinned_variance(self, odds: NDArray) -> NDArray:
+        """`variance` at the design's own rows, on average over masks with these `odds`."""
+        variance = self.variance(self._design)
+        if not odds.any():
+            return variance
+        alone, runs = odds * self.coefficient_variances()[1:], []
+        for run in self._design.shared:  # Columns that share a mask entry are one term.
+            alone[run] = 0.0
+            runs.append((run, np.sqrt(odds[run.start]) * self._covariance_root[1:][run]))
+        return variance + self._design.rows.join(partial(_mask_variance, alone, runs))
 
     def predictor_variance(self) -> Callable[[Matrix], NDArray]:
         """`variance` as a function of X, which can be pickled."""
@@ -130,6 +141,11 @@ class Precision(ABC):
         """The same draws every time, kept so that only the first prediction pays for them."""
         return self.draw(_VARIANCE_DRAWS, np.random.default_rng(0))[0]
 
+    @property
+    def _covariance_root(self) -> NDArray:
+        """An R with R Rᵀ = Λ⁻¹. Here that holds only on average."""
+        return self._sample.T / np.sqrt(_VARIANCE_DRAWS)
+
     @cached_property
     def _root(self) -> Matrix:
         """A sparse R with R Rᵀ = D⁻¹."""
@@ -151,6 +167,10 @@ class Tall(Precision):
             matrix[place, place] += block
         np.fill_diagonal(matrix, diagonal)
         self.root = inverse_root(matrix)
+
+    @property
+    def _covariance_root(self) -> NDArray:
+        return self.root
 
     def solve(self, b: NDArray) -> NDArray:
         return self.root @ (self.root.T @ b)
@@ -181,6 +201,11 @@ def inverse_root(matrix: NDArray) -> NDArray:
     """An upper triangular R with R Rᵀ = matrix⁻¹, in the place of that symmetric matrix."""
     factor = linalg.cholesky(matrix.T, overwrite_a=True, check_finite=False)
     return linalg.lapack.dtrtri(factor, overwrite_c=True)[0]
+
+
+def _mask_variance(alone: NDArray, runs: list[tuple[slice, NDArray]], Z: Matrix) -> NDArray:
+    together = (squared_lengths(root, np.zeros(root.shape[1]), Z[:, run]) for run, root in runs)
+    return sum(together, Z**2 @ alone)
 
 
 def squared_lengths(root: NDArray, first: NDArray, X: Matrix) -> NDArray:

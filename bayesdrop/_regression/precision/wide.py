@@ -63,6 +63,15 @@ class Wide(Precision):
             )
         return np.maximum(result, 0.0)
 
+    def coefficient_variances(self) -> NDArray:
+        variances = (self._root**2).sum(axis=1)
+        step = max(VALUES_AT_ONCE // len(variances), 1)
+        for start in range(0, len(self._row_root), step):
+            dual = self._root_weights * self._row_root[:, start : start + step]
+            learned = self._root @ (self._root.T @ self._design.tdot(dual))
+            variances -= np.einsum("jk,jk->j", learned, learned)
+        return np.maximum(variances, 0.0)
+
     def leverage(self) -> NDArray:
         return (1 - np.einsum("ij,ij->i", self._row_root, self._row_root)) / self._weights
 
