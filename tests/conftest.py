@@ -13,22 +13,25 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 # made, take about a tenth of a fit's profile under the defaults.
 gc.set_threshold(100_000)
 # Given a C++ compiler, PyTensor spends seconds on it for each Op inside an interpreted graph.
-os.environ["PYTENSOR_FLAGS"] = "traceback__limit=0,cxx=," + os.environ.get("PYTENSOR_FLAGS", "")
+_FLAGS = "traceback__limit=0,cxx=," + os.environ.get("PYTENSOR_FLAGS", "")
+# For a few thousand calls Python beats waiting for numba, so tests must ask for a compiled graph.
+os.environ["PYTENSOR_FLAGS"] = f"{_FLAGS},mode=FAST_COMPILE"
+COMPILING = f"{_FLAGS},mode=Mode"  # PyTensor's default, for other processes
 
-_COMPILES = "compiles a graph"
+_COMPILES = "runs a graph"
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--quick",
         action="store_true",
-        help="leave out the tests marked slow, and skip any other once it compiles a graph",
+        help="leave out the tests marked slow or compiled, and skip any other that runs a graph",
     )
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("quick"):
-        slow = {item for item in items if item.get_closest_marker("slow")}
+        slow = {item for item in items if {"slow", "compiled"} & item.keywords.keys()}
         config.hook.pytest_deselected(items=list(slow))
         items[:] = [item for item in items if item not in slow]
 
@@ -60,10 +63,18 @@ def pytest_runtest_setup(item):
         pytest.skip(f"each of its first cases {_COMPILES}")
 
 
+def compiling():
+    """A context for a shared fixture, which is set up before any test's mark takes effect."""
+    import pytensor
+
+    return pytensor.config.change_flags(mode="Mode")
+
+
 @pytest.fixture(autouse=True)
-def _interpreted_when_marked(request, monkeypatch):
-    if request.node.get_closest_marker("interpreted"):
-        monkeypatch.setattr("pytensor.config.mode", "FAST_COMPILE")
+def _compiled_when_marked(request, monkeypatch):
+    if request.node.get_closest_marker("compiled"):
+        monkeypatch.setattr("pytensor.config.mode", "Mode")
+        monkeypatch.setenv("PYTENSOR_FLAGS", COMPILING)
 
 
 @pytest.fixture

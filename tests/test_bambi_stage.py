@@ -9,7 +9,6 @@ import xarray as xr
 
 import bayesdrop as bd
 
-pytestmark = pytest.mark.interpreted
 rng = np.random.default_rng(0)
 x = rng.normal(5, 1, 1300)
 FRAME = pd.DataFrame({"x": x, "y": rng.normal(2 * x, 0.3 * np.exp(0.2 * (x - 5)))})

@@ -37,7 +37,7 @@ def run(page):
 
 
 def marks_of(name):
-    marks = [] if name in COMPILED else [pytest.mark.interpreted]
+    marks = [pytest.mark.compiled] if name in COMPILED else []
     # ArviZ rightly flags the outliers of `sleepstudy`, and that page says that it does.
     flagged = pytest.mark.filterwarnings("ignore:Estimated shape parameter of Pareto")
     return marks + [flagged] * (name == "workflow.md")
@@ -60,7 +60,6 @@ def test_a_page_runs_without_error_or_warning(page):
 
 
 @pytest.mark.slow  # doctest would report the skip of `--quick` as a failure.
-@pytest.mark.interpreted
 @pytest.mark.parametrize("name", PUBLIC)
 def test_a_public_name_has_an_example_that_holds_and_is_in_the_reference(name):
     module, attribute = name.split(":")

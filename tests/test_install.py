@@ -52,6 +52,7 @@ def test_the_bambi_extra_allows_only_a_pymc_that_can_build_hsgp():
     assert "6.5.1" not in allowed
 
 
+@pytest.mark.compiled
 def test_bambi_fits_an_hsgp_term():
     """Its dim also has commas in its name, which nutpie cannot take."""
     rng = np.random.default_rng(0)

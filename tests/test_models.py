@@ -37,6 +37,7 @@ def test_index_lists_every_model_with_its_graph():
 
 @pytest.mark.usefixtures("_short_chains")
 @pytest.mark.parametrize("name", models.NAMES)
+@pytest.mark.compiled
 def test_script_samples_by_the_expectation_in_the_index(name, capsys):
     posterior = runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")["idata"].posterior
     assert posterior.attrs.get("expectation", "none") == CLAIMS[name]
@@ -61,6 +62,7 @@ def test_demo_would_report_draws_that_differ(statistic):
 
 
 @pytest.mark.slow
+@pytest.mark.compiled
 def test_demo_shows_what_the_readme_says(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     demo.main()

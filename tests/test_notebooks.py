@@ -8,6 +8,7 @@ import pytest
 
 from notebooks.execute import FOLDER, NOTEBOOKS, client_for, main
 from notebooks.slider import slider
+from tests.conftest import COMPILING
 
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 DEBRIS = re.compile(
@@ -85,7 +86,7 @@ def test_committed_outputs_are_complete_and_clean(path):
 @pytest.fixture(scope="module")
 def client():
     """One kernel for all, since a new one spends a quarter of a minute on imports and numba."""
-    env = os.environ | {"BAYESDROP_QUICK": "1"}
+    env = os.environ | {"BAYESDROP_QUICK": "1", "PYTENSOR_FLAGS": COMPILING}
     del env["MPLBACKEND"]  # The kernel's own backend shows the figures.
     client = client_for(nbformat.v4.new_notebook())
     with client.setup_kernel(env=env):

@@ -97,7 +97,6 @@ def test_the_folds_of_a_wide_search_get_together_what_each_gets_alone(family):
     np.testing.assert_allclose(together.gradient @ direction, (above - below) / 2e-4, rtol=1e-3)
 
 
-@pytest.mark.interpreted
 @pytest.mark.parametrize("family", NAMES)
 def test_the_density_that_every_method_runs_on_is_that_of_enumeration(family):
     X, y, arguments = data(family, rows=20)
@@ -133,6 +132,7 @@ def test_no_method_is_left_out():
 @pytest.mark.filterwarnings("ignore:method='laplace' approximates")
 @pytest.mark.usefixtures("_brief_pareto_check")
 @pytest.mark.parametrize(("method", "family"), FITS.items())
+@pytest.mark.compiled
 def test_a_method_finds_the_coefficients_of_the_fast_path(method, family):
     X, y, arguments = data(family, rows=600)
     glm = bd.GLM(X, y, family=family, rate=0.2, prior_scale=1, **arguments)

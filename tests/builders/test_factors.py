@@ -83,6 +83,7 @@ def by_hand(X, y, factors, trials):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:method='laplace' approximates")
 @pytest.mark.parametrize("name", ["Penicillin", "Pastes", "cbpp"])
+@pytest.mark.compiled
 def test_at_rate_zero_the_fit_is_plain_pymcs(name):
     X, y, factors, arguments = lme4(name)
     glm = bd.GLM(X, y, groups=factors, rate=0, prior_scale=1, **arguments)
@@ -205,7 +206,7 @@ def test_the_groups_of_a_version_1_file_become_a_factor(tmp_path):
     glm.save(old, idata)
     with h5netcdf.File(old) as file:
         attrs = dict(file["bayesdrop"].attrs)
-    assert attrs["format_version"] == 3
+    assert attrs["format_version"] == 4
     settings = json.loads(attrs["settings"])
     assert settings["factors"] == [{"name": "group", "labels": list("abcd")}]
     assert settings["setting"]["group_rates"] == [["group", 0.1]]

@@ -105,6 +105,7 @@ def test_a_transform_has_its_inverse_and_jacobian(transform, shape, prior_sd):
     assert log_det == pytest.approx(np.linalg.slogdet(jacobian)[1])
 
 
+@pytest.mark.compiled
 def test_conjugate_draws_match_nuts_on_the_model():
     X, y, _ = frame()
     glm = bd.GLM(X, 1e4 * y, rate=0.3)
@@ -122,6 +123,7 @@ def test_conjugate_draws_match_nuts_on_the_model():
 
 
 @pytest.mark.slow
+@pytest.mark.compiled
 def test_laplace_matches_nuts_on_the_model():
     X, y, _ = frame("poisson", rows=200)
     glm = bd.GLM(X, y, family="poisson", rate=0.3)

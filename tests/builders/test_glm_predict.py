@@ -269,7 +269,7 @@ def test_what_a_method_cannot_do_is_said():
         bd.GLM(X, y).fit(tune=10, quiet=True)
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(20, 30), (100, 230)])
+@pytest.mark.parametrize(("rows", "columns"), [(40, 100), (100, 230)])
 def test_a_poor_laplace_fit_warns(rows, columns):
     X, _, _ = table(rows=rows, columns=columns)
     with pytest.warns(ApproximationWarning, match="Pareto k"):

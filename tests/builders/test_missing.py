@@ -161,7 +161,6 @@ def test_a_saved_model_still_takes_gaps(tmp_path):
     np.testing.assert_array_equal(mu(*bd.load(tmp_path / "model.nc"), DATA), mu(glm, idata, DATA))
 
 
-@pytest.mark.interpreted
 @pytest.mark.filterwarnings("ignore:.*corrected on fewer than 25 draws")
 def test_a_network_takes_a_gap_as_the_centre():
     mlp = bd.MLP(DATA, Y, hidden=(2,), missing="center")

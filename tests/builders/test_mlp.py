@@ -6,6 +6,7 @@ from scipy import sparse, stats
 
 import bayesdrop as bd
 from bayesdrop.exceptions import ApproximationWarning
+from tests.conftest import compiling
 from tests.oracles import bernoulli_loglik, expectation, interpreted, rows_and_gradient
 
 rng = np.random.default_rng(0)
@@ -77,7 +78,8 @@ def test_frames_and_sparse_matrices_give_the_same_network():
 @pytest.fixture(scope="module")
 def fitted():
     mlp = bd.MLP(X[:150], Y[:150], hidden=(12,), rate=0.02)
-    return mlp, mlp.fit(300, tune=300, chains=2, cores=1, random_seed=0, progressbar=False)
+    with compiling():
+        return mlp, mlp.fit(300, tune=300, chains=2, cores=1, random_seed=0, progressbar=False)
 
 
 def test_a_curve_is_predicted_better_than_by_a_glm_with_honest_intervals(fitted):

@@ -96,6 +96,7 @@ def test_ordinary_and_rare_columns_keep_their_units(hold):
 
 @pytest.mark.filterwarnings("ignore:method='laplace' approximates")
 @pytest.mark.parametrize("method", ["laplace", "nuts"])
+@pytest.mark.compiled
 def test_student_t_finds_the_mode_that_sets_outliers_aside(method):
     rng = np.random.default_rng(1)
     y = X[:200] @ [1, -0.5] + 0.1 * rng.normal(size=200)

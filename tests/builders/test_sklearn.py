@@ -7,10 +7,11 @@ import pandas as pd
 import polars as pl
 import pytest
 from scipy import sparse
+from sklearn import clone, config_context
 from sklearn.datasets import load_iris
 from sklearn.feature_selection import SelectFromModel
 from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, cross_validate
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MaxAbsScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -179,3 +180,18 @@ def test_the_estimators_work_without_pymc():
 def test_the_classifier_says_which_expectation_it_used(rows, used):
     X, y = load_iris(return_X_y=True)
     assert BayesianDropoutClassifier(0.2).fit(X[:rows], y[:rows]).expectation_ == used
+
+
+@pytest.mark.parametrize("cv", [None, 3, KFold(3), GroupKFold(3)], ids=str)
+@pytest.mark.parametrize("kind", [BayesianDropoutRegressor, BayesianDropoutClassifier])
+def test_routing_gives_groups_just_to_a_splitter_that_uses_them(kind, cv):
+    X, y, _ = table("bernoulli")
+    groups, estimator = np.arange(40) % 8, kind(rates=[0, 0.3], cv=cv, prior="normal")
+    how = {"cv": GroupKFold(2), "params": {"groups": groups}, "error_score": "raise"}
+    with config_context(enable_metadata_routing=True):
+        found = cross_validate(estimator, X, y, return_estimator=True, return_indices=True, **how)
+        refusing = clone(estimator).set_fit_request(groups=False)
+        assert not refusing.get_metadata_routing().consumes("fit", ["groups"])
+    rows = found["indices"]["train"][0]
+    wanted = estimator.fit(X[rows], y[rows], groups=groups[rows] if "Group" in str(cv) else None)
+    assert found["estimator"][0].rate_selection_.table.equals(wanted.rate_selection_.table)

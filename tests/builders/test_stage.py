@@ -161,7 +161,6 @@ def test_the_sparse_prior_is_scored_on_folds():
     assert len(az.compare({"folds": score, "weights": az.loo(idata, pointwise=True)})) == 2
 
 
-@pytest.mark.interpreted
 def test_the_log_prior_is_that_of_the_model():
     X, y, _ = table("poisson")
     glm = bd.GLM(X, y, family="poisson", rate=0.3, prior_scale=0.7)

@@ -1,6 +1,7 @@
 """Saving and loading."""
 
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -121,7 +122,7 @@ def test_another_programs_file_is_called_so(saved, engine):
 @pytest.mark.parametrize(
     ("attribute", "value", "message"),
     [
-        ("format_version", 4, "version 4, newer"),
+        ("format_version", 5, "version 5, newer"),
         ("kind", "os", "lacks"),
         ("settings", "{}", "damaged"),
     ],
@@ -146,3 +147,27 @@ def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):
         glm.save(path, idata)
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]
+
+
+class Swallowing:
+    """Python discards what a finaliser raises, and h5py runs many."""
+
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+
+
+def test_ctrl_c_ends_a_save_and_leaves_the_old_file(tmp_path, monkeypatch):
+    glm = bd.GLM(*table()[:2], rate=0.1)
+    glm.save(tmp_path / "fit.nc", glm.fit(10))
+    old, write = (tmp_path / "fit.nc").read_bytes(), xr.DataTree.to_netcdf
+
+    def interrupted(*arguments, **options):
+        Swallowing()
+        write(*arguments, **options)
+
+    monkeypatch.setattr(xr.DataTree, "to_netcdf", interrupted)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
+    with pytest.raises(KeyboardInterrupt):
+        glm.save(tmp_path / "fit.nc", glm.fit(20))
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [old]
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler

@@ -81,6 +81,7 @@ def test_the_pymc_models_have_the_same_averaged_density(family):
 
 
 @pytest.mark.parametrize("method", ["nuts", "step"])
+@pytest.mark.compiled
 def test_samplers_follow_the_weights(method):
     X, y, _ = table(rows=60, columns=8)
     glm = bd.GLM(X, y, rate=0.3, weights=3 * WEIGHTS)
@@ -92,7 +93,6 @@ def test_samplers_follow_the_weights(method):
     np.testing.assert_allclose(found.std(axis=0), exact.std(axis=0), rtol=0.23)
 
 
-@pytest.mark.interpreted
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["normal", "bernoulli"])
 def test_leave_one_out_leaves_out_one_copy(family):
@@ -128,7 +128,6 @@ def test_the_pits_of_a_table_of_counts_are_uniform():
     assert stats.kstest(pit, "uniform").pvalue > 0.001
 
 
-@pytest.mark.interpreted
 def test_folds_of_a_pymc_model_count_each_row_by_its_weight():
     X, y, _ = table(rows=60)
     weights, first = WEIGHTS + 1, np.arange(60) < 40

@@ -9,7 +9,6 @@ import bayesdrop as bd
 from bayesdrop._graph.model_graph import resolve_model
 from bayesdrop.exceptions import UnsupportedModelError
 
-pytestmark = pytest.mark.interpreted
 rng = np.random.default_rng(0)
 X, GROUP = rng.normal(size=(30, 2)), np.arange(30) % 5
 Y = X @ [1.0, -0.5] + rng.normal(size=5)[GROUP] + rng.normal(0, 0.5, 30)

@@ -84,7 +84,6 @@ def test_add_dropout_averages_an_effect_about_its_parent(centred):
     assert interpreted(model, model.observedlogp)(point) == pytest.approx(wanted)
 
 
-@pytest.mark.interpreted
 @pytest.mark.filterwarnings("ignore::bayesdrop.exceptions.ApproximationWarning")
 def test_a_parent_far_from_zero_does_not_leak_into_a_slope():
     rng = np.random.default_rng(0)

@@ -9,8 +9,6 @@ from bayesdrop._graph.mark import nodes_of
 from bayesdrop._graph.rates import Dials, rates_by_node
 from tests.oracles import interpreted
 
-pytestmark = pytest.mark.interpreted
-
 rng = np.random.default_rng(0)
 GROUP, X, Y = np.arange(9) // 3, rng.normal(size=(9, 3)), rng.normal(size=9)
 

@@ -15,8 +15,6 @@ from bayesdrop._graph.plan import expected_logp
 from bayesdrop.exceptions import ApproximationWarning, UnsupportedModelError
 from tests.oracles import all_masks, numerical_gradient, rows_and_gradient
 
-pytestmark = pytest.mark.interpreted
-
 rng = np.random.default_rng(0)
 X, W, B = rng.normal(size=(5, 3)), rng.normal(size=(3, 3)), np.array([0.5, 0, -0.5])
 RATES = np.array([[0.05], [0.5], [0.8]]) + np.zeros(3)

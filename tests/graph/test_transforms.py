@@ -53,6 +53,7 @@ def test_rate_zero_is_the_model_without_the_node(how):
     )
 
 
+@pytest.mark.compiled
 def test_the_compiled_density_and_gradient_equal_the_interpreted_ones():
     sparse_index = np.arange(40) % 20
     with pm.Model():

@@ -9,8 +9,6 @@ import pytest
 import bayesdrop as bd
 from bayesdrop.exceptions import ConvergenceWarning
 
-pytestmark = pytest.mark.interpreted
-
 OPTIONS = {"draws": 50, "tune": 20, "chains": 2, "cores": 1, "random_seed": 1, "quiet": True}
 
 

@@ -33,7 +33,7 @@ from benchmarks.reference_posteriors import (
 from tests.oracles import numerical_gradient
 
 # On these cases, how far a full normal may lie from the posterior itself.
-FROM_THE_POSTERIOR = {"best_normal": (0.2, 0.2), "laplace": (0.4, 0.2)}
+FROM_THE_POSTERIOR = {"best_normal": (0.2, 0.2), "laplace": (0.2, 0.2)}
 # The slowest methods meet the cases that tell most about them. `make bench` has every pair, and
 # test_step.py has sampled masks on a linear model and on a network.
 ONLY_ON = {
@@ -64,6 +64,7 @@ def assert_within(found, reference, bounds):
 
 
 @pytest.mark.parametrize(("case", "method"), PAIRS)
+@pytest.mark.compiled
 def test_every_method_keeps_its_limits(case, method):
     (options, target, bounds), idata = METHODS[method], fitted(case, method)
     assert_within(Moments.of(idata), getattr(CASES[case](), target), bounds)
@@ -108,6 +109,7 @@ def test_a_references_gradient_is_that_of_its_density(case):
     np.testing.assert_allclose(case.log_density(case.mode + 0.2)[1], wanted, rtol=1e-6)
 
 
+@pytest.mark.compiled
 def test_the_step_agrees_with_a_converged_pm_fit():
     learning_rate = pytensor.shared(0.01)
     with bd.average_masks(CASES["Pima"]().model):
@@ -125,15 +127,17 @@ def test_the_step_agrees_with_a_converged_pm_fit():
     assert abs(ratio - 1) < 0.2
 
 
-@pytest.mark.interpreted
 @pytest.mark.parametrize("case", CASES)
 def test_laplaces_normal_is_that_of_an_independent_optimiser(case):
     case, how = CASES[case](), "enumerate" if case == "non-affine" else "exact"
     flat = FlatDensity(Plan(MaskedDensity(case.model), {"y": how}))
     normal = laplace(flat.under([]), np.zeros(flat.size))
-    assert_within(Moments(normal.mean, normal.sd), case.laplace, (1e-3, 1e-3))
+    assert_within(
+        Moments(normal.mean, normal.sd), Moments(case.mode, case.laplace.sd), (1e-3, 1e-3)
+    )
 
 
+@pytest.mark.compiled
 def test_the_papers_laplace_is_judged_against_the_exact_posterior():
     case = CASES["Pima"]()
     idata = fit(case, {"method": "laplace", "expectation": "gaussian"})
@@ -149,6 +153,7 @@ def matches_closed_form(idata):
     return error < 0.1 and abs(ratio - 1) < 0.1 and az.rhat(idata, var_names="w")["w"].max() < 1.01
 
 
+@pytest.mark.compiled
 def test_the_default_method_matches_the_closed_form():
     idata = bd.sample(2000, model=linear(1.0).model, random_seed=1, progressbar=False)
     assert idata.posterior.attrs["method"] == "nuts"

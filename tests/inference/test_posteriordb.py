@@ -42,6 +42,7 @@ def eight_schools(data):
         ),
     ],
 )
+@pytest.mark.compiled
 def test_rate_zero_is_plain_bayes(data_dir, name, build, options, method):
     posterior = json.loads((data_dir / f"{name}.json").read_text())
     with pm.Model():

@@ -115,7 +115,6 @@ def test_perfectly_separated_data_give_finite_estimates(rate, method):
     assert 1 < w.sel(feature="x0").mean() < 10
 
 
-@pytest.mark.interpreted
 def test_draws_that_reach_the_kernels_cap_warn():
     with pm.Model(coords={"feature": ["x0", "x1", "x2"]}) as huge:
         w = bd.Dropout("w_tilde", pm.Normal("w", 1e4, 1e-3, dims="feature"), np.full(3, 0.3))
@@ -139,6 +138,7 @@ def kinked():
     return model, Moments(np.array([p @ grid]), np.sqrt([p @ (grid - p @ grid) ** 2]))
 
 
+@pytest.mark.compiled
 def test_auto_takes_the_step_where_nothing_is_exact_and_says_so_once(kinked):
     model, truth = kinked
     with pytest.warns(ApproximationWarning, match="'y' has no exact expectation.*step") as caught:
@@ -161,7 +161,6 @@ def test_fixed_masks_report_their_error(kinked, method):
 
 
 @pytest.mark.filterwarnings("ignore:.*Pareto k")
-@pytest.mark.interpreted
 def test_too_few_fixed_masks_warn():
     with pm.Model() as sharp:
         pm.Normal("y", X @ bd.Dropout("w_tilde", pm.Normal("w", shape=3), 0.3), 0.05, observed=Y)

@@ -129,9 +129,8 @@ def test_gaussian_noise_has_the_moments_of_a_mask():
     np.testing.assert_allclose(noise.var(axis=0), 0.21, atol=0.02)
 
 
-def test_a_whole_model_agrees_with_its_enumerated_average(monkeypatch):
+def test_a_whole_model_agrees_with_its_enumerated_average():
     """Variables of several shapes and priors, a transformed latent term, and an exact term."""
-    monkeypatch.setattr(pytensor.config, "mode", "FAST_COMPILE")
     with pm.Model() as model:
         z = pm.Gamma("z", 3, 1, shape=2)
         w = thinned()

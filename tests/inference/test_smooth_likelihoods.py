@@ -57,6 +57,7 @@ def spelling(name):
     ("name", "rows", "method"),
     [("StudentT", 400, "split_hmc"), ("ZeroInflatedPoisson", 100, "step")],
 )
+@pytest.mark.compiled
 def test_thirty_features_converge_by_default(name, rows, method):
     model = regression(name, spelling(name), rows)
     idata = bd.sample(model=model, chains=2, cores=1, **QUIET)
@@ -69,6 +70,7 @@ def test_thirty_features_converge_by_default(name, rows, method):
 
 
 @pytest.mark.parametrize("method", ["split_hmc", "step", "nuts"])
+@pytest.mark.compiled
 def test_draws_follow_the_exact_posterior_and_not_the_surrogate(method):
     """Eight equal terms share one weight, so the posterior has one dimension."""
     rate, y = 0.1, 3 + 0.3 * np.random.default_rng(0).standard_t(4, 300)
@@ -109,7 +111,6 @@ def sketched_model(predictors):
     return flat, w, 10 * chances @ by_masks @ chances
 
 
-@pytest.mark.interpreted
 @pytest.mark.parametrize("predictors", [1, 2])
 def test_a_sketch_nears_the_sum_over_masks_which_pooled_rows_reach(predictors):
     flat, w, truth = sketched_model(predictors)
@@ -120,7 +121,6 @@ def test_a_sketch_nears_the_sum_over_masks_which_pooled_rows_reach(predictors):
     assert flat.value(w) == pytest.approx(flat.under([])(w)[0], rel=1e-12)
 
 
-@pytest.mark.interpreted
 def test_a_sketch_changes_no_draw(monkeypatch):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(100, 7))

@@ -13,6 +13,7 @@ from benchmarks.reference_posteriors import Moments, large_logistic
 QUIET = {"chains": 2, "random_seed": 1, "quiet": True, "progressbar": False}
 
 
+@pytest.mark.compiled
 def test_auto_takes_it_for_tall_data_in_forked_chains():
     case, _ = large_logistic()
     idata = bd.sample(model=case.model, cores=2, **QUIET)

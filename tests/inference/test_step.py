@@ -73,6 +73,7 @@ def test_without_the_variance_term_it_misses_its_limit(frozen, monkeypatch):
     assert frozen("sampled", 5000)[0] > 0.15
 
 
+@pytest.mark.compiled
 def test_the_tilt_keeps_acceptance_high_where_the_gaussian_approximation_is_far_off(monkeypatch):
     monkeypatch.setattr(Chain, "_adjust", lambda *_: False)  # Or ℓ itself may replace (10).
     case, gaussian_mode = large_logistic()
@@ -87,6 +88,7 @@ def test_the_tilt_keeps_acceptance_high_where_the_gaussian_approximation_is_far_
     assert np.max(np.abs(gaussian_mode - case.truth.mean) / case.truth.sd) > 3
 
 
+@pytest.mark.compiled
 def test_a_softmax_with_masks_shared_by_classes_matches_quadrature():
     rng = np.random.default_rng(0)
     x = rng.normal(size=60)
@@ -110,6 +112,7 @@ def test_a_softmax_with_masks_shared_by_classes_matches_quadrature():
     assert 0 < idata.sample_stats["correction_variance"].mean() < 1
 
 
+@pytest.mark.compiled
 def test_a_deep_network_on_fresh_masks_matches_importance_sampling():
     (model, truth), names = deep_network(), ["f", "size"]
     options = QUIET | {"method": "step", "expectation": "monte_carlo"}
@@ -144,6 +147,7 @@ def test_data_never_teach_the_masks(strong_and_junk):
     np.testing.assert_allclose(posterior["w_tilde"], posterior["w"].values * masks.values / keep)
 
 
+@pytest.mark.compiled
 def test_spawned_workers_tune_and_draw_as_one_process_does(strong_and_junk):
     model, step, alone = strong_and_junk
     options = QUIET | {"cores": 2, "mp_ctx": "spawn"}
@@ -175,6 +179,7 @@ def test_the_progress_bar_shows_the_acceptance(strong_and_junk, capsys, monkeypa
     assert "Accept" in capsys.readouterr().out
 
 
+@pytest.mark.compiled
 def test_nutpie_says_that_it_cannot_use_the_step(strong_and_junk):
     model, step, _ = strong_and_junk
     with pytest.raises(ValueError, match="not assigned to another step"):

@@ -169,6 +169,7 @@ def compiled_rows():
     return pm.compile(inputs, outputs), rates
 
 
+@pytest.mark.compiled
 @pytest.mark.parametrize("family", CASES)
 @settings(max_examples=20)
 @given(seed=st.integers(0, 2**32))

@@ -30,3 +30,8 @@ def test_an_exact_approximation_has_no_tail_and_no_warning():
 def test_a_poor_approximation_warns(log_ratios):
     with pytest.warns(ApproximationWarning, match="'advi'.*Pareto k"):
         assert report_pareto_k(log_ratios, "advi") > 0.7
+
+
+def test_a_slight_skew_about_the_right_centre_is_no_heavy_tail():
+    z = np.random.default_rng(0).normal(size=2000)
+    assert report_pareto_k(0.02 * (z**3 - 3 * z), "laplace") < 0.2

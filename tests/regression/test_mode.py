@@ -51,7 +51,29 @@ def test_gradient_and_mode(family, monkeypatch):
     np.testing.assert_allclose(peak, other.x, atol=1e-3)
 
 
+@pytest.fixture
+def _at_the_mode(monkeypatch):
+    monkeypatch.setattr(laplace, "centred", lambda density, peak: (density, peak))
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("family", [name for name in NOT_NORMAL if name != "student_t"])
+@pytest.mark.parametrize("rate", [0, 0.3])
+def test_under_the_centred_normal_the_gradient_averages_to_zero(family, rate, monkeypatch):
+    monkeypatch.setattr(laplace, "pareto_draws", lambda *sizes: 40)
+    X, y, arguments = table(family, rows=80)
+    density = density_of(X, y, family, rate, **arguments)
+    points = laplace.draw_laplace(density, 20_000, np.random.default_rng(0)).points
+    centre, factor = points.mean(axis=0), np.linalg.cholesky(np.cov(points.T))
+    # These points have the normal's first three moments, so the gradients' mean needs no more.
+    steps = np.sqrt(len(centre)) * np.vstack([factor.T, -factor.T])
+    gradient = density.at_many(centre + steps).gradient.mean(axis=0) @ factor
+    # In sds, for the coefficients. Several classes' noises are taken as independent.
+    assert np.abs(gradient[: 4 * density.likelihood.outputs]).max() < 0.15
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_at_the_mode")
 @pytest.mark.parametrize("family", NOT_NORMAL)
 @pytest.mark.parametrize("rate", [0, 0.3])
 def test_laplace_has_the_inverse_hessian_as_covariance(family, rate):
@@ -66,6 +88,7 @@ def test_laplace_has_the_inverse_hessian_as_covariance(family, rate):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("_at_the_mode")
 @pytest.mark.parametrize("family", ["bernoulli", "negative_binomial"])
 def test_row_curvature_is_near_the_exact_hessian(family, monkeypatch):
     rng = np.random.default_rng(0)

@@ -11,7 +11,7 @@ from tests.release import record
 
 HERE = Path(__file__).parent
 FILES, SNAPSHOTS = sorted(HERE.glob("*/*.nc")), sorted(HERE.glob("*/signatures.json"))
-# Networks, and group dropout, had another calibration. These are y's moments in 9a8bfd7 without it.
+# The first two releases recorded a normal y calibrated. These are its moments in 9a8bfd7 without.
 UNCORRECTED = json.loads((HERE / "uncorrected.json").read_text())
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
@@ -40,11 +40,8 @@ def test_a_saved_file_gives_what_it_gave(path, tmp_path):
             tolerance = 1e-2 if coarse else 1e-5 if key.startswith("elpd") else 1e-9
             np.testing.assert_allclose(found[key], values, tolerance, 1e-12, err_msg=key)
 
-    # The first two releases recorded the normal family's y as they calibrated it.
     uncorrected = UNCORRECTED.get(f"{path.parent.name}/{name}")
-    is_early = path.parent.name in ("a09e168", "9a8bfd7")
-    is_same = is_early and "family='normal'" in repr(builder) and not uncorrected
-    y = record.responses(name, builder, idata, noise="loo" if is_same else "posterior")
+    y = record.responses(name, builder, idata, noise="posterior")
     now, se = record.moments(y, np.array(expected["y"]["center"]))
     then, its_se = np.array(uncorrected or expected["y"]["moments"])
     assert np.all(abs(now - then) <= 5 * np.hypot(se, its_se))

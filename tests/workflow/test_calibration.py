@@ -8,7 +8,6 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pymc as pm
-import pytensor
 import pytest
 import xarray as xr
 from scipy import optimize, special, stats
@@ -18,7 +17,6 @@ from bayesdrop._workflow.calibration import as_arrays
 from bayesdrop._workflow.model_calibration import find_calibration
 from bayesdrop.exceptions import ApproximationWarning
 
-pytestmark = pytest.mark.interpreted
 rng = np.random.default_rng(0)
 ROWS, RATE, NOISE, PRIOR = 120, 0.3, 0.3, 1.0
 X = rng.normal(size=(ROWS, 2))
@@ -58,8 +56,7 @@ def shift_of(idata):
 
 @pytest.fixture(scope="module")
 def fitted():
-    with pytensor.config.change_flags(mode="FAST_COMPILE"):
-        return bd.sample(200, model=build(), method="laplace", random_seed=0, progressbar=False)
+    return bd.sample(200, model=build(), method="laplace", random_seed=0, progressbar=False)
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,6 @@ import bayesdrop as bd
 from bayesdrop._workflow.calibration import Shift
 from bayesdrop._workflow.dispersion import find_dispersions
 
-pytestmark = pytest.mark.interpreted
 X = np.linspace(-1, 1.5, 8)
 Z, GROUP, exp = np.c_[X, np.ones(8)], np.arange(8) % 2, pm.math.exp
 POSITIVE, COUNTS = {"observed": np.linspace(0.1, 0.8, 8)}, {"observed": np.arange(8)}

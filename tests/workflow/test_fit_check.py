@@ -4,7 +4,6 @@ import sys
 
 import numpy as np
 import pymc as pm
-import pytensor
 import pytest
 import xarray as xr
 from hypothesis import given
@@ -18,12 +17,6 @@ from bayesdrop.exceptions import DropoutWarning
 rng = np.random.default_rng(0)
 X = rng.normal(size=(40, 2))
 Y = X @ [2, -1] + rng.normal(size=40)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def no_compiling():
-    with pytensor.config.change_flags(mode="FAST_COMPILE"):
-        yield
 
 
 def build(rate=0.2, sigma=1.0, link=lambda h: h, rows=X, **node):
@@ -40,7 +33,7 @@ def fit(model, **options):
 
 
 @pytest.fixture(scope="module")
-def idata(no_compiling):
+def idata():
     return fit(build())
 
 

@@ -76,6 +76,7 @@ def compilations(monkeypatch):
     return calls
 
 
+@pytest.mark.compiled
 def test_new_groups_match_the_closed_form_with_one_compilation(compilations):
     folds = list(GroupKFold(3).split(X, Y, GROUP))
     labels = np.array(list("abcdef"))[GROUP]
@@ -99,6 +100,7 @@ def test_new_groups_match_the_closed_form_with_one_compilation(compilations):
         ({"method": "laplace", "n_jobs": 2}, 0),
     ],
 )
+@pytest.mark.compiled
 def test_rows_in_neither_part_of_a_fold_are_left_out(options, count, compilations):
     cv = TimeSeriesSplit(3, gap=2)
     choice = bd.select_rate(grouped, [0, 0.6], cv=cv, draws=5000, **QUIET, **options)
@@ -107,6 +109,7 @@ def test_rows_in_neither_part_of_a_fold_are_left_out(options, count, compilation
 
 
 @pytest.mark.parametrize("options", [{"method": "step"}, {"nuts_sampler": "pymc"}])
+@pytest.mark.compiled
 def test_a_sampler_that_cannot_be_shared_scores_the_same(options):
     folds = [(np.arange(16), np.arange(16, 24))]
     choice = bd.select_rate(grouped, [0.6], cv=folds, tune=300, cores=1, **QUIET, **options)
@@ -148,6 +151,7 @@ def test_a_build_that_changes_more_than_the_rate_is_compiled_again(compilations)
     assert len(compilations) == 2
 
 
+@pytest.mark.compiled
 def test_a_walk_over_two_grids_matches_the_closed_form_with_one_compilation(compilations):
     with pm.Model() as model:
         h = X * pm.Normal("w") + pm.Normal("a", shape=6)[pm.Data("group", GROUP)]
@@ -163,6 +167,7 @@ def test_a_walk_over_two_grids_matches_the_closed_form_with_one_compilation(comp
             assert found == pytest.approx(sum(scores.values()), abs=4 * sd)
 
 
+@pytest.mark.compiled
 def test_a_model_can_be_sent_to_other_processes():
     scores = [
         bd.select_rate(grouped(0.1), [0.3, 0.6], cv=2, n_jobs=n_jobs, draws=50, **LAPLACE).table
@@ -261,6 +266,7 @@ def test_a_row_may_be_a_vector():
     np.testing.assert_allclose(a.table, b.table, rtol=1e-5)
 
 
+@pytest.mark.compiled
 def test_a_builder_is_scored_by_its_model():
     def build(rate):
         return bd.GLM(np.c_[X], 3 * X + Y, rate=rate, prior_scale=2.0)

@@ -15,7 +15,6 @@ from bayesdrop._workflow.calibration import Calibration, Shift
 from bayesdrop._workflow.widening import find_width, widths_of
 from bayesdrop.exceptions import ApproximationWarning, DropoutWarning, UnsupportedModelError
 
-interpreted = pytest.mark.interpreted
 rng = np.random.default_rng(0)
 SEEN, UNSEEN = [f"s{k}" for k in range(12)], ["n0", "n1"]
 GROUP, X = np.arange(72) % 12, rng.normal(size=72)
@@ -91,7 +90,6 @@ def from_prior(model, draws=3):
     return result(prior["prior"].to_dataset())
 
 
-@interpreted
 @pytest.mark.parametrize("form", FORMS)
 def test_new_groups_agree_with_a_fit_that_included_them_with_no_rows(form):
     # That fit, exactly and with nothing to compile: the prior's draws, weighted by the likelihood.
@@ -126,7 +124,6 @@ def test_new_groups_agree_with_a_fit_that_included_them_with_no_rows(form):
         assert abs(np.sum(weights * gap)) <= 4 * np.linalg.norm(weights * gap) < 0.25
 
 
-@interpreted
 @pytest.mark.parametrize("labels", [["s7", "s2"], SEEN[::-1], ["n0", "s5"], ["n0"], SEEN + UNSEEN])
 def test_known_labels_keep_their_draws_and_a_new_one_is_drawn_once(labels):
     model = bd.add_dropout(build(with_predictor), {"a": 0.2})
@@ -146,7 +143,6 @@ def test_known_labels_keep_their_draws_and_a_new_one_is_drawn_once(labels):
     assert bd.predict(idata, **options, dropout=True).predictions["mu"].shape == mu.shape
 
 
-@interpreted
 def test_labels_may_come_from_set_data_or_a_rebuilt_model():
     idata, labels = from_prior(build(with_predictor)), ["n0", *SEEN[::-1]]
     options = {"var_names": ["mu"], "random_seed": 1}
@@ -215,7 +211,6 @@ def fixed(model):
     )
 
 
-@interpreted
 @pytest.mark.parametrize("kind", DEPENDENT)
 def test_entries_that_depend_on_each_other_are_refused_by_name(kind):
     model = one_factor(DEPENDENT[kind])
@@ -223,7 +218,6 @@ def test_entries_that_depend_on_each_other_are_refused_by_name(kind):
         bd.predict(fixed(model), model=model, data={"group": [1]}, coords={"g": [10, 99]})
 
 
-@interpreted
 @pytest.mark.parametrize("labels", [[99], [10, 20], [30, 20, 10]])
 def test_a_rebuilt_model_is_refused_too(labels):
     model = one_factor(DEPENDENT["cumsum"], labels)
@@ -231,7 +225,6 @@ def test_a_rebuilt_model_is_refused_too(labels):
         bd.predict(fixed(model), model=model)
 
 
-@interpreted
 @pytest.mark.parametrize(
     ("effects", "labels", "expected"),
     [
@@ -250,7 +243,6 @@ def test_known_labels_may_move_where_that_changes_nothing(effects, labels, expec
         )
 
 
-@interpreted
 @pytest.mark.parametrize(
     ("index", "data", "expected"),
     [
@@ -265,7 +257,6 @@ def test_rows_may_have_two_groups_or_indicators(index, data, expected):
     np.testing.assert_allclose(drawn.predictions["mu"][0, 0], expected)
 
 
-@interpreted
 @pytest.mark.parametrize(
     ("effects", "index", "arguments", "message"),
     [
@@ -298,7 +289,6 @@ def test_nothing_is_paired_by_position(effects, index, arguments, message):
         bd.predict(idata, model=model, **arguments)
 
 
-@interpreted
 def test_unlabelled_draws_and_unlabelled_rows_are_not_paired_by_position():
     with one_factor(iid) as model:
         bare = result(fixed(model)["posterior"].to_dataset().drop_vars("g"))
@@ -318,7 +308,6 @@ def test_unlabelled_draws_and_unlabelled_rows_are_not_paired_by_position():
         )
 
 
-@interpreted
 def test_fixed_effects_are_drawn_from_their_prior_with_a_warning():
     with one_factor(lambda s: pm.Normal("a", 50, 0.01, dims="g")) as model:
         options = {"data": {"group": [0]}, "coords": {"g": [99]}, "var_names": "mu"}
@@ -353,7 +342,6 @@ def shrunk(form, likelihood, rate=0.5, n_groups=300):
     return model, idata
 
 
-@interpreted
 @pytest.mark.parametrize("likelihood", ["normal", "bernoulli"])
 @pytest.mark.parametrize("form", [centred, non_centred])
 def test_the_factor_restores_the_groups_spread(form, likelihood):
@@ -363,7 +351,6 @@ def test_the_factor_restores_the_groups_spread(form, likelihood):
     assert np.log(width / 2) == pytest.approx(0, abs=0.1 if likelihood == "normal" else 0.3)
 
 
-@interpreted
 def test_the_factor_widens_new_groups_only_under_dropout_and_whatever_data_the_model_holds():
     def sd(model, idata, **options):
         drawn = bd.predict(idata, model=model, var_names="mu", random_seed=0, **options)
@@ -388,7 +375,6 @@ def test_the_factor_widens_new_groups_only_under_dropout_and_whatever_data_the_m
         assert sd(model, idata) == pytest.approx(2 * plain)
 
 
-@interpreted
 def test_the_predictors_spread_is_scaled_but_not_the_populations():
     with one_factor(iid) as model:
         pm.Normal("z", model["mu"], pm.HalfNormal("sigma"), observed=np.zeros(4))
@@ -403,7 +389,6 @@ def test_the_predictors_spread_is_scaled_but_not_the_populations():
     np.testing.assert_allclose(sd["z"].values / sd["mu"].values, [0.5, 1], rtol=1e-4)
 
 
-@interpreted
 def test_the_factor_of_a_parent_moves_its_centred_children_too():
     _, idata = shrunk(centred, "normal")
     y, group = idata.observed_data["y"].values, idata.constant_data["group"].values
@@ -415,7 +400,6 @@ def test_the_factor_of_a_parent_moves_its_centred_children_too():
     assert np.log(find_width(model, draws, {"y": y}, "g", ["a"]) / 2) == pytest.approx(0, abs=0.1)
 
 
-@interpreted
 def test_the_factor_sees_only_the_rows_that_it_is_given():
     model, idata = shrunk(centred, "normal")
     y, draws = idata.observed_data["y"].values, idata["posterior"].to_dataset()

@@ -1,7 +1,6 @@
 import numpy as np
 import pandas as pd
 import pymc as pm
-import pytensor
 import pytest
 import xarray as xr
 
@@ -11,12 +10,6 @@ rng = np.random.default_rng(0)
 NAMES, W, A = ["größe", "a/b", "$x$"], np.array([1.0, -2.0, 0.5]), np.array([10.0, 20.0])
 X, NEW = rng.normal(size=(16, 3)), rng.normal(size=(18, 3))
 DRAWS = 1000
-
-
-@pytest.fixture(autouse=True)
-def no_compiling():
-    with pytensor.config.change_flags(mode="FAST_COMPILE"):
-        yield
 
 
 def build(rows="obs", response=np.asarray, **node):
