@@ -14,6 +14,8 @@ from models import demo
 FOLDER = Path(models.__file__).parent
 INDEX = (FOLDER / "README.md").read_text(encoding="utf-8")
 CLAIMS = dict(re.findall(r"^\| \[(\w+)\]\(.* \| (\w+) \|$", INDEX, re.MULTILINE))
+# Short chains of these take less time than compiling, and other tests compile their exact forms.
+INTERPRETED = {"linear", "logistic", "ordinal", "robust", "survival", "varying_slopes"}
 
 
 @pytest.fixture
@@ -36,8 +38,10 @@ def test_index_lists_every_model_with_its_graph():
 
 
 @pytest.mark.usefixtures("_short_chains")
-@pytest.mark.parametrize("name", models.NAMES)
-@pytest.mark.compiled
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[] if n in INTERPRETED else pytest.mark.compiled) for n in models.NAMES],
+)
 def test_script_samples_by_the_expectation_in_the_index(name, capsys):
     posterior = runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")["idata"].posterior
     assert posterior.attrs.get("expectation", "none") == CLAIMS[name]

@@ -35,4 +35,5 @@ def grid_step(values: NDArray) -> float:
 
 def are_whole(values: NDArray) -> bool:
     """Or nearly so, as counts are that have been through some arithmetic."""
-    return bool(np.all(np.abs(values - np.round(values)) <= _NEARLY_WHOLE * np.minimum(values, 1)))
+    nearest = np.round(values)
+    return bool(nearest.any() and np.all(np.abs(values - nearest) <= _NEARLY_WHOLE))
