@@ -7,16 +7,19 @@ PYTHON ?= python3
 # One thread each, because tests run two at a time.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo quick test wheel lint docs notebooks bench install clean
+.PHONY: demo quick test long wheel lint docs notebooks bench install clean
 
 demo: $(READY)
 	$(BIN)/python -m models.demo
 
 quick: lint
-	$(PYTEST) --quick -rfE
+	$(PYTEST) --quick -m "not long" -rfE
 
 test: lint docs
-	$(PYTEST) --durations=15
+	$(PYTEST) -m "not long" --durations=15
+
+long: $(READY)
+	$(PYTEST) -m long
 
 wheel: wheel-highest wheel-lowest-direct
 

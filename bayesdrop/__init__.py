@@ -6,7 +6,7 @@ some entries. Its Bayesian form is the *dropout posterior*
     p(θ | y) ∝ q(θ) · exp E[ Σᵢ log q(yᵢ | θ̃) ],
 
 where q is your model and the expectation E is over the masks. Predictions come from the
-*test-stage* model, in which every mask takes its mean.
+*test stage*, in which nothing is dropped, and a gain undoes the shrinkage.
 
 Add a node to a PyMC model with `Dropout` and fit it with `sample`, or let `GLM` build the model
 and choose the rate.
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from bayesdrop._regression.model.setting import Setting as Setting
     from bayesdrop._trade import compute_trade as compute_trade
     from bayesdrop._trade import plot_trade as plot_trade
+    from bayesdrop._workflow.calibrated import calibrated as calibrated
+    from bayesdrop._workflow.calibrated import score as score
     from bayesdrop._workflow.log_densities import compute_log_likelihood as compute_log_likelihood
     from bayesdrop._workflow.log_densities import compute_log_prior as compute_log_prior
     from bayesdrop._workflow.loo import loo as loo
@@ -55,6 +57,8 @@ _HOMES = {
     "learn_masks": "_graph.model_edits",
     "Setting": "_regression.model.setting",
     "MLP": "_builders.mlp",
+    "calibrated": "_workflow.calibrated",
+    "score": "_workflow.calibrated",
     "loo": "_workflow.loo",
     "loo_pit": "_workflow.loo",
     "plot_paths": "_builders.paths",

@@ -1,5 +1,6 @@
 """The warnings and errors that bayesdrop raises, for use in filters and ``except`` clauses."""
 
+import contextlib
 import os
 import warnings
 
@@ -34,4 +35,6 @@ class UnaveragedMaskError(RuntimeError):
 
 def _warn(message: str, category: type[Warning] = DropoutWarning) -> None:
     """Warn from the caller's own line, however deep in the package the cause lies."""
-    warnings.warn(message, category, skip_file_prefixes=(os.path.dirname(__file__) + os.sep,))
+    decorators = contextlib.__file__.removesuffix(".py")
+    skipped = os.path.dirname(__file__) + os.sep, decorators
+    warnings.warn(message, category, skip_file_prefixes=skipped)

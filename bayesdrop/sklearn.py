@@ -23,7 +23,7 @@ from bayesdrop._families.response import LOGIT
 from bayesdrop._numerics.arguments import check_choice
 from bayesdrop._numerics.extras import needs_extra
 from bayesdrop._numerics.labels import as_pandas
-from bayesdrop._regression.design.gaps import fill_gaps
+from bayesdrop._regression.design.gaps import fill_gaps, find_gaps
 from bayesdrop._regression.drawing.centring import centred
 from bayesdrop._regression.fitting.averaging import averaged_log_odds
 from bayesdrop._regression.fitting.conjugate import Conjugate
@@ -32,6 +32,7 @@ from bayesdrop._regression.fitting.objective import LogPosterior
 from bayesdrop._regression.fitting.shrinkage import pose, shrinkage_of
 from bayesdrop._regression.model.problem import Problem, Shrinkage
 from bayesdrop._regression.model.setting import Setting
+from bayesdrop._routes.estimates import EstimatorRoute
 from bayesdrop._tuning.choose import choose
 from bayesdrop._tuning.folds import is_count, read_folds
 
@@ -148,8 +149,8 @@ class _Estimator(BaseEstimator):
 
     def _pose(
         self, table: Table, y: NDArray, weights: NDArray, groups: Any, family: str, stress: Any = 1
-    ) -> tuple[Problem, Shrinkage]:
-        """The regression, with its setting chosen. `stress` is as in `pose`."""
+    ) -> tuple[Problem, Shrinkage, Any]:
+        """The regression, with its setting chosen, and its folds. `stress` is as in `pose`."""
         request = read_request(self.setting, self.rate, self.rates, self.prior, self.prior_scale)
         calibrate = self.calibrate
         if not isinstance(calibrate, bool | np.bool_):
@@ -178,10 +179,21 @@ class _Estimator(BaseEstimator):
         self.gain_, self.rate_selection_ = self.setting_.gain, selections.get(None)
         self.coef_names_ = np.array(data.encoding.names, dtype=object)
         self._encoding, self._center = data.encoding, problem.design.center
-        return problem, shrinkage_of(problem, self.setting_)
+        return problem, shrinkage_of(problem, self.setting_), folds
+
+    def _has_stage(self, shrinkage: Shrinkage) -> bool:
+        """Whether the test stage fits the gain, since the setting holds none."""
+        return bool(self.calibrate) and self.setting_.gain == 1 and bool(shrinkage.rates.any())
 
     def _new_rows(self, X: Any) -> Any:
         """As a matrix of the features, with no gaps."""
+        return self._filled(self._encoded(X))
+
+    def _filled(self, X: Any) -> Any:
+        encoding = self._encoding
+        return fill_gaps(X, self._center, encoding.entries) if encoding.missing == "center" else X
+
+    def _encoded(self, X: Any) -> Any:
         check_is_fitted(self)
         X, encoding = gather({"X": as_pandas(X), "its predictions": []})["X"], self._encoding
         if not _is_frame(X):
@@ -193,8 +205,7 @@ class _Estimator(BaseEstimator):
             table = _open_frame(X)
             table.named = all(isinstance(name, str) for name in _names(X))
         Survey(table, encoding).conclude()
-        X = encoding.encode(table)
-        return fill_gaps(X, self._center, encoding.entries) if encoding.missing == "center" else X
+        return encoding.encode(table)
 
 
 class BayesianDropoutRegressor(RegressorMixin, _Estimator):
@@ -224,8 +235,9 @@ class BayesianDropoutRegressor(RegressorMixin, _Estimator):
     missing : {"raise", "center"}
         With ``"center"``, a missing value or an unseen level takes its column's centre.
     calibrate : "auto" or bool
-        Whether to multiply the predictor, about the mean of y, by a gain that is fitted to
-        held-out rows. With ``"auto"``, a search takes one if it clearly pays.
+        Dropout shrinks the coefficients. ``"auto"`` undoes that as `bayesdrop.calibrated` does,
+        unless a search finds that a plain multiple of the predictor clearly pays. True always
+        fits such a multiple to held-out rows, at rate 0 too, and False fits neither.
     setting : Setting, optional
         Another fit's `setting_`, to repeat it with no search. It takes the place of `rate`,
         `rates`, `prior` and `prior_scale`.
@@ -233,7 +245,7 @@ class BayesianDropoutRegressor(RegressorMixin, _Estimator):
     Attributes
     ----------
     coef_ : ndarray of shape (n_features,)
-        The posterior mean, times `gain_`.
+        The posterior mean, times `gain_`; or at a positive rate, the calibrated coefficients.
     intercept_ : float
     coef_names_ : ndarray of shape (n_features,)
         The feature that each coefficient belongs to. A text or categorical column has one for
@@ -269,23 +281,32 @@ class BayesianDropoutRegressor(RegressorMixin, _Estimator):
     ) -> Self:
         """Fit the model. A row of weight k counts as k rows; `groups` go to the splitter `cv`."""
         table, y, weights, groups = self._training_rows(X, y, sample_weight, groups)
-        problem, shrinkage = self._pose(table, y.astype(float), weights, groups, "normal")
+        problem, shrinkage, folds = self._pose(table, y.astype(float), weights, groups, "normal")
         fit, level = Conjugate(problem, shrinkage), problem.intercept_mean
+        self._variance = fit.precision.predictor_variance()
+        self._noise_variance = self.setting_.noise * fit.calibrated_variance()
+        self._gap_variances = np.zeros(0)
         self.coef_ = self.gain_ * fit.mean[1:]
         self.intercept_ = float(
             level + self.gain_ * (fit.mean[0] - level) - problem.design.mean @ self.coef_
         )
-        self._noise_variance = self.setting_.noise * fit.calibrated_variance()
-        self._variance = fit.precision.predictor_variance()
+        if self._has_stage(shrinkage) or (self.calibrate and self.missing == "center"):
+            route = EstimatorRoute(problem, self.setting_, shrinkage, cv=folds)
+            found = route.estimate(fit.mean, np.sqrt(self._noise_variance))
+            self.coef_, self.intercept_ = found.coefficients[:, 0], float(found.intercepts[0])
+            self.gain_, self._gap_variances = found.gain, found.gap_variances
+            self._noise_variance *= found.variance
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive mean and, if asked, its sd, calibrated on leave-one-out residuals."""
-        X = self._new_rows(X)
+        X = self._filled(encoded := self._encoded(X))
         mean = X @ self.coef_ + self.intercept_
         if not return_std:
             return mean
-        return mean, np.sqrt(self._noise_variance * (1 + self._variance(X)))
+        variance = self._noise_variance * (1 + self._variance(X))
+        gaps = find_gaps(encoded, self._encoding.entries) if self._gap_variances.size else None
+        return mean, np.sqrt(variance if gaps is None else variance + gaps @ self._gap_variances)
 
 
 class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
@@ -294,8 +315,8 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
     With two classes the expectation over masks is exact. With more, all but each row's two
     largest terms are taken as normal, as no exact form is known.
 
-    Two classes' probabilities are averaged over the posterior, unless there is a gain, or the
-    search finds the mode better, as it is for separable classes. Otherwise they are the mode's.
+    Two classes' probabilities are averaged over the posterior, unless the setting holds a gain,
+    or the search finds the mode better, as it is for separable classes.
 
     Parameters
     ----------
@@ -320,8 +341,9 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
     missing : {"raise", "center"}
         With ``"center"``, a missing value or an unseen level takes its column's centre.
     calibrate : "auto" or bool
-        Whether to multiply the predictor by a gain that is fitted to held-out rows, since dropout
-        can leave it too flat or too steep. With ``"auto"``, a search takes one if it clearly pays.
+        Dropout shrinks the coefficients. ``"auto"`` undoes that as `bayesdrop.calibrated` does,
+        unless a search finds that a plain multiple of the predictor clearly pays. True always
+        fits such a multiple to held-out rows, at rate 0 too, and False fits neither.
     setting : Setting, optional
         Another fit's `setting_`, to repeat it with no search. It takes the place of `rate`,
         `rates`, `prior` and `prior_scale`.
@@ -333,7 +355,7 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
     classes_ : ndarray of shape (n_classes,)
         Every class in ``y``. One whose rows all have weight 0 gets probability 0.
     coef_ : ndarray of shape (1, n_features), or (n_classes, n_features) for more than two
-        The posterior mode, times `gain_`.
+        The posterior mode, times `gain_`; or at a positive rate, the calibrated coefficients.
     intercept_ : ndarray of shape (1,) or (n_classes,)
     expectation_ : str
         ``"exact"``, or ``"gaussian"`` where more than two classes need that approximation.
@@ -411,7 +433,7 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
                 f"{self.classes_[weighted[0]]}."
             )
         family = "bernoulli" if count == 2 else "categorical"
-        problem, shrinkage = self._pose(table, codes, weights, groups, family, stress)
+        problem, shrinkage, folds = self._pose(table, codes, weights, groups, family, stress)
         order, width = np.zeros(1, int), problem.design.shape[1]
         if count > 2:  # The rule for their expectation sees the order of the classes.
             order, response = _class_ranks(problem), problem.response
@@ -422,6 +444,19 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
         theta = density.likelihood.split(self.gain_ * mode.point)[0][:, order]
         self.coef_ = theta[1:].T.copy()
         self.intercept_ = theta[0] - self.coef_ @ problem.design.mean
+        is_averaged = count == 2 and self.setting_.averaged
+        self._variance, self._variance_factor, centre = None, 1.0, mode
+        if is_averaged:
+            smoothed, centre = centred(density, mode)
+            self._variance = smoothed.precision(centre.at).predictor_variance()
+        step = self.gain_ * (centre.point - mode.point)
+        if self._has_stage(shrinkage):
+            route = EstimatorRoute(
+                problem, self.setting_, shrinkage, is_averaged=is_averaged, cv=folds
+            )
+            found, step = route.estimate(centre.point), 0 * step
+            self.coef_, self.intercept_ = found.coefficients.T[order], found.intercepts[order]
+            self.gain_, self._variance_factor = found.gain, found.variance
         if count < len(self.classes_):
             # A class without weight has probability 0; the first of two others is the baseline.
             coef, intercept = self.coef_, self.intercept_
@@ -431,11 +466,8 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
             fitted = weighted[-len(coef) :]
             self.coef_[fitted], self.intercept_[fitted] = coef, intercept
         self.expectation_ = "gaussian" if count > 2 and shrinkage.rates.any() else "exact"
-        self._variance, self._centring = None, np.zeros((width + 1, len(self.coef_)))
-        if count == 2 and self.setting_.averaged:
-            smoothed, centre = centred(density, mode)
-            self._variance = smoothed.precision(centre.at).predictor_variance()
-            step = self.gain_ * (centre.point - mode.point)
+        self._centring = np.zeros((width + 1, len(self.coef_)))
+        if is_averaged:
             step[0] -= step[1:] @ problem.design.mean
             self._centring[:, weighted[1] if len(self.classes_) > 2 else 0] = step
         return self
@@ -472,7 +504,7 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
         X = self._new_rows(X)
         scores = self._predictor(X)
         if self._variance is not None:
-            scores = averaged_log_odds(scores, self._variance(X)[:, None])
+            scores = averaged_log_odds(scores, self._variance_factor * self._variance(X)[:, None])
         return scores if len(self.classes_) > 2 else scores[:, 0]
 
     def predict_log_proba(self, X: Any) -> NDArray:

@@ -144,7 +144,7 @@ def print_coverage(simulations):
 
 
 def share_of_time(fit, target):
-    """The time inside `target` over that of the rest, in a warm fit."""
+    """The time inside `target` in a warm fit: in seconds, and over that of the rest."""
     inner, spent = resolve_name(target), []
 
     def timed(*args):
@@ -158,7 +158,8 @@ def share_of_time(fit, target):
         start = time.perf_counter()
         for _ in range(2):
             fit()
-    return sum(spent) / (time.perf_counter() - start - sum(spent))
+    share = sum(spent) / (time.perf_counter() - start - sum(spent))
+    return f"{sum(spent) / 2:.2f} s, {share:.0%}"
 
 
 def print_times():
@@ -171,14 +172,14 @@ def print_times():
                 glm = bd.GLM(X[:rows], FAMILIES[family](rng, h)[:rows], family=family, rate=0.3)
                 shares[f"GLM, {family}"] = share_of_time(
                     lambda glm=glm, method=method: glm.fit(method=method, **quiet),
-                    "bayesdrop._builders.glm_stage.GLMStage.calibrate",
+                    "bayesdrop._routes.regression.calibrate",
                 )
             model = hand_written(_normal, rng, 0.3, rows, columns)[0]
             shares["by hand, normal"] = share_of_time(
                 lambda model=model, method=method: bd.sample(model=model, method=method, **quiet),
                 "bayesdrop._workflow.sample.calibrate_fit",
             )
-            words = ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
+            words = ", ".join(f"{name} {share}" for name, share in shares.items())
             print(f"{rows} × {columns}, method={method!r}: {words}", flush=True)
 
 

@@ -22,7 +22,7 @@ def coverage(rng: np.random.Generator) -> np.ndarray:
     for rate in RATES:
         glm = bd.GLM(X[:100], y[:100], rate=rate)
         idata = glm.fit(500, chains=1, random_seed=rng)
-        pairs = [(idata.posterior["w"], w)] + [
+        pairs = [(each.posterior["w"], w) for each in (idata, glm.calibrated(idata))] + [
             (glm.predict(idata, X[100:], noise=noise, random_seed=rng).predictions["y"], y[100:])
             for noise in ("posterior", "loo")
         ]
@@ -50,7 +50,8 @@ def main() -> None:
     print(f"| rate | {' | '.join(map(str, RATES))} |")
     rng = np.random.default_rng(0)
     covered = np.array([coverage(rng) for _ in range(100)])
-    for k, label in enumerate(("coefficients", 'new y, noise="posterior"', 'new y, noise="loo"')):
+    labels = "coefficients", "calibrated", 'new y, noise="posterior"', 'new y, noise="loo"'
+    for k, label in enumerate(labels):
         show(label, covered[:, k], 1)
     for family in "poisson", "bernoulli":
         show(f"total, {family}", [totals(rng, family) for _ in range(5)], 1)

@@ -17,7 +17,7 @@ import pytensor
 
 import bayesdrop as bd
 
-RATES, SEEN, NEW = (0.0, 0.3, 0.6), (40, 8), (1000, 4)
+RATES, SEEN, NEW = (0.0, 0.5, 0.9), (40, 8), (1000, 4)
 
 
 def intercepts(group, x, y, rate):

@@ -77,15 +77,15 @@ def with_group_means(X, groups):
     return X.join(means.loc[:, varies].add_prefix("mean "))
 
 
-def held_out(X, y, groups, splitter, pooled=False, intervals=False, **options):
+def held_out(X, y, groups, splitter, pooled=False, intervals=False, noise="loo", **options):
     errors, inside, rates = np.empty(len(y)), np.full(len(y), np.nan), []
     for train, test in splitter.split(X, y, groups):
         known, asked = (None, None) if pooled else (groups[train], groups[test])
         glm = bd.GLM(X.iloc[train], y[train], groups=known, rate=0, progressbar=False, **options)
-        idata = glm.fit(500 if intervals else 200, chains=2, random_seed=0, progressbar=False)
+        idata = glm.fit(500, chains=2, random_seed=0, progressbar=False)
         # A new group's effect is 0 on average, and taking that keeps simulation noise out.
         whose = {"group_effects": False} if splitter is NEW and not pooled else {"groups": asked}
-        drawn = glm.predict(idata, X.iloc[test], noise="posterior", random_seed=0, **whose)
+        drawn = glm.predict(idata, X.iloc[test], noise=noise, random_seed=0, **whose)
         errors[test] = (y[test] - drawn.predictions["mu"].mean(("chain", "draw"))) ** 2
         if intervals:
             drawn = glm.predict(idata, X.iloc[test], groups=asked, random_seed=0)

@@ -180,7 +180,9 @@ def test_the_fit_matches_the_closed_form_and_bambi_predicts_from_it():
     frame = FRAME.assign(y=3 * FRAME["x"] + FRAME["y"])
     priors = {"sigma": 1.0, "x": bmb.Prior("Normal", mu=0, sigma=5), "Intercept": bmb.Prior("Flat")}
     spec = bmb.Model("y ~ x", frame, priors=priors)
-    idata = bd.bambi.fit(spec, 0.25, method="laplace", chains=2, random_seed=0, progressbar=False)
+    idata = bd.bambi.fit(
+        spec, 0.25, noise="posterior", method="laplace", chains=2, random_seed=0, progressbar=False
+    )
     assert not spec.built
 
     x = frame["x"] - frame["x"].mean()
@@ -261,7 +263,7 @@ def test_loo_matches_refits_after_bambi_has_moved_the_intercept_and_dropped_the_
     spec.predict(idata)
     assert "1|site_offset" not in idata.posterior
     before = idata.copy(deep=True)
-    score = bd.bambi.loo(spec, idata)
+    score = bd.bambi.loo(spec, idata, noise="posterior")
     assert idata.identical(before)
     # A row's score has a Monte Carlo sd of about 1 / √(its effective number of draws).
     sd = np.sqrt(np.exp(2 * score.log_weights).sum(("chain", "draw")))
@@ -297,7 +299,7 @@ def test_loo_of_bambis_own_fit_is_arvizs():
 @pytest.mark.compiled
 def test_select_rate_scores_new_groups_with_varying_slopes():
     choice = bd.bambi.select_rate(
-        gaussian_spec(), [0, 0.7], [0, 0.5], cv="groups", draws=10_000, **LAPLACE
+        gaussian_spec(), [0, 0.7], [0, 0.5], cv="groups", noise="posterior", draws=10_000, **LAPLACE
     )
     folds = list(LeaveOneGroupOut().split(SLOPED, groups=SITE))
     wanted = pd.DataFrame(
@@ -314,7 +316,7 @@ def test_select_rate_scores_new_groups_with_varying_slopes():
 
 @pytest.mark.compiled
 def test_select_rate_takes_a_grid_for_each_term_and_fits_the_winner():
-    spec, options = gaussian_spec(), LAPLACE | {"draws": 4000}
+    spec, options = gaussian_spec(), LAPLACE | {"draws": 4000, "noise": "posterior"}
     choice = bd.bambi.select_rate(spec, {"1|site": [0.4], "z|site": [0.4, 0.9]}, **options)
     wanted = exact_scores(0, 0.4, LeaveOneOut().split(SLOPED)).sum()
     assert choice.searches["z|site"].table["elpd"][0.4] == pytest.approx(wanted, abs=0.2)
@@ -325,7 +327,9 @@ def test_select_rate_takes_a_grid_for_each_term_and_fits_the_winner():
 
 
 def test_select_rate_without_folds_uses_loo():
-    choice = bd.bambi.select_rate(gaussian_spec(), [0.3], [0.4], draws=4000, **LAPLACE)
+    choice = bd.bambi.select_rate(
+        gaussian_spec(), [0.3], [0.4], noise="posterior", draws=4000, **LAPLACE
+    )
     wanted = exact_scores(0.3, 0.4, LeaveOneOut().split(SLOPED)).sum()
     assert choice.table["elpd"][0.3] == pytest.approx(wanted, abs=0.2)
 

@@ -23,7 +23,8 @@ def test_bambis_predictions_and_arvizs_score_are_calibrated(formulas, shifted):
     model = bmb.Model(bmb.Formula(*formulas), TRAIN)
     idata = bd.bambi.fit(model, 0.2, **OPTIONS)
     fitted = idata["dropout_posterior"].to_dataset()
-    assert [k for k, v in fitted.items() if not v.equals(idata.posterior[k])] == [shifted]
+    assert idata.posterior[shifted].mean() < fitted[shifted].mean()
+    assert idata.posterior["x"].mean() == pytest.approx(2, abs=3 * 0.3 / np.sqrt(300))
     assert az.loo(idata).elpd == pytest.approx(bd.bambi.loo(model, idata).elpd, abs=1e-6)
     assert az.loo(idata).elpd > bd.bambi.loo(model, idata, noise="posterior").elpd + 20
     assert len(az.psense_summary(idata)) == len(fitted)
@@ -34,6 +35,32 @@ def test_bambis_predictions_and_arvizs_score_are_calibrated(formulas, shifted):
     assert abs(np.log(errors.std())) < 3 * np.sqrt(1 / 600 + 1 / 2000)
     with pytest.raises(ValueError, match="lost its `dropout_posterior`"):
         bd.bambi.loo(model, idata.drop_nodes("dropout_posterior"))
+
+
+@pytest.mark.filterwarnings("ignore:The intercept is omitted")
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("y ~ x", {"center_predictors": False}),
+        ("y ~ 0 + side + x", {}),
+        ("grade ~ x", {"family": "cumulative"}),
+        ("grade ~ x", {"family": "categorical"}),
+    ],
+)
+def test_bambi_predicts_what_was_calibrated_whatever_it_centred(formula, options):
+    noisy = TRAIN["y"] + rng.normal(0, 2, len(TRAIN))
+    rows = TRAIN.assign(
+        side=np.resize(["a", "b"], len(TRAIN)), grade=pd.qcut(noisy, 3, list("pqr"))
+    )
+    model = bmb.Model(formula, rows, **options)
+    idata = bd.bambi.fit(model, 0.5, log_densities=False, **OPTIONS)
+    # On the fit's own rows, the score exceeds leave-one-out's by the number of parameters or so.
+    score = bd.bambi.score(model, idata, rows)
+    assert 0 < score.elpd - bd.bambi.loo(model, idata).elpd < 10
+    last = rows["grade"] == "r"
+    np.testing.assert_allclose(
+        bd.bambi.score(model, idata, rows[last]).elpd_i, score.elpd_i[last.values]
+    )
 
 
 def test_interpret_reads_the_test_stage():

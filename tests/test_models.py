@@ -42,6 +42,7 @@ def test_index_lists_every_model_with_its_graph():
     "name",
     [pytest.param(n, marks=[] if n in INTERPRETED else pytest.mark.compiled) for n in models.NAMES],
 )
+@pytest.mark.long
 def test_script_samples_by_the_expectation_in_the_index(name, capsys):
     posterior = runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")["idata"].posterior
     assert posterior.attrs.get("expectation", "none") == CLAIMS[name]

@@ -95,6 +95,7 @@ def client():
 
 @pytest.mark.slow
 @each_notebook
+@pytest.mark.long
 def test_runs_at_a_small_size(path, client):
     client.nb = notebook = nbformat.read(path, as_version=4)
     committed = figures(notebook)

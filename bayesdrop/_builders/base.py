@@ -1,6 +1,7 @@
 """What every builder shares: one path to predictions, one to leave-one-out, and saving."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from scipy import special
 
 from bayesdrop._builders import storage
+from bayesdrop._builders.data.observations import read_fresh
 from bayesdrop._builders.data.reading import Data, read_inputs
 from bayesdrop._builders.data.values import Label
 from bayesdrop._builders.digest import check_mark, make_mark
@@ -21,9 +23,21 @@ from bayesdrop._families.family import FAMILIES, Family, Shapes, as_coordinate
 from bayesdrop._graph.turns import own_turn
 from bayesdrop._inference.results import Seed, own_stream, posterior_of
 from bayesdrop._regression.model.blocks import Predictor, Variables
-from bayesdrop._workflow.calibration import Calibration, check_noise, one_copy
-from bayesdrop._workflow.elpd import LeaveOneOut, as_log_likelihood
-from bayesdrop._workflow.predictions import row_labels
+from bayesdrop._stage.calibration import (
+    Calibration,
+    as_fitted,
+    calibration_of,
+    check_noise,
+    deviations,
+    is_calibrated,
+    warn_of_lacking_spread,
+    with_stage,
+    with_values,
+)
+from bayesdrop._stage.elpd import LeaveOneOut, as_log_likelihood, fresh_score
+from bayesdrop._stage.predictions import row_labels
+from bayesdrop._stage.route import scale_spread
+from bayesdrop._stage.weights import one_copy
 
 if TYPE_CHECKING:
     import pymc as pm
@@ -66,7 +80,12 @@ class Builder(ABC):
         """Each row's log-likelihood averaged over the masks, as (draws, rows)."""
 
     @abstractmethod
-    def _calibration(self, idata: xr.DataTree, noise: str) -> Calibration: ...
+    def _calibrate(self, idata: xr.DataTree) -> Calibration:
+        """For draws that hold no calibration."""
+
+    @abstractmethod
+    def _gained(self, draws: Variables, calibration: Calibration) -> Variables:
+        """With the gains folded into them."""
 
     @abstractmethod
     def _contents(self) -> tuple[dict[str, Any], dict[str, NDArray]]:
@@ -88,6 +107,52 @@ class Builder(ABC):
         model = self._build_model()
         model._builder_mark = self._mark
         return model
+
+    def calibrated(self, idata: xr.DataTree) -> xr.DataTree:
+        """Return the draws that predict, with the gains folded into their coefficients.
+
+        Parameters
+        ----------
+        idata : xarray.DataTree
+            The result of `fit`. It is not changed.
+
+        Returns
+        -------
+        xarray.DataTree
+            Its ``posterior`` holds the calibrated draws, and its ``dropout_posterior`` those of
+            the fit. Calibrating it again changes nothing.
+
+        See Also
+        --------
+        bayesdrop.calibrated : The same for any PyMC model, and what is corrected.
+        """
+        draws, calibration = self._staged(idata, "loo")
+        if is_calibrated(idata):
+            return idata.copy()
+        warn_of_lacking_spread(calibration)
+        posterior = posterior_of(idata)
+        ordered = {k: posterior[k].transpose("chain", "draw", *v) for k, v in self._shapes.items()}
+        staged = with_values(xr.Dataset(ordered), draws)
+        return with_stage(idata, staged, calibration.remainder(has_nodes=False))
+
+    def _score(
+        self,
+        idata: xr.DataTree,
+        X: Any,
+        y: Any,
+        weights: Any,
+        noise: str,
+        seed: Seed,
+        **by_row: Any,
+    ) -> Any:
+        (draws, calibration), rng = self._staged(idata, noise), own_stream(seed, "score")
+        predictor, trials, _ = read_inputs(self._data, X, **by_row)
+        self._check_rows(draws, predictor, 1)
+        response = read_fresh(self._family, self._data.response, X, y, weights, trials, predictor)
+        h = self._predict_h(predictor, draws, False, rng)
+        h += self._nudge(predictor, draws, calibration, rng)(h, slice(None))
+        values = Responses(self._family, self._data.response).log_densities(h, draws, response)
+        return fresh_score(by_chain(idata, {"y": values}, row_labels(X))["y"], response.weights)
 
     def loo(self, idata: xr.DataTree, *, noise: str = "loo") -> Any:
         """Leave-one-out cross-validation of the test-stage model.
@@ -147,19 +212,13 @@ class Builder(ABC):
         --------
         bayesdrop.loo_pit : The same check for any PyMC model.
         """
-        rng, rows, observed = (
-            own_stream(random_seed, "loo_pit"),
-            self._left_out(idata),
-            self._data.response.y,
-        )
-        draws, calibration = self._draws(idata), self._calibration(idata, noise)
-        if folds := self._folds(draws, noise):
-            y = np.empty((len(draws["w"]), len(observed)))
-            for test, _, own in folds:
-                own = {k: np.resize(v, (len(y), *v.shape[1:])) for k, v in own.items()}
-                y[:, test] = self._left_out_y(own, calibration, 0.0, rng)[:, test]
-            return rows.refitted_pit(y, observed, rng)
-        return rows.pit(self._left_out_y(draws, calibration, rows.log_weights, rng), observed, rng)
+        rng, observed = own_stream(random_seed, "loo_pit"), self._data.response.y
+        rows, fitted = self._left_out(idata), as_fitted(idata)
+        draws, calibration = self._draws(fitted), self._calibration(fitted, noise)
+        if self._has_folds(noise):
+            return rows.refitted_pit(self._y_by_folds(draws, calibration, rng)["y"], observed, rng)
+        y = self._left_out_y(draws, calibration, rows.log_weights, rng)["y"]
+        return rows.pit(y, observed, rng)
 
     def compute_log_likelihood(self, idata: xr.DataTree, *, noise: str = "loo") -> xr.DataTree:
         """Add the ``log_likelihood`` group, after which `az.loo` equals `loo`.
@@ -259,17 +318,19 @@ class Builder(ABC):
         seed: Seed,
         **by_row: Any,
     ) -> xr.DataTree:
-        draws, rng, classes = self._draws(idata), own_stream(seed, "predict"), self.classes or []
+        noise = "posterior" if check_noise(noise) and dropout else noise
+        (draws, calibration), classes = self._staged(idata, noise), self.classes or []
+        rng, are_own_rows = own_stream(seed, "predict"), X is None
+        are_own_rows &= all(values is None for values in by_row.values())
         predictor, trials, index = read_inputs(self._data, X, **by_row)
         self._check_rows(draws, predictor, 0)
-        calibration = self._calibration(
-            idata, "posterior" if check_noise(noise) and dropout else noise
-        )
-        nudge = _scaling(calibration)
-        if noise == "loo" and not dropout:
-            nudge = self._nudge(predictor, draws, calibration)
-        h = self._predict_h(predictor, draws, dropout, rng)
-        values = self._responses.draw(h, nudge, trials, calibration.applied(draws), rng)
+        if are_own_rows and noise == "loo" and self._has_folds(noise):
+            fitted = as_fitted(idata)
+            values = self._y_by_folds(self._draws(fitted), Calibration.kept_in(fitted), rng)
+        else:
+            h = self._predict_h(predictor, draws, dropout, rng)
+            nudge = self._nudge(predictor, draws, calibration, rng)
+            values = self._responses.draw(h, nudge, trials, draws, rng)
         group = by_chain(idata, values, self._data.obs if X is None else row_labels(X))
         if index is not None:
             group = group.assign_coords(index=("obs", index.to_numpy()))
@@ -285,24 +346,74 @@ class Builder(ABC):
             idata[name] = groups[name]
         return idata if extend else xr.DataTree.from_dict(groups)
 
-    def _nudge(self, predictor: Predictor, draws: Variables, calibration: Calibration) -> Nudge:
-        return _scaling(calibration)
+    def _calibration(self, idata: xr.DataTree, noise: str) -> Calibration:
+        return calibration_of(idata, noise, lambda: self._calibrate(idata))
 
-    def _folds(self, draws: Variables, noise: str) -> list[tuple[NDArray, NDArray, Variables]]:
-        """Where weights cannot leave a row out: each fold's test rows, their weights, and draws."""
-        return []
+    def _staged(self, idata: xr.DataTree, noise: str) -> tuple[Variables, Calibration]:
+        """The draws that predict, and their calibration."""
+        idata = as_fitted(idata) if check_noise(noise) == "posterior" else idata
+        draws = self._draws(idata)
+        calibration = self._calibration(idata, noise)
+        return self._gained(calibration.applied(draws), calibration), calibration
+
+    def _nudge(
+        self, predictor: Predictor, draws: Variables, calibration: Calibration, rng: Any
+    ) -> Nudge:
+        """The part of the stage that the draws cannot hold."""
+        spread, sds = calibration.predictor_spread, None
+        if len(calibration.gap_variances):
+            sds = np.sqrt(predictor.features.gaps @ np.asarray(calibration.gap_variances))
+
+        def nudge(h: NDArray, rows: slice) -> Any:
+            added = deviations(h, spread - 1) if spread != 1 else 0.0
+            if sds is not None and sds[rows].any():
+                return added + sds[rows] * rng.standard_normal(h.shape)
+            return added
+
+        return nudge
+
+    def _has_folds(self, noise: str) -> bool:
+        """Whether no weights can leave a row out, so that refits to folds must."""
+        return False
+
+    def _folds(self, draws: Variables) -> list[tuple[NDArray, NDArray, Variables]]:
+        """Each fold's test rows, their weights, and draws given the other rows."""
+        raise NotImplementedError
 
     @property
     def _responses(self) -> Responses:
         return Responses(self._family, self._data.response)
 
+    def _left_out_h(
+        self, draws: Variables, calibration: Calibration, log_weights: Any, rng: Any
+    ) -> tuple[NDArray, Variables]:
+        """The training rows' predictor, spread about each one's mean without it; and the draws."""
+        predictor, moved = self._data.predictor, self._gained(calibration.moved(draws), calibration)
+        h = self._predict_h(predictor, moved, False, rng)
+        scale_spread(h, calibration.spread, log_weights)
+        nudge = self._nudge(predictor, moved, replace(calibration, spread=1.0), rng)
+        for rows in row_blocks(h):
+            h[:, rows] += nudge(h[:, rows], rows)
+        return h, moved
+
     def _left_out_y(self, draws: Any, calibration: Calibration, log_weights: Any, rng: Any) -> Any:
-        h = self._predict_h(self._data.predictor, draws, False, rng)
-        nudge, trials = _scaling(calibration, log_weights), self._data.response.trials
-        return self._responses.draw(h, nudge, trials, calibration.applied(draws), rng)["y"]
+        h, moved = self._left_out_h(draws, calibration, log_weights, rng)
+        return self._responses.draw(h, lambda h, rows: 0.0, self._data.response.trials, moved, rng)
+
+    def _y_by_folds(self, draws: Variables, calibration: Any, rng: Any) -> Variables:
+        """The training rows' predictions, each from the fit that lacks it."""
+        count, found = len(draws["w"]), dict[str, NDArray]()
+        for test, _, own in self._folds(draws):
+            own = {name: np.resize(v, (count, *v.shape[1:])) for name, v in own.items()}
+            for name, values in self._left_out_y(
+                own, calibration or Calibration(), 0.0, rng
+            ).items():
+                found.setdefault(name, values)[:, test] = values[:, test]
+        return found
 
     def _left_out(self, idata: xr.DataTree) -> LeaveOneOut:
-        self._check_rows(draws := self._draws(idata), self._data.predictor, 4)
+        fitted = as_fitted(idata)
+        self._check_rows(draws := self._draws(fitted), self._data.predictor, 4)
         # A row is removed by the same factor that put it in.
         expected = self._expected(draws, is_gaussian(idata))
         labelled, response = by_chain(idata, {"y": expected}, self._data.obs), self._data.response
@@ -311,28 +422,20 @@ class Builder(ABC):
 
     def _scoring(self, idata: xr.DataTree, noise: str) -> tuple[LeaveOneOut, NDArray, Any]:
         """The weights, the test stage's log densities, and the rows' scores if folds give them."""
-        rows, draws, calibration = (
-            self._left_out(idata),
-            self._draws(idata),
-            self._calibration(idata, noise),
-        )
+        rows, fitted = self._left_out(idata), as_fitted(idata)
+        draws, calibration = self._draws(fitted), self._calibration(fitted, noise)
         weights, totals = self._data.response.weights, None
-        for test, tested, own in self._folds(draws, noise):
-            terms = self._log_densities(own, calibration, 0.0, test)
+        for test, tested, own in self._folds(draws) if self._has_folds(noise) else ():
+            terms = self._log_densities(own, calibration, 0.0)[:, test]
             scores = special.logsumexp(terms, axis=0) - np.log(len(terms))
             share = np.bincount(test, tested * scores, len(weights)) / weights
             totals = share if totals is None else totals + share
         return rows, self._log_densities(draws, calibration, rows.log_weights), totals
 
-    def _log_densities(
-        self, draws: Any, calibration: Calibration, log_weights: Any, rows: Any = slice(None)
-    ) -> NDArray:
+    def _log_densities(self, draws: Any, calibration: Calibration, log_weights: Any) -> NDArray:
         """Of the training rows at the test stage, as (draws, rows)."""
-        h = self._predict_h(self._data.predictor, draws, False, np.random.default_rng(0))[:, rows]
-        nudge = _scaling(calibration, log_weights)
-        for some in row_blocks(h):
-            h[:, some] += nudge(h[:, some], some)
-        return self._responses.log_densities(h, calibration.applied(draws), rows)
+        h, moved = self._left_out_h(draws, calibration, log_weights, np.random.default_rng(0))
+        return self._responses.log_densities(h, moved, self._data.response)
 
     def _check_rows(self, draws: Variables, predictor: Predictor, others: int) -> None:
         """Besides these `others`, two arrays of draws × rows are held for each class."""
@@ -380,13 +483,6 @@ def load(path: storage.StrPath) -> tuple[Any, xr.DataTree]:
         return getattr(import_module(_KINDS[kind]), kind)._from_file(settings, arrays), idata
     except KeyError as error:
         raise ValueError(f"{path} is damaged: its model lacks {error}.") from error
-
-
-def _scaling(calibration: Calibration, log_weights: Any = 0.0) -> Nudge:
-    """Of the predictor's spread. The weights are 0, or by (draw, row)."""
-    if not np.ndim(log_weights):
-        return lambda h, rows: calibration.nudge(h)
-    return lambda h, rows: calibration.nudge(h, log_weights[:, rows])
 
 
 def is_gaussian(idata: xr.DataTree) -> bool:

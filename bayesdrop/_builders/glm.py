@@ -1,7 +1,7 @@
 """`GLM`: a generalised linear model with dropout on its features."""
 
-from dataclasses import asdict
-from functools import cached_property, partial
+from dataclasses import asdict, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,8 @@ from bayesdrop._builders.base import Builder, is_gaussian
 from bayesdrop._builders.data.reading import TYPICAL, read_training
 from bayesdrop._builders.data.weights import warn_of_scale
 from bayesdrop._builders.direct import DIRECT, fit_directly, pick_direct, with_variables
-from bayesdrop._builders.glm_stage import GLMStage
 from bayesdrop._builders.limits import check_classes, check_draws, check_rows
 from bayesdrop._builders.request import read_cv, read_request
-from bayesdrop._builders.responses import Nudge
 from bayesdrop._builders.summary import as_html, as_text, describe
 from bayesdrop._families.family import FAMILIES
 from bayesdrop._graph.choices import EXPECTATIONS
@@ -24,7 +22,6 @@ from bayesdrop._graph.turns import own_turn
 from bayesdrop._inference.methods import METHODS
 from bayesdrop._inference.results import BUILDER_MARK, Seed, as_generator, chain_count
 from bayesdrop._numerics.arguments import check_choice, check_count
-from bayesdrop._numerics.spread import respread
 from bayesdrop._numerics.waiting import announcing
 from bayesdrop._regression.fitting.conjugate import Conjugate
 from bayesdrop._regression.fitting.objective import Likelihood
@@ -32,11 +29,13 @@ from bayesdrop._regression.fitting.shrinkage import pose, shrinkage_of
 from bayesdrop._regression.model.blocks import Predictor, Variables
 from bayesdrop._regression.model.problem import Problem, Shrinkage
 from bayesdrop._regression.model.setting import Setting
+from bayesdrop._routes.regression import RegressionRoute
+from bayesdrop._stage.calibration import Calibration, sparing_draws
+from bayesdrop._stage.elpd import FLATTERED
+from bayesdrop._stage.weights import DRAWS
 from bayesdrop._tuning.choose import choose
 from bayesdrop._tuning.rate_selection import RateSelection
 from bayesdrop._tuning.splits import make_splits
-from bayesdrop._workflow.calibration import Calibration, calibration_of, or_doubt, sparing_draws
-from bayesdrop._workflow.elpd import FLATTERED
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
 _FOLD_DRAWS = 500
@@ -163,11 +162,6 @@ class GLM(Builder):
         warn_of_scale(data.response.weights)
         factors = [factor.name for factor in data.predictor.factors]
         request = read_request(setting, rate, rates, prior, prior_scale, group_rate, factors)
-        if request.start.gain != 1:
-            raise ValueError(
-                "This setting has a gain, which a posterior cannot hold. Choose one with "
-                "calibrate=False, or with a GLM."
-            )
         folds = read_cv(cv, data, self._family.observed(data.response))
         self._problem = pose(self._family, data.response, data.predictor)
         self._data = data._replace(response=self._problem.response)
@@ -265,8 +259,7 @@ class GLM(Builder):
                 idata, _ = draw_posterior(draws, model=self.model, **kwargs)
         if self._shapes.keys() <= idata["posterior"].data_vars.keys():
             with announcing(bool(progressbar) and not kwargs.get("quiet")), sparing_draws(idata):
-                find = partial(self._stage.calibrate, self._draws(idata), is_gaussian(idata), fit)
-                or_doubt(find).keep_in(idata)
+                self._calibrate(idata).keep_in(idata)
         return with_variables(idata, kwargs.get("var_names")) if direct else idata
 
     def predict(
@@ -300,10 +293,9 @@ class GLM(Builder):
         dropout : bool
             False predicts with the single test-stage model; True draws a mask for each draw.
         noise : {"loo", "posterior"}
-            Under dropout, σ and the other parameters of dispersion also absorb the noise of the
-            masks, which the test stage lacks. ``"loo"`` calibrates the spread of ``y`` on rows that
-            are left out, and for new groups on groups that are. ``"posterior"`` uses the draws as
-            they were fitted, as ``dropout=True`` always does. ``mu`` is the same for both.
+            Dropout shrinks the coefficients, and σ and its like absorb the noise of the masks.
+            ``"loo"`` corrects both on rows that are left out; see `calibrated`. ``"posterior"``
+            uses the draws as they were fitted, as ``dropout=True`` always does.
         extend_inferencedata : bool
             Whether to add the predictions to `idata`, and return that.
         random_seed : int or numpy.random.Generator, optional
@@ -326,6 +318,44 @@ class GLM(Builder):
         by_row |= {} if group_effects else {"groups": TYPICAL}
         return self._predict(idata, X, dropout, noise, extend_inferencedata, random_seed, **by_row)
 
+    def score(
+        self,
+        idata: xr.DataTree,
+        X: Any,
+        y: Any,
+        *,
+        groups: Any = None,
+        trials: Any = None,
+        offset: Any = None,
+        weights: Any = None,
+        noise: str = "loo",
+        random_seed: Seed = 0,
+    ) -> Any:
+        """Score the predictions for rows that the fit never saw, by their log density.
+
+        Parameters
+        ----------
+        idata, X, groups, trials, offset, noise
+            As in `predict`. A new group's effect is drawn from the population.
+        y : array-like
+            The response of each row.
+        weights : array-like, optional
+            How often each row counts.
+        random_seed : int or numpy.random.Generator
+            For the effects of new groups.
+
+        Returns
+        -------
+        arviz.ELPDData
+            With the sum ``elpd``, its ``se``, and each row's ``elpd_i``; ``az.compare`` accepts it.
+
+        See Also
+        --------
+        bayesdrop.score : The same for any PyMC model.
+        """
+        by_row = {"groups": groups, "trials": trials, "offset": offset}
+        return self._score(idata, X, y, weights, noise, random_seed, **by_row)
+
     def __repr__(self) -> str:
         rows, features = self._data.predictor.features.design.shape
         text = f"family={self._family.name!r}, rows={rows}, features={features}, rate={self.rate}"
@@ -346,8 +376,8 @@ class GLM(Builder):
         return 1e3 * self._shrinkage.rates, np.log(self._shrinkage.prior_sd)
 
     @cached_property
-    def _stage(self) -> GLMStage:
-        return GLMStage(self._problem, self._setting, self._shrinkage)
+    def _route(self) -> RegressionRoute:
+        return RegressionRoute(self._problem, self._setting, self._shrinkage)
 
     def _build_model(self) -> Any:
         from bayesdrop._builders.glm_model import build_model
@@ -365,37 +395,26 @@ class GLM(Builder):
         likelihood = Likelihood(self._problem, self._shrinkage.rates, gaussian)
         return likelihood.pointwise(self._problem.as_points(draws))
 
-    def _calibration(self, idata: xr.DataTree, noise: str) -> Calibration:
-        return calibration_of(
-            idata, noise, lambda: self._stage.calibrate(self._draws(idata), is_gaussian(idata))
-        )
+    def _calibrate(self, idata: xr.DataTree) -> Calibration:
+        route = replace(self._route, gaussian=is_gaussian(idata))
+        draws, problem = self._draws(idata), self._problem
+        if len(draws["w"]) < DRAWS and problem.family.conjugate and not problem.predictor.factors:
+            draws = Conjugate(problem, self._shrinkage).draw(DRAWS, np.random.default_rng(0))
+        return route.calibration(draws)
 
-    def _nudge(self, predictor: Predictor, draws: Variables, calibration: Calibration) -> Nudge:
-        """A row that is new in several factors takes the widest spread."""
-        spreads = [
-            (self._stage.new_group_spread(fitted, draws, calibration), new.is_new)
-            for new, fitted in zip(predictor.factors, self._data.predictor.factors, strict=False)
-            if new.is_new.any() and self._stage.can_respread(fitted)
-        ]
+    def _gained(self, draws: Variables, calibration: Calibration) -> Variables:
+        return self._route.gained(draws, calibration.gains, calibration.new_group_gains)
 
-        def nudge(h: NDArray, rows: slice) -> Any:
-            widest = np.max([own * is_new[rows] for own, is_new in spreads] or [0.0], axis=0)
-            if not np.any(widest):
-                return calibration.nudge(h)
-            return np.where(widest > 0, respread(h, widest) - h, calibration.nudge(h))
-
-        return nudge
-
-    def _folds(self, draws: Variables, noise: str) -> list[tuple[NDArray, NDArray, Variables]]:
+    def _has_folds(self, noise: str) -> bool:
         """The sparse prior's variances were fitted to every row, which no weights can undo."""
-        if self.prior != "sparse":
-            return []
-        if noise == "posterior":
+        if self.prior == "sparse" and noise == "posterior":
             _warn(FLATTERED, ApproximationWarning)
-            return []
+        return self.prior == "sparse" and noise == "loo"
+
+    def _folds(self, draws: Variables) -> list[tuple[NDArray, NDArray, Variables]]:
         check_rows(_FOLD_DRAWS, len(self._data.response.y), 2 * self._problem.outputs)
         splits = make_splits(self._problem, None)
-        refits = zip(splits, self._stage.refits(splits, draws, _FOLD_DRAWS), strict=False)
+        refits = zip(splits, self._route.refits(splits, draws, _FOLD_DRAWS), strict=False)
         return [(split.test, split.test_weights, own) for split, (_, own) in refits]
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, NDArray]]:

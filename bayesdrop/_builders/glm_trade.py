@@ -8,10 +8,12 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from bayesdrop._builders.glm import GLM
-from bayesdrop._builders.glm_stage import GLMStage
 from bayesdrop._numerics.waiting import waiting
 from bayesdrop._regression.fitting.point_fit import mode_by_name
 from bayesdrop._regression.fitting.shrinkage import shrinkage_of
+from bayesdrop._routes.regression import RegressionRoute
+from bayesdrop._stage.fitting import calibrate
+from bayesdrop._stage.route import scale_spread
 from bayesdrop._tuning.splits import make_splits
 from bayesdrop._workflow.trade import MEAN_DRAWS, Panel, squared_errors
 
@@ -35,12 +37,18 @@ def trade_of_glm(glm: GLM, rates: Sequence[float], groups: Any, cv: Any) -> pd.D
 
     def errors(rate: float) -> Iterator[NDArray]:
         setting = glm.setting.with_rate(groups, rate)
-        stage = GLMStage(problem, setting, shrinkage := shrinkage_of(problem, setting))
+        route = RegressionRoute(problem, setting, shrinkage := shrinkage_of(problem, setting))
         noise = {} if family.conjugate else mode_by_name(problem, shrinkage)
-        for some, draws in stage.refits(make_splits(problem, panel.folds), noise, count):
-            params = {p.argument: draws[p.argument][:, None] for p in problem.parameters}
+        splits = make_splits(problem, panel.folds)
+        for split, (rows, draws) in zip(splits, route.refits(splits, noise, count), strict=True):
+            alone = RegressionRoute(problem.taking(split.train > 0), setting, shrinkage)
+            calibration, some = calibrate(alone, draws), rows.problem
+            moved = route.gained(calibration.moved(draws), {})
+            h = rows.predictor(moved, calibration.gains)
+            scale_spread(h, calibration.spread)
+            params = {p.argument: moved[p.argument][:, None] for p in problem.parameters}
             params |= {} if some.response.trials is None else {"trials": some.response.trials}
-            means = family.means(family.link.inverse(stage._h(some, draws)), **params)
+            means = family.means(family.link.inverse(h[..., 0]), **params)
             mean = means["p" if "p" in means else "mu"].mean(axis=0)
             yield squared_errors(some.response.y, mean, mean.ndim > 1)
 

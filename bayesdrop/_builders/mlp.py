@@ -24,7 +24,7 @@ from bayesdrop._kernel.terms import Terms
 from bayesdrop._numerics.arguments import check_choice, check_count
 from bayesdrop._regression.model.blocks import Predictor, Variables
 from bayesdrop._regression.model.setting import read_positive
-from bayesdrop._workflow.calibration import Calibration, calibration_of
+from bayesdrop._stage.calibration import Calibration, gain_factor
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
 _MAX_TREEDEPTH = 8
@@ -184,6 +184,22 @@ class MLP(Builder):
             idata, _in_memory(X), dropout, noise, extend_inferencedata, random_seed
         )
 
+    def score(self, idata: xr.DataTree, X: Any, y: Any, *, noise: str = "loo") -> Any:
+        """Score the predictions for rows that the fit never saw, as `GLM.score` does.
+
+        Parameters
+        ----------
+        idata, X, noise
+            As in `predict`.
+        y : array-like
+            The response of each row.
+
+        Returns
+        -------
+        arviz.ELPDData
+        """
+        return self._score(idata, _in_memory(X), y, None, noise, 0)
+
     def __repr__(self) -> str:
         rows, features = self._data.predictor.features.design.shape
         return (
@@ -208,13 +224,19 @@ class MLP(Builder):
         return sample(draws, model=self.model, **options)
 
     @own_turn()
-    def _calibration(self, idata: xr.DataTree, noise: str) -> Calibration:
-        def find() -> Calibration:
-            from bayesdrop._workflow.model_calibration import find_calibration
+    def _calibrate(self, idata: xr.DataTree) -> Calibration:
+        from bayesdrop._workflow.model_calibration import find_calibration
 
-            return find_calibration(idata, self.model)
+        return find_calibration(idata, self.model)
 
-        return calibration_of(idata, noise, find if self._family.conjugate else Calibration)
+    def _gained(self, draws: Variables, calibration: Calibration) -> Variables:
+        """A layer's gain multiplies the weights that read it."""
+        layers, gained = len(self._network.hidden), dict(draws)
+        for k in range(1, layers + 1):
+            name = "w" if k == layers else f"w_{k + 1}"
+            gain = calibration.gains.get(f"h_{k}_tilde", 0.0)
+            gained[name] = draws[name] * gain_factor(gain, self.rate)
+        return gained
 
     def _predict_h(
         self, predictor: Predictor, draws: Variables, dropout: bool, rng: Any

@@ -34,6 +34,8 @@ def pack(data: Data) -> tuple[dict[str, Any], dict[str, NDArray]]:
     arrays |= {"weights": response.weights if response.is_weighted else None}
     arrays |= {"kept": None if data.kept is None else data.kept.astype(np.int8)}
     arrays |= {"row_labels": data.row_labels}
+    if features.gaps is not None and features.gaps.nnz:
+        arrays |= {"gaps": np.array(features.gaps.nonzero())}
     factors = data.predictor.factors
     settings["factors"] = [{"name": f.name, "labels": f.labels} for f in factors]
     arrays |= {f"groups_{k}": factor.values for k, factor in enumerate(factors)}
@@ -49,7 +51,12 @@ def unpack(settings: dict[str, Any], arrays: dict[str, NDArray]) -> Data:
         Z.check_format()
     center, mean, scale = (arrays[name] for name in _SUMMARIES)
     design = Design(Rows.split(Z), center, mean, scale, encoding.entries)
-    features = Features(design, encoding.names, tuple(settings["never_drop"]))
+    gaps = None
+    if encoding.missing == "center":
+        places = tuple(arrays.get("gaps", np.zeros((2, 0), int)))
+        shape = len(y), encoding.entries[-1] + 1
+        gaps = sparse.csr_array((np.ones(len(places[0])), places), shape)
+    features = Features(design, encoding.names, tuple(settings["never_drop"]), gaps)
     factors = [Factor(**f, values=arrays[f"groups_{k}"]) for k, f in enumerate(settings["factors"])]
     weights, offset = arrays.get("weights", np.ones(len(y))), arrays.get("offset", np.zeros(len(y)))
     described = {key: settings[key] for key in ("classes", "sigma_floor", "floors", "are_counts")}

@@ -1,17 +1,16 @@
 """From draws of a builder's predictor to its responses: random ones, and their log density."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bayesdrop._families.family import Family
-from bayesdrop._families.formulas import NUMPY
 from bayesdrop._families.response import Response
 from bayesdrop._numerics.blocks import blocks
 from bayesdrop._regression.model.blocks import Variables
+from bayesdrop._routes.regression import log_density
 
 # (some rows' predictor, which rows they are) -> what calibration adds to it, in drawing y
 type Nudge = Callable[[NDArray, slice], Any]
@@ -51,13 +50,7 @@ class Responses(NamedTuple):
         y = family.draw(rng, family.link.inverse(h + nudge) if np.ndim(nudge) else m, **params)
         return {"y": y} | family.means(m, **params)
 
-    def log_densities(self, h: NDArray, draws: Any, rows: Any) -> NDArray:
-        """Of these training rows, whose predictor `h` is."""
-        response, params = self.response, self.params(draws)
-        trials = {} if response.trials is None else {"trials": response.trials[rows]}
-        at = partial(self.family.log_density, NUMPY, response.y[rows], **trials)
-        found = np.empty(h.shape[:2])
-        with np.errstate(over="ignore", invalid="ignore"):
-            for s, own in enumerate(h):
-                found[s] = at(own, **{k: v[s] for k, v in params.items()})
-        return found
+    def log_densities(self, h: NDArray, draws: Any, rows: Response) -> NDArray:
+        """Of these rows, whose predictor `h` is."""
+        h = h if self.family.per_class else h[..., None]
+        return log_density(self.family, rows, h, self.params(draws))

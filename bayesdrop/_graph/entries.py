@@ -5,13 +5,14 @@ Each element of each variable gets an *owner*: the one entry that its value depe
 several owners ties the groups to each other, and then none can be added, removed or moved.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pytensor import scalar as ps
 from pytensor.compile import SharedVariable
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.rewriting import inline_ofg_node
@@ -22,6 +23,7 @@ from pytensor.sparse.math import StructuredDot
 from pytensor.tensor import subtensor as st
 from pytensor.tensor.basic import Join, MakeVector
 from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.einsum import Einsum
 from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pytensor.tensor.math import Dot
 from scipy import sparse
@@ -31,10 +33,12 @@ from bayesdrop._graph.evaluation import (
     current_value,
     downstream,
     is_draw,
+    is_elemwise,
     perform,
     shapes_of,
     value_inputs,
 )
+from bayesdrop._graph.mask import parameters_of
 
 SEVERAL = -1
 PRODUCTS = (Dot, SparseDot, StructuredDot)
@@ -272,6 +276,21 @@ def sources(variables: Sequence[Variable], var: Variable) -> list[Variable]:
     """Those of the variables whose values reach `var` directly."""
     near = set(ancestors([var], blockers=variables))
     return [v for v in variables if v in near and var in downstream([v], [var])]
+
+
+def has_population(model: pm.Model, rv: Variable, ignored: Collection[str] = ()) -> bool:
+    """Whether anything that was fitted sets the prior of `rv`, or scales it as in τ·z."""
+    others = [other for other in parameters_of(model) if other.name not in (rv.name, *ignored)]
+    if sources(others, rv):
+        return True
+    outputs = model.basic_RVs + model.deterministics
+    below = downstream([rv], outputs)
+    for var in below - {rv}:
+        op = getattr(var.owner.op, "core_op", var.owner.op)
+        is_product = is_elemwise(var, ps.Mul, ps.TrueDiv) or isinstance(op, (*PRODUCTS, Einsum))
+        if is_product and any(x not in below and sources(others, x) for x in var.owner.inputs):
+            return True
+    return False
 
 
 def _indices(node: Apply) -> Iterator[tuple[int, Any]]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc import Model
+from pymc import Model, Normal
 from pymc.pytensorf import normalize_rng_param
 from pytensor.graph import Variable
 from pytensor.tensor.random.utils import normalize_size_param
@@ -50,6 +50,13 @@ def is_mask(var: Variable) -> bool:
 def parameters_of(model: Model) -> list[Variable]:
     """The free variables, less the masks."""
     return [rv for rv in model.free_RVs if not is_mask(rv)]
+
+
+def is_coefficient(model: Model, name: str) -> bool:
+    """Whether this free variable ranges over the whole line, and so is no scale or share."""
+    rv = model[name]
+    is_free = model.rvs_to_transforms[rv] is None or isinstance(rv.owner.op, Normal)
+    return is_free and rv.dtype.startswith("float")
 
 
 def rates_of(mask: Variable) -> np.ndarray:

@@ -77,6 +77,14 @@ def rates_by_node(model: pm.Model) -> dict[str, Any]:
     return {node: rate.copy() if rate.ndim else float(rate) for node, rate in found.items()}
 
 
+def thinned_variables(model: pm.Model) -> dict[str, str]:
+    """For each node that thins a variable of the model, that variable's name."""
+    outputs = named_outputs(to_graph(model))
+    names = {_bare(outputs[var.name]): var.name for var in model.deterministics + model.free_RVs}
+    thinned = {node: _thinned_by(outputs, node) for node in rates_by_node(model)}
+    return {node: names[var] for node, var in thinned.items() if var in names}
+
+
 def _with_rates(model: pm.Model, rates: Mapping[str, NDArray]) -> pm.Model:
     graph = to_graph(model)
     outputs, former = named_outputs(graph), set()

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
 from xarray import DataTree
 
+from bayesdrop._graph.mask import is_coefficient
 from bayesdrop._graph.plan import Plan
 from bayesdrop._inference.advi import advi
 from bayesdrop._inference.checks import report_mask_error, telling_draws, warn_if_capped
@@ -105,8 +106,8 @@ def _are_coefficients(flat: FlatDensity) -> NDArray:
     """Which coordinates belong to variables on the whole line, and so to no scale or share."""
     point = {}
     for rv in flat.model.free_RVs:
-        name, transform = flat.model.rvs_to_values[rv].name, flat.model.rvs_to_transforms[rv]
-        is_free = transform is None or isinstance(rv.owner.op, pm.Normal | pm.ZeroSumNormal)
+        name = flat.model.rvs_to_values[rv].name
+        is_free = is_coefficient(flat.model, rv.name) or isinstance(rv.owner.op, pm.ZeroSumNormal)
         point[name] = np.full(flat.template[name].shape, is_free)
     return flat.ravel(point).astype(bool)
 

@@ -17,6 +17,10 @@ class Split(NamedTuple):
     test: NDArray  # positions
     test_weights: NDArray
 
+    @property
+    def is_tested(self) -> NDArray:
+        return np.isin(np.arange(len(self.train)), self.test)
+
 
 def fold_count(rows: float) -> int:
     return 10 if rows < _FEW_ROWS else 5

@@ -78,6 +78,13 @@ def check_predicting(idata: xr.DataTree, model: pm.Model, dropout: bool) -> None
         )
 
 
+def has_fitted_likelihood(idata: xr.DataTree, model: pm.Model) -> bool:
+    """Whether its values, with the masks at their means and beside them, are the fit's."""
+    fitted = stored_mark(idata)
+    changes = [_likelihood_change(fitted, model, name) for name in fitted.get("values", ())]
+    return bool(changes) and all(moved is not None and moved <= _NEGLIGIBLE for moved in changes)
+
+
 def _is_same_builder(idata: xr.DataTree, model: pm.Model) -> bool:
     if idata["posterior"].attrs.get("modeling_interface") == "bambi":
         raise ValueError(

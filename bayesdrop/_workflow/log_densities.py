@@ -13,12 +13,12 @@ from bayesdrop._graph.model_edits import without_dropout
 from bayesdrop._graph.plan import Plan
 from bayesdrop._inference.results import posterior_of
 from bayesdrop._numerics.arguments import check_choice
-from bayesdrop._workflow.calibration import as_arrays
-from bayesdrop._workflow.draws import generative_model, parameter_draws
-from bayesdrop._workflow.elpd import as_log_likelihood
+from bayesdrop._routes.model.draws import generative_model, parameter_draws
+from bayesdrop._routes.model.over_draws import over_draws
+from bayesdrop._stage.calibration import as_arrays, as_fitted
+from bayesdrop._stage.elpd import as_log_likelihood
 from bayesdrop._workflow.fit_check import check_predicting
 from bayesdrop._workflow.loo import at_test_stage, left_out, log_densities
-from bayesdrop._workflow.over_draws import over_draws
 
 
 def compute_log_likelihood(
@@ -128,7 +128,7 @@ def compute_log_prior(
     >>> list(idata.log_prior.data_vars)
     ['w']
     """
-    model, posterior = generative_model(model), posterior_of(idata)
+    model, posterior = generative_model(model), posterior_of(as_fitted(idata))
     check_predicting(idata, model, dropout=True)
     draws = parameter_draws(posterior, model)
     names = _some(var_names, list(draws))

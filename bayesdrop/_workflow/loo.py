@@ -4,29 +4,28 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-import pytensor.tensor as pt
 import xarray as xr
 from pymc.stats.log_density import compute_log_density
-from pymc.variational.minibatch_rv import MinibatchRandomVariable, get_scaling
-from pytensor.graph import Variable
 
 from bayesdrop._graph.average import build_average
 from bayesdrop._graph.averaged_model import AveragedModel
 from bayesdrop._graph.choices import EXPECTATIONS
 from bayesdrop._graph.density import MaskedDensity
-from bayesdrop._graph.evaluation import current_value, shape_of, shapes_of
+from bayesdrop._graph.evaluation import current_value, shapes_of
 from bayesdrop._graph.model_edits import without_dropout
 from bayesdrop._graph.model_graph import resolve_model
 from bayesdrop._graph.plan import N_MASKS, Plan
 from bayesdrop._graph.weighted import row_weights
 from bayesdrop._inference.results import Seed, own_stream, posterior_of
 from bayesdrop._numerics.rounding import are_whole
-from bayesdrop._workflow.calibration import as_arrays, one_copy
-from bayesdrop._workflow.draws import generative_model, parameter_draws
-from bayesdrop._workflow.elpd import FLATTERED, LeaveOneOut
+from bayesdrop._routes.model.draws import generative_model, parameter_draws
+from bayesdrop._routes.model.rows import ModelRows
+from bayesdrop._stage.calibration import as_arrays, as_fitted
+from bayesdrop._stage.elpd import FLATTERED, LeaveOneOut
+from bayesdrop._stage.route import log_densities as densities_of
+from bayesdrop._stage.weights import one_copy
 from bayesdrop._workflow.fit_check import check_scoring, stored_mark
 from bayesdrop._workflow.model_calibration import model_calibration
-from bayesdrop._workflow.model_stage import ModelStage
 from bayesdrop._workflow.predict import predict
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
@@ -174,6 +173,7 @@ def left_out(
 
     `shown` is the result that ArviZ will be given, if that is not `idata`.
     """
+    shown, idata = shown or idata, as_fitted(idata)
     given, posterior = resolve_model(model), posterior_of(idata)
     model = generative_model(given)
     check_scoring(idata, model, name)
@@ -190,9 +190,9 @@ def left_out(
         row_weights(model[name]),
     )
     if weights is None:
-        return LeaveOneOut(shown or idata, expected)
+        return LeaveOneOut(shown, expected)
     removed = one_copy(weights, are_whole(weights))
-    return LeaveOneOut(shown or idata, expected / weights, weights, removed)
+    return LeaveOneOut(shown, expected / weights, weights, removed)
 
 
 def at_test_stage(
@@ -200,24 +200,11 @@ def at_test_stage(
 ) -> Any:
     """For each draw, the log density that predicts one copy of each row."""
     model = generative_model(model)
-    draws = parameter_draws(posterior_of(idata), model)
-    calibration = model_calibration(idata, model, noise)
-    if calibration.spread != 1:
-        stage = ModelStage(Plan(MaskedDensity(model)), arrays := as_arrays(draws))
-        return (
-            stage.held_out(arrays, name)._replace(log_weights=rows.log_weights).scores(calibration)
-        )
-    draws = calibration.applied(draws)
-    weights = row_weights(model[name])
-    counts = total_size_factor(model[name]) * (1.0 if weights is None else weights)
-    return pointwise(draws, without_dropout(model), name) / counts
-
-
-def total_size_factor(rv: Variable) -> float:
-    """`total_size` multiplies a row's weight in the fit, but not the density that predicts it."""
-    if not isinstance(rv.owner.op, MinibatchRandomVariable):
-        return 1.0
-    return float(current_value(get_scaling(rv.owner.inputs[1:], pt.as_tensor(shape_of(rv)))))
+    draws = parameter_draws(posterior_of(as_fitted(idata)), model)
+    calibration = model_calibration(as_fitted(idata), model, noise)
+    own = ModelRows(Plan(MaskedDensity(model), "monte_carlo"), name, calibration.shifts)
+    with np.errstate(all="ignore"):
+        return densities_of(own, as_arrays(draws), calibration, rows.log_weights)
 
 
 def _sampled_expectation(idata: xr.DataTree, model: pm.Model, name: str) -> tuple[str, int]:

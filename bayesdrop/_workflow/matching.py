@@ -29,7 +29,7 @@ from bayesdrop._numerics.labels import (
     order_of,
     places_of,
 )
-from bayesdrop._workflow.predictions import index_labels
+from bayesdrop._stage.predictions import index_labels
 
 type Coords = Mapping[str, Sequence[Any]]
 

@@ -2,6 +2,8 @@
 
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,28 +15,23 @@ from pytensor.compile import SharedVariable
 from bayesdrop._compat.pymc import without_initvals
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.mark import NO_DROPOUT, nodes_of
-from bayesdrop._graph.mask import parameters_of
+from bayesdrop._graph.mask import SUFFIX, parameters_of
+from bayesdrop._graph.model_edits import add_dropout, without_dropout
 from bayesdrop._graph.model_graph import to_graph, to_model
 from bayesdrop._graph.plan import Plan
 from bayesdrop._inference.checks import InexactDrawsError
 from bayesdrop._inference.results import posterior_of
-from bayesdrop._numerics.waiting import waiting
+from bayesdrop._routes.model.draws import parameter_draws
+from bayesdrop._routes.model.fits import prepare_fits
+from bayesdrop._routes.model.route import ModelRoute
+from bayesdrop._routes.model.row_switches import check_separable, observations
+from bayesdrop._routes.model.rows import ModelRows
+from bayesdrop._stage.calibration import Calibration, Draws, as_arrays, calibration_of
+from bayesdrop._stage.fitting import calibrate
+from bayesdrop._stage.weights import DRAWS
 from bayesdrop._tuning.folds import read_folds
 from bayesdrop._tuning.splits import fold_count
-from bayesdrop._workflow.calibration import (
-    DRAWS,
-    Calibration,
-    Draws,
-    as_arrays,
-    calibration_of,
-    or_doubt,
-)
-from bayesdrop._workflow.dispersion import Dispersions, find_dispersions
-from bayesdrop._workflow.draws import parameter_draws
-from bayesdrop._workflow.fit_check import stored_mark
-from bayesdrop._workflow.held_out import by_folds, prepare_fits
-from bayesdrop._workflow.model_stage import ModelStage
-from bayesdrop._workflow.row_switches import check_separable, observations
+from bayesdrop._workflow.fit_check import has_fitted_likelihood, stored_mark
 from bayesdrop.exceptions import DropoutWarning, UnsupportedModelError
 
 _TUNE = 300
@@ -42,18 +39,9 @@ _TUNE = 300
 
 def calibrate_fit(idata: xr.DataTree, plan: Plan, options: Mapping[str, Any]) -> None:
     """Keep it with the draws, since at prediction the model may hold other data, or no nodes."""
-    posterior = idata["posterior"]
-    is_whole = all(rv.name in posterior for rv in parameters_of(plan.density.model))
-    if not is_whole or posterior.attrs.get("interrupted"):
-        return
-
-    def find() -> Calibration:
-        model = plan.density.model
-        names = [rv.name for rv in parameters_of(model)]
-        found = find_dispersions(model, draws := as_arrays(posterior_of(idata)[names]))
-        return _find(idata, plan, draws, found, options) if any(found) else Calibration()
-
-    or_doubt(find if plan.density.terms else Calibration).keep_in(idata)
+    posterior, names = idata["posterior"], [rv.name for rv in parameters_of(plan.density.model)]
+    if set(names) <= set(posterior) and not posterior.attrs.get("interrupted"):
+        _find(idata, plan, as_arrays(posterior_of(idata)[names]), options).keep_in(idata)
 
 
 def model_calibration(idata: xr.DataTree, model: pm.Model, noise: str) -> Calibration:
@@ -67,14 +55,45 @@ def find_calibration(idata: xr.DataTree, model: pm.Model) -> Calibration:
     dropping = {name: words for name, words in fitted.items() if words != NO_DROPOUT}
     if not dropping:
         return Calibration()
-    fitted_model = remove_minibatched_nodes(without_initvals(with_fitted_data(model, idata)))
-    draws = as_arrays(parameter_draws(posterior_of(idata), fitted_model))
-    has_nodes = dropping.items() <= nodes_of(model).items()
-    if not any(found := find_dispersions(fitted_model, draws, every=not has_nodes)):
-        return Calibration()
-    if not has_nodes:
-        return Calibration(doubt="correcting these draws' noise needs the model with its nodes.")
-    return _find(idata, Plan(MaskedDensity(fitted_model)), draws, found, {})
+    if not dropping.items() <= nodes_of(model).items():
+        return Calibration(doubt="calibrating these draws needs the model with its nodes.")
+    try:
+        fitted_model = remove_minibatched_nodes(without_initvals(with_fitted_data(model, idata)))
+        draws = as_arrays(parameter_draws(posterior_of(idata), fitted_model))
+        plan = Plan(MaskedDensity(fitted_model))
+        if set(draws) != {rv.name for rv in parameters_of(fitted_model)}:
+            raise ValueError("it has variables that the fit lacks")
+    except ValueError as error:
+        return Calibration(doubt=f"calibrating these draws needs the model as fitted ({error}).")
+    return _find(idata, plan, draws, {})
+
+
+def with_fitted_nodes(
+    idata: xr.DataTree, model: pm.Model, calibration: Calibration
+) -> tuple[pm.Model, Calibration]:
+    """A model that lacks the nodes which have a gain gets them back, if that gives the fit's."""
+    gained = [node for node, gain in calibration.gains.items() if gain]
+    own = nodes_of(model)
+    fitted = stored_mark(idata).get("nodes", own)
+    if any(own.get(node) not in (None, fitted.get(node, own.get(node))) for node in gained):
+        model = without_dropout(model)  # A gain means something else at another rate.
+    lacking = [node for node in gained if node + SUFFIX not in model]
+    if not lacking:
+        return model, calibration
+    with suppress(KeyError, ValueError):
+        restored = add_dropout(model, dict(calibration.sources[node] for node in lacking))
+        if has_fitted_likelihood(idata, with_fitted_data(restored, idata)):
+            names = {node: f"{calibration.sources[node][0]}_tilde" for node in lacking}
+            gains, new_group_gains = (
+                {names.get(node, node): gain for node, gain in each.items()}
+                for each in (calibration.gains, calibration.new_group_gains)
+            )
+            return restored, replace(calibration, gains=gains, new_group_gains=new_group_gains)
+    raise ValueError(
+        f"The fit's predictions have a gain on the nodes {lacking}, which this model lacks. Pass "
+        "the model that was sampled, or give this one its nodes with `bd.add_dropout`. With "
+        "noise='posterior' no node is needed, and nothing is calibrated."
+    )
 
 
 def with_fitted_data(model: pm.Model, idata: xr.DataTree) -> pm.Model:
@@ -97,26 +116,29 @@ def with_fitted_data(model: pm.Model, idata: xr.DataTree) -> pm.Model:
     return copy
 
 
-@waiting("Calibrating the noise")
-def _find(
-    idata: xr.DataTree, plan: Plan, draws: Draws, found: Dispersions, options: Mapping[str, Any]
-) -> Calibration:
-    stage = ModelStage(plan, draws, found)
+def _find(idata: xr.DataTree, plan: Plan, draws: Draws, options: Mapping[str, Any]) -> Calibration:
+    if not plan.density.terms:
+        return Calibration()
+    route = ModelRoute(plan, draws, partial(_refitted, plan.density.model, plan, idata, options))
     try:
-        return stage.by_weights(draws) or _by_refitting(stage, plan, idata, draws, options)
+        return calibrate(route, draws)
     except (UnsupportedModelError, InexactDrawsError):
         return Calibration(
             doubt="single rows weigh too much in this fit for leave-one-out, and its likelihood "
-            "cannot be split into folds, so the noise is not corrected."
+            "cannot be refitted to folds, so nothing is corrected."
         )
 
 
-def _by_refitting(
-    stage: ModelStage, plan: Plan, idata: xr.DataTree, draws: Draws, given: Mapping[str, Any]
-) -> Calibration:
-    """Short fits to folds of the largest variable whose noise is to be corrected."""
-    model, method = plan.density.model, idata["posterior"].attrs.get("method")
-    name = max(stage.names, key=lambda name: len(observations(model, name)))
+def _refitted(
+    model: pm.Model,
+    plan: Plan,
+    idata: xr.DataTree,
+    given: Mapping[str, Any],
+    rows: ModelRows,
+    draws: Draws,
+) -> list[tuple[ModelRows, Draws]]:
+    """Short fits to folds of these rows."""
+    name, method = rows.name, idata["posterior"].attrs.get("method")
     if len(y := observations(model, name)) < 2:
         raise UnsupportedModelError
     check_separable(model, name, folds := read_folds(min(fold_count(len(y)), len(y)), len(y), y=y))
@@ -133,5 +155,5 @@ def _by_refitting(
     # The fit itself has said whatever there is to say of its method.
     with warnings.catch_warnings(action="ignore", category=DropoutWarning):
         options = {key: value for key, value in options.items() if value is not None}
-        [fit] = prepare_fits([model], name, options | {"progressbar": False})
-        return by_folds(stage, name, folds, [fit(fold) for fold in folds])
+        [fit] = prepare_fits([model], name, options | {"progressbar": False}, is_checked=False)
+        return [(rows.only(fold.test), fit(fold)) for fold in folds]

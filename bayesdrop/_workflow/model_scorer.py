@@ -20,16 +20,17 @@ from bayesdrop._inference.methods import METHODS
 from bayesdrop._inference.results import as_generator
 from bayesdrop._inference.sample import draw_posterior
 from bayesdrop._regression.model.setting import Setting
+from bayesdrop._routes.model.draws import generative_model, whole
+from bayesdrop._routes.model.fits import prepare_fits
+from bayesdrop._routes.model.refits import Refits
+from bayesdrop._routes.model.row_switches import check_separable, observations
 from bayesdrop._tuning.folds import Fold, read_folds
 from bayesdrop._tuning.rate_selection import label_of
 from bayesdrop._tuning.rule import Scored, winner
 from bayesdrop._tuning.search import Grids, Paths, search_by_paths
-from bayesdrop._workflow.draws import generative_model, whole
-from bayesdrop._workflow.held_out import Score, cross_validate, prepare_fits
+from bayesdrop._workflow.held_out import Score, cross_validate
 from bayesdrop._workflow.loo import at_test_stage, left_out, scored_variable
 from bayesdrop._workflow.model_calibration import calibrate_fit
-from bayesdrop._workflow.refits import Refits
-from bayesdrop._workflow.row_switches import check_separable, observations
 from bayesdrop.exceptions import UnsupportedModelError, _warn
 
 _MOST_UNRELIABLE = 0.05  # the share of rows whose Pareto k may be too high
@@ -48,7 +49,6 @@ class Scoring(NamedTuple):
     n_jobs: int | None
     options: dict[str, Any]
     must_use_groups: bool = True
-    widens: bool = True  # whether the user's predictions will correct the spread of new groups
 
 
 class _UnreliableError(Exception):
@@ -193,7 +193,7 @@ def _by_folds(
 ) -> tuple[Score, None]:
     model = pymc_model(build())
     fit = fit or prepare_fits([model], name, how.options)[0]
-    return cross_validate(fit, model, name, folds, codes, how.noise, how.widens), None
+    return cross_validate(fit, model, name, folds, codes, how.noise), None
 
 
 def check_same_rows(models: Sequence[pm.Model], name: str) -> None:

@@ -1,6 +1,6 @@
 """Groups that the fit lacks: whether a model allows them, and drawing them from the population."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,23 +8,18 @@ import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
-from pymc.distributions.distribution import support_point
-from pymc.pytensorf import reseed_rngs
-from pytensor import scalar as ps
 from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors, toposort
-from pytensor.tensor.einsum import Einsum
 
-from bayesdrop._graph.entries import PRODUCTS, Entries, axis_of, over, sources
-from bayesdrop._graph.evaluation import downstream, is_elemwise, substitute
+from bayesdrop._graph.entries import Entries, axis_of, has_population, over, sources
+from bayesdrop._graph.evaluation import joint_shape, substitute
 from bayesdrop._graph.mask import parameters_of
 from bayesdrop._numerics.labels import places_of
+from bayesdrop._stage.calibration import Draws, with_values
 from bayesdrop.exceptions import UnsupportedModelError, _warn
 
 # For each dim that has new groups, which of its labels they are.
 type NewGroups = Mapping[str, np.ndarray]
-# By variable, the factor on a new group's deviation from its parent. The default is 1.
-type Widths = Mapping[str, Any]
 
 
 def new_groups(
@@ -118,109 +113,49 @@ def follow_groups(
 
 
 def with_new_groups(
-    draws: xr.Dataset, model: pm.Model, new: NewGroups, widths: Widths, rng: np.random.Generator
+    draws: xr.Dataset, model: pm.Model, new: NewGroups, rng: np.random.Generator
 ) -> xr.Dataset:
     """`draws` with the new groups' entries drawn from the population, given each draw's parents."""
     variables = [model[name] for name in draws.data_vars]
-    if not (changed := [rv for rv in variables if any(over(model, dim, [rv]) for dim in new)]):
+    if not (changed := [rv for rv in variables if np.any(_is_new(model, rv, new))]):
         return draws
-    given, values = population(model, variables, new, widths)
-    function = forward(draws, given, [values[rv] for rv in changed])
-    rows = function(range(draws.sizes["chain"] * draws.sizes["draw"]), rng.integers(2**62))
-    return draws.assign(
-        {
-            rv.name: draws[rv.name].copy(data=np.reshape(drawn, draws[rv.name].shape))
-            for rv, drawn in zip(changed, rows, strict=True)
-        }
-    )
-
-
-def population(
-    model: pm.Model,
-    variables: Sequence[Variable],
-    new: NewGroups,
-    widths: Widths,
-    *,
-    children_follow: bool = False,
-) -> tuple[dict[Variable, Variable], dict[Variable, Variable]]:
-    """A stand-in for a draw of each variable, and its value once the new groups are drawn.
-
-    With `children_follow`, any other variable keeps its deviation from a parent that is redrawn.
-    """
     given = {rv: rv.type(rv.name) for rv in variables}
     values: dict[Variable, Variable] = {}
     for rv in (out for node in toposort(variables) for out in node.outputs if out in given):
-        is_new, value = np.zeros((), bool), given[rv]
-        for dim in (dim for dim in new if over(model, dim, [rv])):
-            is_new = is_new | new[dim].reshape(-1, *[1] * (rv.ndim - axis_of(model, rv, dim) - 1))
-        fresh, transform = substitute(rv, values), model.rvs_to_transforms[rv]
-        if is_new.any():
-            width = widths.get(rv.name)
-            drawn = fresh if width is None else _moved(fresh, fresh, fresh, width, transform)
-            value = pt.where(is_new, drawn, value)
-        elif children_follow and can_widen(rv):
-            parents = sources([other for other in variables if other is not rv], rv)
-            if any(values[parent] is not given[parent] for parent in parents):
-                before = substitute(rv, {parent: given[parent] for parent in parents})
-                value = _moved(value, before, fresh, 1.0, transform)
+        value = given[rv]
+        if rv in changed:
+            value = pt.where(_is_new(model, rv, new), substitute(rv, values), value)
         values[rv] = rv.type.filter_variable(value.astype(rv.dtype))
-    return given, values
-
-
-def _moved(x: Variable, old: Variable, new: Variable, width: Any, transform: Any) -> Variable:
-    """The centre of `new`, plus `width` times the deviation of `x` from the centre of `old`."""
-    if transform is None:
-        return support_point(new) + width * (x - support_point(old))
-    start, end = (transform.forward(support_point(rv), *rv.owner.inputs) for rv in (old, new))
-    moved = end + width * (transform.forward(x, *old.owner.inputs) - start)
-    return transform.backward(moved, *new.owner.inputs)
-
-
-def can_widen(rv: Variable) -> bool:
-    return rv.dtype.startswith("float")
-
-
-def forward(
-    draws: xr.Dataset,
-    given: Mapping[Variable, Variable],
-    outputs: list[Variable],
-    extra: Sequence[Variable] = (),
-) -> Callable[..., list[np.ndarray]]:
-    """The `outputs`, as a function of which draws to take, a seed and the `extra` inputs."""
-    used = set(ancestors(outputs))
-    inputs = [var for var in given.values() if var in used]
+    outputs = [values[rv] for rv in changed]
+    inputs = [var for var in given.values() if var in set(ancestors(outputs))]
     # Run a few thousand times only, so NumPy beats waiting for numba.
-    function, updates = pm.compile(
-        [*inputs, *extra],
-        outputs,
-        mode="FAST_COMPILE",
-        on_unused_input="ignore",
-        return_updates=True,
-    )
+    function = pm.compile(inputs, outputs, int(rng.integers(2**62)), mode="FAST_COMPILE")
     arrays = [np.concatenate(draws[var.name].values).astype(var.dtype) for var in inputs]
-
-    def run(chosen: Sequence[int], seed: int, *more: Any) -> list[np.ndarray]:
-        reseed_rngs(list(updates), seed)
-        with np.errstate(all="ignore"):
-            results = [function(*(array[s] for array in arrays), *more) for s in chosen]
-        return [np.array(each) for each in zip(*results, strict=True)]
-
-    return run
+    with np.errstate(all="ignore"):
+        drawn = [function(*each) for each in zip(*arrays, strict=True)]
+    by_variable = zip(changed, zip(*drawn, strict=True), strict=True)
+    return with_values(draws, {rv.name: np.array(each) for rv, each in by_variable})
 
 
-def has_population(model: pm.Model, rv: Variable) -> bool:
-    """Whether anything that was fitted sets the prior of `rv`, or scales it as in τ·z."""
-    others = [other for other in parameters_of(model) if other is not rv]
-    if sources(others, rv):
-        return True
-    outputs = model.basic_RVs + model.deterministics
-    below = downstream([rv], outputs)
-    for var in below - {rv}:
-        op = getattr(var.owner.op, "core_op", var.owner.op)
-        is_product = is_elemwise(var, ps.Mul, ps.TrueDiv) or isinstance(op, (*PRODUCTS, Einsum))
-        if is_product and any(x not in below and sources(others, x) for x in var.owner.inputs):
-            return True
-    return False
+def with_typical_groups(draws: Draws, model: pm.Model, new: NewGroups, fitted: Draws) -> Draws:
+    """With each new group at the mean of the `fitted` ones, and so free of their sd."""
+    typical = dict(draws)
+    for name, values in draws.items():
+        for dim in (dim for dim in new if over(model, dim, [model[name]])):
+            mean = fitted[name].mean(axis=1 + axis_of(model, model[name], dim), keepdims=True)
+            if joint_shape(mean.shape, values.shape) != values.shape:
+                mean = fitted[name].mean(axis=tuple(range(1, values.ndim)), keepdims=True)
+            is_new = _is_new(model, model[name], {dim: new[dim]})
+            typical[name] = np.where(is_new, mean, typical[name]).astype(values.dtype)
+    return typical
+
+
+def _is_new(model: pm.Model, rv: Variable, new: NewGroups) -> np.ndarray:
+    """It broadcasts against `rv`."""
+    is_new = np.zeros((), bool)
+    for dim in (dim for dim in new if over(model, dim, [rv])):
+        is_new = is_new | new[dim].reshape(-1, *[1] * (rv.ndim - axis_of(model, rv, dim) - 1))
+    return is_new
 
 
 def _check_population(model: pm.Model, rv: Variable, lacks: str) -> None:

@@ -17,22 +17,38 @@ from bayesdrop._graph.mask import is_mask, parameters_of
 from bayesdrop._graph.model_edits import without_dropout
 from bayesdrop._inference.results import Seed, own_stream, posterior_of
 from bayesdrop._numerics.labels import places_of
-from bayesdrop._workflow.calibration import TOO_WIDE, Calibration, check_noise
-from bayesdrop._workflow.dispersion import additive_location, unscaled
-from bayesdrop._workflow.draws import generative_model, parameter_draws
+from bayesdrop._routes.model.dispersion import unscaled
+from bayesdrop._routes.model.draws import generative_model, parameter_draws
+from bayesdrop._routes.model.gained import NUDGE, PREDICTOR, gains_of, with_gains
+from bayesdrop._stage.calibration import (
+    Calibration,
+    as_arrays,
+    as_fitted,
+    check_noise,
+    deviations,
+    with_values,
+)
+from bayesdrop._stage.predictions import extended
 from bayesdrop._workflow.fit_check import check_predicting
 from bayesdrop._workflow.matching import matched
-from bayesdrop._workflow.model_calibration import model_calibration, with_fitted_data
+from bayesdrop._workflow.model_calibration import (
+    model_calibration,
+    with_fitted_data,
+    with_fitted_nodes,
+)
 from bayesdrop._workflow.new_data import given_observed_parents, with_data
-from bayesdrop._workflow.new_groups import Widths, can_widen, new_groups, with_new_groups
-from bayesdrop._workflow.predictions import extended
+from bayesdrop._workflow.new_groups import (
+    NewGroups,
+    new_groups,
+    with_new_groups,
+    with_typical_groups,
+)
 from bayesdrop._workflow.reach import (
     changed_data,
     check_not_fitted_away,
     check_read,
     check_rows_apart,
 )
-from bayesdrop._workflow.widening import widths_of
 
 
 def predict(
@@ -49,8 +65,8 @@ def predict(
 ) -> xr.DataTree:
     """Draw the observed variables, once for each posterior draw.
 
-    By default the draws come from the test-stage model, in which every mask takes its mean, and
-    their noise is calibrated. `pm.sample_posterior_predictive` would draw fresh masks instead, and
+    By default the draws come from the calibrated test stage, in which nothing is dropped.
+    `pm.sample_posterior_predictive` would draw fresh masks instead, and
     so be noisier. The model is not changed. On the fit's own data, a variable that depends on
     another observed one is drawn given that one's observations, as its density is in `loo`.
 
@@ -74,10 +90,10 @@ def predict(
     dropout : bool
         False predicts with the single test-stage model. True draws fresh masks for each draw.
     noise : {"loo", "posterior"}
-        Under dropout, σ and the other parameters of dispersion also absorb the noise of the masks,
-        which the test stage lacks, and the groups' sd shrinks. ``"loo"`` shifts the former to fit
-        rows that are left out, and widens new groups to match those that were seen.
-        ``"posterior"`` uses both as they were fitted, as ``dropout=True`` always does.
+        Dropout shrinks what it thins, and σ and its like absorb the noise of the masks. ``"loo"``
+        corrects both, by a gain for each node and shifts that suit rows which are left out; see
+        `calibrated`. ``"posterior"`` is the paper's test stage, in which every mask takes its mean
+        and nothing is corrected. ``dropout=True`` corrects nothing either.
     var_names : list of str, optional
         The observed variables, Deterministics and variables added since the fit to return;
         every observed variable by default.
@@ -109,7 +125,7 @@ def predict(
         new group is drawn from a prior that has no fitted parameter; or if new rows depend on
         those before them, and do not start with the fit's.
     ApproximationWarning
-        If the noise could not be calibrated. The message says why.
+        If the predictions could not be calibrated. The message says why.
 
     See Also
     --------
@@ -136,50 +152,82 @@ def predict(
     >>> new.predictions["y"].shape
     (2, 500, 3)
     """
-    rng, model = own_stream(random_seed, "predict"), generative_model(model)
+    rng = own_stream(random_seed, "predict")
+    predicting, draws, names = ready_to_predict(
+        idata, generative_model(model), data, coords, dropout, noise, var_names, rng
+    )
+    found = forward(draws, predicting, names, rng)
+    found = _with_observations(found, generative_model(model)) if data is None else found
+    return extended(idata, found) if extend_inferencedata else found
+
+
+def ready_to_predict(
+    idata: xr.DataTree,
+    model: pm.Model,
+    data: Mapping[str, Any] | None,
+    coords: Mapping[str, Sequence[Any]] | None,
+    dropout: bool,
+    noise: str,
+    var_names: Sequence[str] | None,
+    rng: np.random.Generator,
+) -> tuple[pm.Model, xr.Dataset, list[str]]:
+    """The model on the new data, the draws that it predicts from, and the outputs' names."""
     if not isinstance(dropout, bool):
         raise TypeError(f"`dropout` must be True or False; got {dropout!r}.")
     if coords and data is None:
         raise ValueError("`coords` label new rows and their groups, so they need `data`.")
+    if check_noise(noise) == "posterior" or dropout:
+        idata, noise = as_fitted(idata), "posterior"
     posterior = posterior_of(idata)
     check_predicting(idata, model, dropout)
     predicting = model if dropout else without_dropout(model)
     arrays, coords = matched(predicting, {} if data is None else data, coords or {})
-    predicting = with_data(predicting, arrays, coords)
+    predicting = plain = with_data(predicting, arrays, coords)
     names = _outputs(predicting, var_names, posterior)
     new = new_groups(posterior, predicting, names, coords)
     draws = parameter_draws(posterior, predicting, new)
     _check_fitted(predicting, names, draws)
     if changed := changed_data(idata, model, predicting):
         _check_new_data(idata, model, predicting, changed, arrays, names, draws)
-    elif data is None:
-        predicting = given_observed_parents(predicting)
-    noise = "posterior" if check_noise(noise) and dropout else noise
+
     calibration = model_calibration(idata, model, noise)
-    widths: Widths = {}
-    if new and noise == "loo":
-        widths = widths_of(idata, calibration.applied(posterior), model, new)
-
-    def draw(names: list[str], widths: Widths) -> xr.DataTree:
-        whole = calibration.applied(with_new_groups(draws, predicting, new, widths, rng))
-        return _forward(whole, predicting, names, rng)
-
-    locations = _locations(predicting, names, calibration)
-    found = draw([*names, *locations.values()], widths)
-    located = drawn = found["predictions"].to_dataset()
-    if locations and new:  # The predictor's spread is scaled, but not that of the population.
-        typical = {str(name): 0.0 for name in draws.data_vars if can_widen(predicting[name])}
-        located = draw(list(locations.values()), typical)["predictions"].to_dataset()
-    for name, location in locations.items():
-        nudge = calibration.nudge(np.concatenate(located[location].values))
-        drawn[name] = drawn[name] + nudge.reshape(drawn[name].shape)
-        drawn = drawn.drop_vars([location, *drawn[location].dims[2:]])
-    found["predictions"] = drawn
-    found = _with_observations(found, model) if data is None else found
-    return extended(idata, found) if extend_inferencedata else found
+    is_nudged = calibration.predictor_spread != 1
+    if calibration.gains or is_nudged:
+        model, calibration = with_fitted_nodes(idata, model, calibration)
+        thinned = with_data(model, arrays, coords)
+        gains = gains_of(thinned, calibration, new)
+        predicting = with_gains(thinned, gains, calibration if is_nudged else None)
+    if data is None and not changed:
+        predicting = given_observed_parents(predicting)
+    fitted = calibration.applied_to(posterior[list(draws)])
+    draws = parameter_draws(fitted, plain, new)
+    nudges = _nudges(draws, predicting, new, fitted, calibration, rng) if is_nudged else {}
+    return predicting, with_new_groups(draws, predicting, new, rng).assign(nudges), names
 
 
-def _forward(
+def _nudges(
+    draws: xr.Dataset,
+    model: pm.Model,
+    new: NewGroups,
+    fitted: xr.Dataset,
+    calibration: Calibration,
+    rng: np.random.Generator,
+) -> dict[str, Any]:
+    """What the spread adds to each predictor. It does not touch a new group's own effect."""
+    typical = with_typical_groups(as_arrays(draws), model, new, as_arrays(fitted))
+    names = [var.name for var in model.deterministics if var.name.startswith(PREDICTOR)]
+    if not names:
+        return {}
+    found = forward(with_values(draws, typical), model, names, rng)["predictions"]
+    nudges = {}
+    for name in names:
+        h = found[name].to_numpy()
+        nudge = deviations(np.concatenate(h), calibration.spread - 1).reshape(h.shape)
+        nudges[name.replace(PREDICTOR, NUDGE)] = found[name].dims, nudge
+    return nudges
+
+
+def forward(
     draws: xr.Dataset, model: pm.Model, names: list[str], rng: np.random.Generator
 ) -> xr.DataTree:
     drawn = [rv for rv in model.basic_RVs if rv.name not in draws and not is_mask(rv)]
@@ -210,20 +258,6 @@ def _with_observations(found: xr.DataTree, model: pm.Model) -> xr.DataTree:
     if "predictions_constant_data" in found.children:
         groups["constant_data"] = found["predictions_constant_data"].to_dataset()
     return xr.DataTree.from_dict({name: group for name, group in groups.items() if group})
-
-
-def _locations(copy: pm.Model, names: list[str], calibration: Calibration) -> dict[str, str]:
-    """Add a Deterministic for the location of each variable whose spread is to be scaled."""
-    added = {}
-    for rv in copy.observed_RVs if calibration.spread != 1 else ():
-        is_shifted = any(var.name in calibration.shifts for var in ancestors([rv], copy.free_RVs))
-        if rv.name not in names or not is_shifted:
-            continue
-        if (location := additive_location(unscaled(rv))) is None:
-            Calibration(doubt=TOO_WIDE).announced()
-        else:
-            added[rv.name] = pm.Deterministic(f"{rv.name}'s location", location, copy).name
-    return added
 
 
 def _check_new_data(

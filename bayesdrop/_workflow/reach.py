@@ -16,9 +16,9 @@ from pytensor.graph.traversal import ancestors
 from bayesdrop._graph.entries import distribution_parameters, sources
 from bayesdrop._graph.evaluation import current_value, downstream, shape_of, shapes_of
 from bayesdrop._graph.mark import digest
-from bayesdrop._workflow.dispersion import unscaled
+from bayesdrop._routes.model.dispersion import unscaled
+from bayesdrop._routes.model.over_draws import interpreted
 from bayesdrop._workflow.matching import dims_of, row_axis
-from bayesdrop._workflow.over_draws import interpreted
 from bayesdrop.exceptions import _warn
 
 

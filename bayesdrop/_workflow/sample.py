@@ -8,7 +8,7 @@ from xarray import DataTree
 from bayesdrop._inference.results import Seed
 from bayesdrop._inference.sample import draw_posterior
 from bayesdrop._numerics.waiting import announcing
-from bayesdrop._workflow.calibration import sparing_draws
+from bayesdrop._stage.calibration import sparing_draws
 from bayesdrop._workflow.model_calibration import calibrate_fit
 
 
@@ -68,8 +68,8 @@ def sample(
         ``posterior`` holds the free variables and the Deterministics at the test stage. Its
         ``attrs`` name the ``method`` and ``expectation`` used, and give an approximation's
         ``pareto_k``. They also hold a ``model_mark``, with which `loo` and `predict` check that
-        they are given the model that was fitted, and the ``calibration`` by which those two correct
-        the noise. For a ``log_likelihood`` group, call `compute_log_likelihood`.
+        they are given the model that was fitted, and the ``calibration`` that turns them
+        into draws that predict. For a ``log_likelihood`` group, call `compute_log_likelihood`.
 
     Raises
     ------

@@ -11,10 +11,10 @@ from xarray import DataTree
 from bayesdrop._graph.rates import Dials, rates_by_node
 from bayesdrop._kernel.laws import read_rates
 from bayesdrop._regression.model.setting import Setting
+from bayesdrop._routes.model.draws import generative_model
+from bayesdrop._stage.calibration import check_noise
 from bayesdrop._tuning.rate_selection import RateSelection, column_of, tabulate
 from bayesdrop._tuning.search import Grids
-from bayesdrop._workflow.calibration import check_noise
-from bayesdrop._workflow.draws import generative_model
 from bayesdrop._workflow.model_scorer import Build, Scoring, search_models, with_one_seed
 from bayesdrop._workflow.sample import sample
 

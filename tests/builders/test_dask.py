@@ -121,6 +121,7 @@ def test_rows_stay_paired_after_a_shuffle_between_workers(client, merged):
 
 @pytest.mark.filterwarnings("ignore:Sending large graph")  # y is in memory.
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_fit_larger_than_the_workers_survives_losing_one(client, monkeypatch):
     monkeypatch.setattr(partitions, "_MOST_SAMPLED_ROWS", 10_000)
     X = da.random.default_rng(0).random((1_800_000, 100), chunks=(20_000, 100))

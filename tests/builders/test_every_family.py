@@ -133,6 +133,7 @@ def test_no_method_is_left_out():
 @pytest.mark.usefixtures("_brief_pareto_check")
 @pytest.mark.parametrize(("method", "family"), FITS.items())
 @pytest.mark.compiled
+@pytest.mark.long
 def test_a_method_finds_the_coefficients_of_the_fast_path(method, family):
     X, y, arguments = data(family, rows=600)
     glm = bd.GLM(X, y, family=family, rate=0.2, prior_scale=1, **arguments)

@@ -172,7 +172,7 @@ def test_a_dask_frame_gives_the_in_memory_fit():
 
 
 def test_a_prediction_mixes_seen_new_and_unknown_groups(fitted):
-    glm, idata = fitted
+    glm, idata = fitted[0], fitted[0].calibrated(fitted[1])
     groups = {"class": [1] * 6, "school": ["b", "new", "new", "other", None, np.nan], "more": 0}
     mu = draws_of(
         glm.predict(idata, np.zeros((6, 1)), groups=groups, random_seed=0), "mu", "predictions"

@@ -36,7 +36,7 @@ def test_sleepstudy_samples_cleanly(sleep):
 
 def test_an_unseen_group_is_drawn_from_the_population(sleep):
     _, glm, idata = sleep
-    X = pd.DataFrame({"Days": [0, 0, 0, 0]})
+    idata, X = glm.calibrated(idata), pd.DataFrame({"Days": [0, 0, 0, 0]})
     mu = draws_of(glm.predict(idata, X, groups=[308, 1, 1, 2], random_seed=0), "mu", "predictions")
     effects = mu - draws_of(idata, "intercept")[:, None]
     np.testing.assert_allclose(effects[:, 0], draws_of(idata, "group_effect")[:, 0], atol=1e-9)

@@ -49,7 +49,7 @@ def test_y_scatters_about_mu_and_mu_follows_the_coefficients(family):
     idata = fit(glm, 1000)
     h = np.einsum("ij,sj...->si...", X, draws_of(idata)) + draws_of(idata, "intercept")[:, None]
     h += arguments.get("offset", 0)
-    mu = predicted(glm, idata, X, "mu", **arguments)
+    mu = predicted(glm, idata, X, "mu", noise="posterior", **arguments)
     drawn = predicted(glm, idata, X, noise="posterior", **arguments)
     if family == "ordinal":
         expected = special.expit(h[..., None] - draws_of(idata, "cutpoints")[:, None]).sum(axis=2)
@@ -65,7 +65,7 @@ def test_y_scatters_about_mu_and_mu_follows_the_coefficients(family):
         expected = h if family in ("normal", "student_t") else np.exp(h)
     np.testing.assert_allclose(mu, expected, atol=1e-10)
     assert np.abs(stats.ttest_1samp(drawn - mu, 0).statistic).max() < 4.5
-    own = glm.predict(idata, random_seed=0)
+    own = glm.predict(idata, noise="posterior", random_seed=0)
     np.testing.assert_array_equal(draws_of(own, "mu", "posterior_predictive"), mu)
     if "alpha" in idata.posterior:
         variance = mu**2 / draws_of(idata, "alpha")[:, None] + mu * (family != "gamma")
@@ -128,7 +128,9 @@ def test_masks_keep_the_mean_and_add_their_variance(normal):
     X, glm, idata = normal
     count = 20_000
     fixed = idata.isel(chain=[0], draw=[0] * count, missing_dims="ignore")
-    plain, masked = (predicted(glm, fixed, X, "mu", dropout=flag) for flag in (False, True))
+    plain, masked = (
+        predicted(glm, fixed, X, "mu", dropout=flag, noise="posterior") for flag in (False, True)
+    )
     terms = design_of(glm).matrix() * draws_of(fixed)[0]
     variance = 0.3 / 0.7 * np.sum(np.add.reduceat(terms, [0, 1, 2, 5], axis=1) ** 2, axis=1)
     assert np.all(np.abs(masked.mean(axis=0) - plain[0]) <= 4.5 * np.sqrt(variance / count))
@@ -247,7 +249,7 @@ def test_loo_is_within_a_nat_of_refits_on_pima():
             p = special.expit(draws_of(idata, "intercept") + draws_of(idata) @ X[i]).mean()
             refits += np.log(p if y[i] else 1 - p)
     glm = bd.GLM(X, y, **settings)
-    loo = glm.loo(fit(glm, 1000))
+    loo = glm.loo(fit(glm, 1000), noise="posterior")
     assert loo.elpd == pytest.approx(refits, abs=1)
     assert len(az.compare({"a": loo, "b": glm.loo(fit(glm))})) == 2
 

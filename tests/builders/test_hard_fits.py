@@ -145,6 +145,7 @@ def totals(glm, idata):
 @pytest.mark.compiled
 @pytest.mark.parametrize("shape", [(100, 20), (40, 120)], ids=["tall", "wide"])
 @pytest.mark.parametrize("family", ["bernoulli", "poisson"])
+@pytest.mark.long
 def test_laplaces_means_are_those_of_nuts(family, shape):
     glm = bd.GLM(*rare_events(family, *shape), family=family, rate=0.3)
     exact = totals(glm, glm.fit(500, tune=300, chains=2, cores=1, method="nuts", **QUIET))

@@ -269,7 +269,7 @@ def test_a_sparse_matrix_is_never_made_dense(family, monkeypatch):
     fitted(sparse.csr_array(X), BINARY, family)  # Imports and kernels are not the data's memory.
     tracemalloc.start()
     glm = bd.GLM(data, y, family=family, rate=0.3)
-    glm.predict(glm.fit(10, chains=1, method="laplace", random_seed=0), data)
+    glm.predict(glm.fit(25, chains=1, method="laplace", random_seed=0), data)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 20_000 * 1000 * 8 * 0.75

@@ -51,7 +51,8 @@ def test_a_gap_takes_the_centre_of_the_observed_values(center):
     for place, column in enumerate(OBSERVED.T):
         alone = Design.build(column[~np.isnan(column), None])
         assert design.scale[place] == pytest.approx(alone.scale[0])
-    by_hand = draws_of(idata, "intercept")[:, None] + draws_of(idata) @ filled.T
+    draws = glm.calibrated(idata)
+    by_hand = draws_of(draws, "intercept")[:, None] + draws_of(draws) @ filled.T
     np.testing.assert_allclose(mu(glm, idata, DATA), by_hand, atol=1e-8)
 
 
@@ -179,8 +180,8 @@ def test_a_network_takes_a_gap_as_the_centre():
 @pytest.mark.parametrize("kind", [BayesianDropoutRegressor, BayesianDropoutClassifier])
 def test_the_estimators_equal_a_fit_to_filled_values(kind, hold):
     filled = np.where(np.isnan(OBSERVED), np.nanmedian(OBSERVED, axis=0), OBSERVED)
-    y, plain = Y > 0, kind(0.3, prior_scale=0.5)
-    own = kind(0.3, prior_scale=0.5, missing="center").fit(hold(OBSERVED), y)
+    y, plain = Y > 0, kind(0.3, prior_scale=0.5, calibrate=False)
+    own = kind(0.3, prior_scale=0.5, missing="center", calibrate=False).fit(hold(OBSERVED), y)
     found, expected = (
         e.predict_proba(X) if hasattr(e, "classes_") else e.predict(X, return_std=True)
         for e, X in [(own, hold(OBSERVED)), (plain.fit(filled, y), filled)]

@@ -17,7 +17,9 @@ def test_a_column_that_is_never_dropped_has_no_penalty():
     X, y, _ = table()
     X, y = X - X.mean(axis=0), y - y.mean()
     penalty = np.diag(np.array([0, 1, 1]) * np.sum(X**2, axis=0) + 0.5**-2)
-    fit = BayesianDropoutRegressor(0.5, prior_scale=0.5, center=None, never_drop=[0]).fit(X, y)
+    fit = BayesianDropoutRegressor(
+        0.5, prior_scale=0.5, center=None, never_drop=[0], calibrate=False
+    ).fit(X, y)
     np.testing.assert_allclose(fit.coef_, np.linalg.solve(X.T @ X + penalty, X.T @ y))
 
 
@@ -34,7 +36,11 @@ def test_masks_spare_the_columns_that_are_never_dropped():
     typical = DATA[:2].assign(year=DATA.year.median(), dose=DATA.dose.median(), flag=False)
     new = typical.assign(colour="red", flag=[False, True])
     plain, thinned = (
-        draws_of(glm.predict(idata, new, dropout=on, random_seed=0), "mu", "predictions")
+        draws_of(
+            glm.predict(idata, new, dropout=on, noise="posterior", random_seed=0),
+            "mu",
+            "predictions",
+        )
         for on in (False, True)
     )
     np.testing.assert_allclose(thinned[:, 0], plain[:, 0])

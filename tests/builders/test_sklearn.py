@@ -52,15 +52,14 @@ def test_rate_zero_is_penalised_logistic_regression(family):
 @pytest.mark.parametrize("columns", [3, 250])
 def test_the_regressor_agrees_with_glm(columns):
     X, y, _ = table(rows=60, columns=columns)
-    rates = [0.02, 0.2]  # At rate 0 a GLM keeps the σ that it fitted.
-    fitted = BayesianDropoutRegressor(rates=rates, calibrate=False).fit(X[:50], y[:50])
-    estimator, glm = pickle.loads(pickle.dumps(fitted)), bd.GLM(X[:50], y[:50], rates=rates)
+    fitted = BayesianDropoutRegressor(0.2).fit(X[:50], y[:50])
+    estimator, glm = pickle.loads(pickle.dumps(fitted)), bd.GLM(X[:50], y[:50], rate=0.2)
     predictions = glm.predict(glm.fit(4000, chains=1, random_seed=0), X[50:], random_seed=1)
     draws = draws_of(predictions, "y", "predictions")
     mean, sd = estimator.predict(X[50:], return_std=True)
-    assert estimator.rate_ == glm.rate
     assert np.all(np.abs(draws.mean(axis=0) - mean) < 0.15 * sd)
-    np.testing.assert_allclose(draws.std(axis=0), sd, rtol=0.05)
+    # Folds set one width, and weights the other. A width from 50 rows errs by 10%.
+    assert draws.std(axis=0).mean() == pytest.approx(sd.mean(), rel=0.1)
 
 
 @pytest.mark.filterwarnings("ignore:method='laplace' approximates")
@@ -69,8 +68,10 @@ def test_the_classifier_averages_over_laplace_at_any_width(rate, columns):
     X, y, _ = table("bernoulli", rows=30, columns=columns)
     new, glm = 3 * X[:, ::-1], bd.GLM(X, y, family="bernoulli", rate=rate)
     idata = glm.fit(10_000, method="laplace", random_seed=0)
-    averaged = draws_of(glm.predict(idata, new), "mu", "predictions").mean(axis=0)
-    found = BayesianDropoutClassifier(rate).fit(X, y).predict_proba(new)
+    averaged = draws_of(glm.predict(idata, new, noise="posterior"), "mu", "predictions").mean(
+        axis=0
+    )
+    found = BayesianDropoutClassifier(rate, calibrate=False).fit(X, y).predict_proba(new)
     np.testing.assert_allclose(found[:, 1], averaged, atol=0.025)
 
 
@@ -101,7 +102,7 @@ def test_a_frame_is_read_as_glm_reads_it(hold):
     assert list(estimator.coef_names_) == list(glm.fit(2).posterior["feature"])
     assert list(estimator.feature_names_in_) == list(data)
     assert estimator.n_features_in_ == 4
-    np.testing.assert_allclose(estimator.coef_, conjugate_of(glm).mean[1:])
+    np.testing.assert_allclose(estimator.coef_ / estimator.gain_, conjugate_of(glm).mean[1:])
     expected = estimator.predict(hold(data))
     np.testing.assert_array_equal(estimator.predict(hold(data.assign(z=1).iloc[:, ::-1])), expected)
     with pytest.warns(UserWarning, match="does not have valid feature names"):
@@ -114,8 +115,8 @@ def test_a_level_that_has_no_weight_is_no_level():
     data, y, _ = frame("categorical")
     weights = (data.colour != "red") * (1 + np.arange(60) % 3)
     copies = np.repeat(np.arange(60), weights)
-    weighted = BayesianDropoutClassifier(0.3).fit(data, y, weights)
-    repeated = BayesianDropoutClassifier(0.3).fit(data.iloc[copies], y[copies])
+    weighted = BayesianDropoutClassifier(0.3, calibrate=False).fit(data, y, weights)
+    repeated = BayesianDropoutClassifier(0.3, calibrate=False).fit(data.iloc[copies], y[copies])
     assert "colour[red]" not in weighted.coef_names_
     np.testing.assert_allclose(weighted.coef_, repeated.coef_, rtol=1e-6)
 

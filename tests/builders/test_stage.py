@@ -11,7 +11,8 @@ import xarray as xr
 from scipy import special, stats
 
 import bayesdrop as bd
-from bayesdrop._numerics.spread import at_spread, best_spread, over_normal, spread_draws
+from bayesdrop._numerics.spread import at_spread, best_spread, over_normal
+from bayesdrop._stage.calibration import Calibration
 from tests.builders.data import draws_of, table
 
 pytestmark = [
@@ -53,7 +54,7 @@ def test_every_family_with_noise_is_calibrated(family):
     assert glm.loo(idata).elpd > glm.loo(idata, noise="posterior").elpd + 20
 
 
-@pytest.mark.parametrize(("family", "source"), [("normal", "leave-one-out"), ("gamma", "folds")])
+@pytest.mark.parametrize(("family", "source"), [("normal", "folds"), ("gamma", "folds")])
 def test_a_wide_model_is_calibrated(family, source):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(2100, 80))
@@ -83,8 +84,6 @@ def test_new_groups_are_calibrated_on_groups_that_are_held_out(family):
     glm = bd.GLM(X[:400], y[:400], family=family, groups=groups[:400], rate=0, group_rate=0.5)
     idata, new, error = fit(glm), {"groups": groups[400:]}, np.sqrt(1 / 200 + 1 / 2000)
     assert abs(log_spread(glm, idata, X[400:], y[400:], **new)) < 3 * error
-    mu = (glm.predict(idata, X[400:], noise=n, random_seed=0, **new) for n in ("loo", "posterior"))
-    np.testing.assert_array_equal(*(each.predictions["mu"] for each in mu))
 
 
 def test_the_spread_of_a_normal_predictor_matches_its_closed_form():
@@ -92,20 +91,6 @@ def test_the_spread_of_a_normal_predictor_matches_its_closed_form():
     grid = over_normal(lambda h: stats.norm.logpdf(y, h, 0.5), np.zeros(200), np.ones(200))
     np.testing.assert_allclose(at_spread(grid, 2), stats.norm.logpdf(y, 0, np.hypot(2, 0.5)), 1e-6)
     assert best_spread(grid, np.ones(200)) == pytest.approx((np.mean(y**2) - 0.25) ** 0.5, rel=0.01)
-
-
-@pytest.mark.parametrize("size", [3, 20])
-def test_the_spread_is_as_uncertain_as_the_number_of_groups_makes_it(size):
-    y = np.random.default_rng(0).normal(0, size, 12)
-    grid = np.linspace(0.2 * size, 5 * size, 20_000)
-    scores = stats.norm.logpdf(y[:, None], 0, np.hypot(grid, 1)).sum(axis=0)
-    below = np.cumsum(special.softmax(scores + stats.halfnorm.logpdf(grid, scale=size)))
-    wanted = np.interp([0.05, 0.5, 0.95], below, grid)
-    for copies in (1, 20):
-        groups = np.repeat(range(12), copies)
-        part = stats.norm(y[groups]).logpdf, np.zeros(len(groups)), np.ones(len(groups))
-        drawn = spread_draws([part], np.ones(len(groups)), groups, size, 1000)
-        np.testing.assert_allclose(np.quantile(drawn, [0.05, 0.5, 0.95]), wanted, rtol=0.03)
 
 
 @pytest.mark.parametrize("groups", [3, 4])
@@ -119,6 +104,19 @@ def test_a_handful_of_groups_gives_a_new_one_no_wilder_a_spread_than_the_prior(g
     found = glm.predict(idata, X[:2], groups=[0, 9], random_seed=0)
     # The largest group's log mean is 4. At the prior's 95% point, an sd of 4.9, it could be 12.
     assert 4 < np.log(np.quantile(found["predictions"]["y"][..., 1], 0.95)) < 4 + 1.645 * 4.9
+
+
+@pytest.mark.parametrize("rates", [{"rate": 0.05}, {"rate": 0, "group_rate": 0.3}])
+def test_one_huge_group_does_not_set_a_new_groups_level(rates):
+    rng, groups = np.random.default_rng(0), np.repeat(range(5), 10)
+    X, y = rng.normal(size=(50, 2)), rng.poisson(np.array([0, 0, 1, 2, 500])[groups])
+
+    def top(**rates):
+        glm = bd.GLM(X, y, family="poisson", groups=groups, **rates)
+        drawn = glm.predict(fit(glm, 1000), X[:2], groups=[0, 9], random_seed=0)
+        return np.quantile(drawn.predictions["y"][..., 1], 0.95)
+
+    assert 0.1 < top(**rates) / top(rate=0) < 10
 
 
 def test_the_calibration_survives_saving_and_thinning(tmp_path):
@@ -223,19 +221,24 @@ def test_a_frames_index_labels_the_rows(index, wanted, tmp_path):
 def test_a_typical_group_has_no_effect():
     X, y, _ = table()
     glm = bd.GLM(X, y, groups=np.arange(len(y)) % 5, rate=0.1, group_rate=0.1)
-    idata = fit(glm, 20)
+    idata = glm.calibrated(fit(glm, 20))
     wanted = draws_of(idata) @ X.T + draws_of(idata, "intercept")[:, None]
     for given, group in (X, "predictions"), (None, "posterior_predictive"):
         found = glm.predict(idata, given, group_effects=False)
         np.testing.assert_allclose(draws_of(found, "mu", group), wanted)
 
 
-def test_the_search_scores_the_calibrated_predictions():
+def test_the_search_scores_the_calibrated_noise_and_so_understates_a_rate():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(400, 4))
     y = RESPONSES["gamma"](rng, X @ [2, -1, 1, 0.5])
     glm = bd.GLM(X, y, family="gamma", rates=[0.3], prior_scale=1.0)
     idata, found = fit(glm), glm.rate_selection.table["elpd"][0.3]
+    calibration = Calibration.kept_in(idata)
+    assert glm.loo(idata, noise="posterior").elpd + 40 < found < glm.loo(idata).elpd
+    scores = []
+    for by in np.linspace(0, 1.5, 16):
+        Calibration(shifts={"alpha": calibration.shifts["alpha"]._replace(by=by)}).keep_in(idata)
+        scores.append(glm.loo(idata).elpd)
     # Folds and leave-one-out differ by about the number of parameters.
-    assert found == pytest.approx(glm.loo(idata).elpd, abs=6)
-    assert found > glm.loo(idata, noise="posterior").elpd + 40
+    assert found == pytest.approx(max(scores), abs=6)

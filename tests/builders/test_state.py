@@ -13,7 +13,7 @@ from scipy import sparse, special
 
 import bayesdrop as bd
 from bayesdrop._builders.mlp import _inputs
-from bayesdrop._workflow.elpd import LeaveOneOut
+from bayesdrop._stage.elpd import LeaveOneOut
 
 pytestmark = pytest.mark.filterwarnings("ignore:Estimated shape parameter")
 
@@ -162,9 +162,9 @@ def test_glm_loo_removes_a_row_by_the_gaussian_expectation_of_its_fit():
     expected = gaussian_loo(
         draws, draws.posterior["intercept"].values[..., None] + terms.sum(-1), terms
     )
-    np.testing.assert_allclose(builder.loo(draws).elpd_i, expected, atol=1e-5)
+    np.testing.assert_allclose(builder.loo(draws, noise="posterior").elpd_i, expected, atol=1e-5)
     draws["posterior"].attrs["expectation"] = "exact"
-    assert abs(builder.loo(draws).elpd_i.values - expected.values).max() > 1e-3
+    assert abs(builder.loo(draws, noise="posterior").elpd_i.values - expected.values).max() > 1e-3
 
 
 def test_mlp_loo_removes_a_row_by_the_gaussian_expectation_of_its_fit():
@@ -174,9 +174,9 @@ def test_mlp_loo_removes_a_row_by_the_gaussian_expectation_of_its_fit():
     units = np.tanh(at["b_1"][:, :, None] + _inputs(builder._data.predictor) @ at["w_1"])
     terms = units * at["w"][:, :, None]
     expected = gaussian_loo(draws, at["intercept"][..., None] + terms.sum(-1), terms)
-    np.testing.assert_allclose(builder.loo(draws).elpd_i, expected, atol=1e-5)
+    np.testing.assert_allclose(builder.loo(draws, noise="posterior").elpd_i, expected, atol=1e-5)
     draws["posterior"].attrs["expectation"] = "exact"
-    assert abs(builder.loo(draws).elpd_i.values - expected.values).max() > 1e-4
+    assert abs(builder.loo(draws, noise="posterior").elpd_i.values - expected.values).max() > 1e-4
 
 
 @pytest.mark.parametrize(

@@ -75,13 +75,13 @@ def test_a_loaded_model_fits_and_predicts_as_the_original(family, tmp_path):
         arguments["offset"] = X[:, 2] / 2
     glm = bd.GLM(sparse.csr_array(X), y, family=family, rate=0.2, prior_scale=2, **arguments)
     how = {"method": "laplace", "expectation": "gaussian", "random_seed": 0}
-    idata = glm.fit(10, **how)
+    idata = glm.fit(15, **how)
     glm.save(tmp_path / "model.nc", idata)
     loaded, draws = bd.load(tmp_path / "model.nc")
     assert loaded.classes == glm.classes
     xr.testing.assert_equal(loaded.predict(draws, random_seed=0), glm.predict(idata, random_seed=0))
     if family in ("normal", "binomial"):
-        np.testing.assert_array_equal(draws_of(loaded.fit(10, **how)), draws_of(idata))
+        np.testing.assert_array_equal(draws_of(loaded.fit(15, **how)), draws_of(idata))
 
 
 def test_the_version_1_file_opens():

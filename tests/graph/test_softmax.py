@@ -227,4 +227,6 @@ def test_draws_and_their_leave_one_out_scores_match_a_grid():
     assert (abs(error) < 4 * az.mcse(idata)["w"]).all()
     scores = special.logsumexp(special.log_softmax(height[:, None] - rows, 0) + loglik(grid), 0)
     # A row's score has a posterior sd of at most 0.4, and there are over 500 effective draws.
-    np.testing.assert_allclose(bd.loo(idata, model=model).elpd_i, scores, atol=4 * 0.4 / 500**0.5)
+    np.testing.assert_allclose(
+        bd.loo(idata, model=model, noise="posterior").elpd_i, scores, atol=4 * 0.4 / 500**0.5
+    )

@@ -189,7 +189,6 @@ def test_a_setting_repeats_the_classifier(options):
         ({"prior": "normal"}, ValueError, "cannot be given with"),
         ({"prior_scale": 1}, ValueError, "cannot be given with"),
         ({"group_rate": "cv", "groups": np.arange(20) % 3}, ValueError, "cannot be given with"),
-        ({"setting": bd.Setting(gain=2)}, ValueError, "has a gain"),
         ({"setting": bd.Setting(group_rates={"site": 0.1})}, ValueError, "names 'site'"),
         ({"setting": {"rate": 0.1}}, TypeError, "must be a bd.Setting"),
     ],
@@ -199,9 +198,20 @@ def test_a_setting_that_cannot_be_honoured_is_refused(options, error, message):
         bd.GLM(*noisy_problem(20, 2)[:2], **{"setting": bd.Setting()} | options)
 
 
-def test_a_given_rate_takes_no_gain_unless_asked():
+def test_a_glm_honours_a_settings_gain():
     X, y, *_ = noisy_problem(300, 4)
-    assert BayesianDropoutRegressor(0.5).fit(X, y).gain_ == 1
+    glm = bd.GLM(X, y, setting=bd.Setting(rate=0.3, gain=2))
+    idata = glm.fit(20, random_seed=0)
+    np.testing.assert_allclose(
+        glm.calibrated(idata).posterior["w"].mean(("chain", "draw")),
+        2 * idata.posterior["w"].mean(("chain", "draw")),
+    )
+
+
+def test_a_given_rate_takes_a_gain_unless_that_is_refused():
+    X, y, *_ = noisy_problem(300, 4)
+    assert BayesianDropoutRegressor(0.5).fit(X, y).gain_ > 1.5
+    assert BayesianDropoutRegressor(0.5, calibrate=False).fit(X, y).gain_ == 1
     assert BayesianDropoutRegressor(rates=[0.5]).fit(X, y).gain_ > 1.5
     assert BayesianDropoutRegressor(rates=[0.5], calibrate=False).fit(X, y).gain_ == 1
 

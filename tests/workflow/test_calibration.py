@@ -13,7 +13,7 @@ import xarray as xr
 from scipy import optimize, special, stats
 
 import bayesdrop as bd
-from bayesdrop._workflow.calibration import as_arrays
+from bayesdrop._stage.calibration import as_arrays
 from bayesdrop._workflow.model_calibration import find_calibration
 from bayesdrop.exceptions import ApproximationWarning
 
@@ -66,30 +66,42 @@ def refits():
     return np.array([(flat(f, "w") @ x, flat(f, "sigma")) for f, x in zip(fits, X, strict=True)])
 
 
-def refitted_score(refits, shift):
-    terms = stats.norm.logpdf(Y[:, None], refits[:, 0], refits[:, 1] * np.exp(shift))
+def refitted_score(refits, gain=1.0, shift=0.0):
+    """The predictor's spread is of no account beside σ, so it is left as it is."""
+    means = refits[:, 0].mean(axis=1, keepdims=True)
+    h = refits[:, 0] + (gain - 1) * means
+    terms = stats.norm.logpdf(Y[:, None], h, refits[:, 1] * np.exp(shift))
     return np.sum(special.logsumexp(terms, axis=1) - np.log(terms.shape[1]))
 
 
-def test_the_shift_is_the_one_that_real_refits_choose(fitted, refits):
-    best = optimize.minimize_scalar(lambda by: -refitted_score(refits, by), bounds=(-3, 1)).x
-    corrected = np.log(flat(fitted, "sigma")).mean() + shift_of(fitted)
-    # Over 200 draws, the means of log σ and of w move this by 0.005 and 0.007.
-    assert corrected == pytest.approx(np.log(refits[:, 1]).mean() + best, abs=4 * 0.0086)
-    assert best < -0.4
+@pytest.fixture(scope="module")
+def best(refits):
+    return optimize.minimize(lambda at: -refitted_score(refits, *at), [1, 0], method="Nelder-Mead")
+
+
+def test_the_gain_and_the_shift_are_those_that_real_refits_choose(fitted, refits, best):
+    draws = bd.calibrated(fitted, model=build()).posterior
+    gain = draws["w_tilde"].mean(("chain", "draw")) / flat(fitted, "w").mean(axis=0)
+    # The mean of 400 draws of w errs by 0.4%.
+    np.testing.assert_allclose(gain, best.x[0], rtol=4 * 0.004)
+    h = np.concatenate(draws["mu"].values)
+    ours = np.mean(draws["sigma"].values ** 2) + h.var(axis=0).mean()
+    wanted = np.mean(refits[:, 1] ** 2) * np.exp(2 * best.x[1]) + refits[:, 0].var(axis=1).mean()
+    # σ and the predictor's spread trade off. Their sum is known to 13% from 120 rows.
+    assert ours == pytest.approx(wanted, rel=0.13)
+    assert best.x[1] < -0.4
 
 
 @pytest.mark.parametrize("noise", ["loo", "posterior"])
-def test_both_loos_agree_with_real_refits(refits, noise):
+def test_both_loos_agree_with_real_refits(refits, best, noise):
     idata, model = exact(), build()
     ours = bd.loo(idata, model=model, noise=noise)
     assert bd.compute_log_likelihood(idata, model=model, noise=noise) is idata
     theirs = az.loo(idata, pointwise=True)
     np.testing.assert_allclose(theirs.elpd_i, ours.elpd_i, atol=1e-8)
     np.testing.assert_allclose(theirs.pareto_k, ours.pareto_k, atol=1e-6)
-    best = optimize.minimize_scalar(lambda by: -refitted_score(refits, by), bounds=(-3, 1))
     # The sum's sd over draws is near 20, so its mean over 2,000 errs by 0.45.
-    wanted = -best.fun if noise == "loo" else refitted_score(refits, 0)
+    wanted = -best.fun if noise == "loo" else refitted_score(refits)
     assert ours.elpd == pytest.approx(wanted, abs=4 * 0.45)
 
 
@@ -148,14 +160,17 @@ def sd_and_mu(idata, model, **options):
     return float((drawn["y"] - drawn["mu"]).std()), drawn["mu"].values
 
 
-def test_only_the_noise_moves_and_it_survives_saving_and_thinning(fitted, tmp_path):
+def test_the_calibration_survives_saving_and_thinning(fitted, tmp_path):
     model, factor = build(), np.exp(shift_of(fitted))
     fitted.to_netcdf(tmp_path / "draws.nc", engine="h5netcdf")
     thinned = xr.load_datatree(tmp_path / "draws.nc").isel(draw=slice(0, 60, 10))
     plain = bd.without_dropout(model)
-    (wide, mu), (narrow, same) = (sd_and_mu(thinned, plain, noise=n) for n in ("posterior", "loo"))
+    (wide, flat_mu), (narrow, mu) = (
+        sd_and_mu(thinned, plain, noise=n) for n in ("posterior", "loo")
+    )
     assert narrow / wide == pytest.approx(factor)
-    np.testing.assert_array_equal(mu, same)
+    wanted = (X @ np.linalg.lstsq(X, Y)[0]).std()
+    assert (mu.std(), flat_mu.std()) == pytest.approx((wanted, (1 - RATE) * wanted), rel=0.05)
     assert sd_and_mu(thinned, model, dropout=True)[0] == pytest.approx(wide, rel=0.1)
 
 
@@ -179,18 +194,17 @@ def test_a_correction_that_cannot_be_trusted_says_so():
         bd.predict(exact(count=10), model=build(), noise="fitted", dropout=True)
 
 
-def test_nothing_is_computed_at_rate_0_or_without_a_noise_parameter(monkeypatch):
-    monkeypatch.setattr("bayesdrop._workflow.model_calibration.ModelStage", None)
-    with pm.Model() as logistic:
-        pm.Bernoulli("y", logit_p=X[:, 0] * bd.Dropout("t", pm.Normal("w"), RATE), observed=Y > 0)
-    for model in build(0), logistic:
-        idata = bd.sample(30, model=model, method="laplace", random_seed=0, progressbar=False)
-        assert json.loads(idata.posterior.attrs["calibration"])["shifts"] == {}
+def test_nothing_is_computed_at_rate_0(monkeypatch):
+    monkeypatch.setattr("bayesdrop._workflow.model_calibration.ModelRoute", None)
+    idata = bd.sample(30, model=build(0), method="laplace", random_seed=0, progressbar=False)
+    assert json.loads(idata.posterior.attrs["calibration"])["shifts"] == {}
 
 
-@pytest.mark.parametrize(("rate", "source"), [(0.02, "folds"), (0.2, "leave-one-out")])
+@pytest.mark.parametrize(
+    ("rate", "source"), [(0.02, "folds"), (0.2, "folds"), (0.6, "leave-one-out")]
+)
 def test_a_wide_model_is_calibrated(rate, source, monkeypatch):
-    def exact_fits(models, name, options):
+    def exact_fits(models, name, options, is_checked):
         return [lambda fold: as_arrays(exact(rate, X[fold.train], y[fold.train], 200).posterior)]
 
     # Ten runs of NUTS would take most of this file's time. The next test has real refits.
@@ -216,9 +230,9 @@ def test_a_wide_model_is_calibrated(rate, source, monkeypatch):
 
 
 def test_folds_stand_in_for_weights_that_are_unreliable(monkeypatch, fitted):
-    monkeypatch.setattr("bayesdrop._workflow.calibration._RELIABLE_WEIGHTS", 2)
+    monkeypatch.setattr("bayesdrop._stage.weights._RELIABLE_WEIGHTS", 2)
     monkeypatch.setattr("bayesdrop._workflow.model_calibration.fold_count", lambda rows: 3)
-    monkeypatch.setattr("bayesdrop._workflow.refits.PARETO_DRAWS", 30)
+    monkeypatch.setattr("bayesdrop._routes.model.refits.PARETO_DRAWS", 30)
     found = find_calibration(fitted, build())
     assert found.source == "folds"
     assert found.shifts["sigma"].by == pytest.approx(shift_of(fitted), abs=np.sqrt(1 / ROWS))
@@ -241,7 +255,7 @@ def test_arviz_runs_its_own_checks(fitted):
         ours = bd.loo_pit(idata, random_seed=0)["loo_pit"]["y"]
     # Two sets of 400 predictive draws, whose PITs each have an sd of 0.025 at most.
     assert float((az.loo_pit(idata)["y"] - ours).std()) < 0.04
-    errors = Y - X @ flat(idata, "w").mean(axis=0)
+    errors = Y - X @ np.linalg.lstsq(X, Y)[0]
     assert az.loo_metrics(idata).mean == pytest.approx(errors.std(), rel=0.1)
     assert az.loo_r2(idata, "y").mean == pytest.approx(1 - errors.var() / Y.var(), abs=0.03)
     assert len(az.psense_summary(idata, var_names=["w", "sigma"])) == 3
@@ -256,22 +270,19 @@ def test_no_fault_in_the_calibration_loses_the_fit(fault, monkeypatch):
     def fail(*_):
         raise fault("no")
 
-    monkeypatch.setattr("bayesdrop._workflow.model_calibration.find_dispersions", fail)
+    monkeypatch.setattr("bayesdrop._routes.model.route.find_dispersions", fail)
     monkeypatch.setattr("bayesdrop._inference.approximate.PARETO_DRAWS", 100)
     with warnings.catch_warnings(record=True, action="always") as caught:
         idata = bd.sample(30, model=build(), method="laplace", random_seed=0, progressbar=False)
     monkeypatch.undo()
-    if fault is KeyboardInterrupt:
-        assert "Interrupted while calibrating" in str(caught[-1].message)
-        assert sd_and_mu(idata, build())[0] < 0.7 * flat(idata, "sigma").mean()
-    else:
-        with pytest.warns(ApproximationWarning, match="failed .RuntimeError: no"):
-            bd.predict(idata, model=build())
+    words = "Interrupted while calibrating" if fault is KeyboardInterrupt else "RuntimeError: no"
+    assert words in str(caught[-1].message)
+    assert sd_and_mu(idata, build())[0] < 0.7 * flat(idata, "sigma").mean()
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")  # at the start that the fit avoids
 def test_refits_start_where_the_fit_ended(monkeypatch):
-    monkeypatch.setattr("bayesdrop._workflow.calibration._RELIABLE_WEIGHTS", 2)
+    monkeypatch.setattr("bayesdrop._stage.weights._RELIABLE_WEIGHTS", 2)
     monkeypatch.setattr("bayesdrop._workflow.model_calibration.fold_count", lambda rows: 2)
     with pm.Model(), warnings.catch_warnings(action="ignore", category=ApproximationWarning):
         h = X[:, 0] * bd.Dropout("t", pm.Normal("w"), RATE) + pm.math.log(pm.Normal("c"))

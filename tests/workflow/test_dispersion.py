@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from pymc.initial_point import make_initial_point_fn
 
 import bayesdrop as bd
-from bayesdrop._workflow.calibration import Shift
-from bayesdrop._workflow.dispersion import find_dispersions
+from bayesdrop._routes.model.dispersion import find_dispersions
+from bayesdrop._stage.calibration import Shift
 
 X = np.linspace(-1, 1.5, 8)
 Z, GROUP, exp = np.c_[X, np.ones(8)], np.arange(8) % 2, pm.math.exp
@@ -96,7 +96,7 @@ CASES = {
         lambda h: pm.CustomDist(
             "y", h, pm.Normal("b", 1), logp=lambda y, h, b: y * (h + b) - exp(h + b), **COUNTS
         ),
-        set(),
+        {"b"},  # It might be a log scale, and as it is not, its shift is the level.
     ),
     "custom baseline": (
         lambda h: pm.CustomDist(

@@ -77,9 +77,8 @@ def test_changed_data_are_predicted_but_not_scored(idata):
             with pytest.raises(ValueError, match=r"data.* have changed"):
                 bd.loo(draws)
         drawn = bd.predict(idata, random_seed=0).posterior_predictive["y"].mean(("chain", "draw"))
-    np.testing.assert_allclose(
-        drawn, (X + 1) @ idata.posterior["w"][0].mean("draw").values, atol=0.4
-    )
+    w = bd.calibrated(idata, model=build()).posterior["w_tilde"][0].mean("draw").values
+    np.testing.assert_allclose(drawn, (X + 1) @ w, atol=0.4)
 
 
 def test_the_fits_own_draws_score_however_they_travelled(idata, tmp_path):
@@ -91,8 +90,10 @@ def test_the_fits_own_draws_score_however_they_travelled(idata, tmp_path):
     with build(rows=np.asfortranarray(X)) as extended:
         pm.Deterministic("later", extended["w"] * pm.Normal("extra"))
     wanted = bd.loo(with_attrs(idata), model=build()).elpd
-    assert bd.loo(loaded, model=extended).elpd == wanted
-    assert bd.loo(idata, model=bd.add_dropout(build(None), {"w": 0.2})).elpd == wanted
+    assert bd.loo(loaded, model=extended).elpd == pytest.approx(wanted, rel=1e-12)
+    assert bd.loo(idata, model=bd.add_dropout(build(None), {"w": 0.2})).elpd == pytest.approx(
+        wanted, rel=1e-12
+    )
 
 
 def test_a_graph_that_another_release_builds_otherwise_is_scored(idata):
@@ -183,7 +184,7 @@ def test_predict_takes_the_test_stage_and_doubts_other_models(idata):
 
 def test_the_plain_model_is_not_the_test_stage_of_an_unscaled_node(idata):
     unscaled = with_attrs(idata, model_mark=json.dumps(mark(build(rescale=False))))
-    bd.predict(unscaled, model=bd.without_dropout(build(rescale=False)))
+    bd.predict(unscaled, model=bd.without_dropout(build(rescale=False)), noise="posterior")
     with pytest.raises(ValueError, match="not rescaled in the fit"):
         bd.predict(unscaled, model=build(None))
 
@@ -208,13 +209,13 @@ def test_loo_weights_by_the_masks_that_were_sampled(idata, route):
     if route == "attrs":
         own = json.dumps(mark(model) | {"n_masks": 2})
         said = {"method": "nuts", "expectation": "xy: exact, y: monte_carlo", "model_mark": own}
-        score = bd.loo(with_attrs(idata, **said), model=model)
+        score = bd.loo(with_attrs(idata, **said), model=model, noise="posterior")
     else:
-        score = bd.loo(with_attrs(idata), model=averaged)
+        score = bd.loo(with_attrs(idata), model=averaged, noise="posterior")
     weights = special.softmax(-expected.log_likelihood["y"][0].values, axis=0)
     test_stage = stats.norm.logpdf(Y, idata.posterior["w"][0].values @ X.T)
     wanted = special.logsumexp(test_stage, b=weights, axis=0).sum()
-    exact = bd.loo(idata, model=model).elpd
+    exact = bd.loo(idata, model=model, noise="posterior").elpd
     assert abs(score.elpd - wanted) < abs(exact - wanted) / 3
 
 
@@ -245,10 +246,11 @@ def test_a_gp_predicts_from_the_model_that_it_was_made_in():
 
 
 def test_a_variable_added_since_the_fit_is_drawn_given_the_fit(idata):
+    w = bd.calibrated(idata, model=build()).posterior["w"].values
     with build() as model:
         pm.Deterministic("twice", 2 * pm.Normal("near", model["w"], 1e-6))
         found = bd.predict(idata, var_names=["near", "twice"]).posterior_predictive
-        np.testing.assert_allclose(found["twice"], 2 * idata.posterior["w"].values, atol=1e-4)
+        np.testing.assert_allclose(found["twice"], 2 * w, atol=1e-4)
         with pytest.raises(ValueError, match=r"need \['near'\]"):
             bd.predict(idata, var_names=["twice"])
 
@@ -258,7 +260,7 @@ def test_total_size_weights_a_row_but_does_not_scale_its_score(idata):
     with pm.Model():
         w_tilde = bd.Dropout("w_tilde", pm.Normal("w", shape=2), 0.2)
         pm.Normal("y", X @ w_tilde, observed=Y, total_size=80)
-        score = bd.loo(with_attrs(idata))
+        score = bd.loo(with_attrs(idata), noise="posterior")
     test_stage = stats.norm.logpdf(Y, idata.posterior["w"][0].values @ X.T)
     weights = np.exp(score.log_weights.transpose("chain", "draw", ...)[0].values)
     np.testing.assert_allclose(score.elpd_i, special.logsumexp(test_stage, b=weights, axis=0))

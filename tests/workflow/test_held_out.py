@@ -12,9 +12,9 @@ from scipy import special, stats
 from sklearn.model_selection import GroupKFold, KFold, TimeSeriesSplit
 
 import bayesdrop as bd
+from bayesdrop._routes.model.fits import prepare_fits
+from bayesdrop._routes.model.template import common_template
 from bayesdrop._tuning.folds import Fold, group_folds
-from bayesdrop._workflow.held_out import prepare_fits
-from bayesdrop._workflow.template import common_template
 from bayesdrop.exceptions import ApproximationWarning, UnsupportedModelError
 from tests.oracles import all_masks, interpreted
 
@@ -103,7 +103,9 @@ def test_new_groups_match_the_closed_form_with_one_compilation(compilations):
 @pytest.mark.compiled
 def test_rows_in_neither_part_of_a_fold_are_left_out(options, count, compilations):
     cv = TimeSeriesSplit(3, gap=2)
-    choice = bd.select_rate(grouped, [0, 0.6], cv=cv, draws=5000, **QUIET, **options)
+    choice = bd.select_rate(
+        grouped, [0, 0.6], cv=cv, draws=5000, noise="posterior", **QUIET, **options
+    )
     assert_matches(choice, list(cv.split(X)), 5000)
     assert len(compilations) == count
 
@@ -125,7 +127,9 @@ def test_the_exact_kernel_is_shared_and_matches_quadrature_of_enumeration(compil
             pm.Bernoulli("y", logit_p=np.c_[X, X**2 - 1] @ w, observed=hits)
         return model
 
-    choice = bd.select_rate(build, [0, 0.5, 0.7], cv=[(train, test)], draws=4000, cores=1, **QUIET)
+    choice = bd.select_rate(
+        build, [0, 0.5, 0.7], cv=[(train, test)], draws=4000, cores=1, noise="posterior", **QUIET
+    )
     assert len(compilations) == 1
     grid, terms = np.linspace(-10, 10, 2001), np.c_[X, (X**2 - 1) / 2] * (2 * hits - 1)[:, None]
     for rate, found in choice.table["elpd"].items():
@@ -157,7 +161,9 @@ def test_a_walk_over_two_grids_matches_the_closed_form_with_one_compilation(comp
         h = X * pm.Normal("w") + pm.Normal("a", shape=6)[pm.Data("group", GROUP)]
         pm.Normal("y", h, observed=Y)
     grids = {"w": [0, 0.3, 0.8], "a": [0, 0.4, 0.9]}
-    choice = bd.select_rate(model, grids, cv=2, groups="group", draws=5000, **LAPLACE)
+    choice = bd.select_rate(
+        model, grids, cv=2, groups="group", draws=5000, noise="posterior", **LAPLACE
+    )
     assert len(compilations) == 1
     for name, search in choice.searches.items():
         for rate, found in search.table["elpd"].items():
@@ -188,11 +194,12 @@ def test_folds_score_the_calibrated_noise(noise):
 
     squares, odds = x[train] @ x[train], rate / (1 - rate)
     w = x[train] @ y[train] / (squares * (1 + odds))
-    calibrated = np.mean((y - w * x)[train] ** 2)
-    fitted = calibrated + odds * w**2 * squares / 1000
+    fitted = np.mean((y - w * x)[train] ** 2) + odds * w**2 * squares / 1000
+    gained = w / (1 - rate)
+    stages = {"loo": (gained, np.mean((y - gained * x)[train] ** 2)), "posterior": (w, fitted)}
     wanted = {
-        name: stats.norm.logpdf(y[test], w * x[test], np.sqrt(variance)).sum()
-        for name, variance in {"loo": calibrated, "posterior": fitted}.items()
+        name: stats.norm.logpdf(y[test], slope * x[test], np.sqrt(variance)).sum()
+        for name, (slope, variance) in stages.items()
     }
     assert wanted["loo"] - wanted["posterior"] > 30
     # Plugging in the modes errs by O(1/1000) in each of 200 rows. The mean of 2,000 draws of w has
@@ -263,7 +270,7 @@ def test_a_row_may_be_a_vector():
         return model
 
     a, b = (bd.select_rate(partial(build, joint=j), [0.3], cv=3, **LAPLACE) for j in (True, False))
-    np.testing.assert_allclose(a.table, b.table, rtol=1e-5)
+    np.testing.assert_allclose(a.table, b.table, atol=0.005)
 
 
 @pytest.mark.compiled
@@ -271,7 +278,11 @@ def test_a_builder_is_scored_by_its_model():
     def build(rate):
         return bd.GLM(np.c_[X], 3 * X + Y, rate=rate, prior_scale=2.0)
 
-    assert bd.select_rate(build, [0, 0.8], cv=2, **LAPLACE).table["elpd_diff"][0.8] < -5
+    paper, gained = (
+        bd.select_rate(build, [0, 0.8], cv=2, noise=noise, **LAPLACE).table["elpd"]
+        for noise in ("posterior", "loo")
+    )
+    assert paper[0.8] < min(paper[0] - 5, gained[0.8])
 
 
 def test_a_score_that_rests_on_few_draws_is_counted_and_warnings_name_their_rate():

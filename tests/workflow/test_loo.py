@@ -51,7 +51,7 @@ def test_loo_is_within_a_nat_of_200_refits(pima):
     rng = np.random.default_rng(0)
     halves = rng.normal(size=(200, 24, 8))
     refits = np.array([refit_score(X, y, row, np.r_[z, -z]) for row, z in enumerate(halves)])
-    score = bd.loo(idata, model=model)
+    score = bd.loo(idata, model=model, noise="posterior")
     print(f"bd.loo {score.elpd:.2f}, refits {refits.sum():.2f}")
     assert score.elpd == pytest.approx(refits.sum(), abs=1)
     assert score.pareto_k.max() < 0.7
@@ -94,7 +94,7 @@ def test_select_rate_matches_the_closed_form_and_ranks_the_rates():
     }
     with pytest.raises(ValueError, match=r"`var_name`.*\['y', 'other'\]"):
         bd.select_rate(build, [0.1], **options)
-    choice = bd.select_rate(build, [0.6, 0], var_name="y", **options)
+    choice = bd.select_rate(build, [0.6, 0], var_name="y", noise="posterior", **options)
     # The score's slope in w, times the error of the mean of 4,000 draws, is 0.04 at rate 0.6.
     np.testing.assert_allclose(choice.table["elpd"], [closed_form(0), closed_form(0.6)], atol=0.16)
     assert choice.rate == 0
@@ -117,14 +117,14 @@ def mean_model(y, likelihood):
 def test_loo_pit_matches_the_closed_form_and_arviz_plots_it():
     y = np.array([0.3, 2.4, 1.1, -0.2, 1.9, 3.0])
     model, idata = mean_model(y, lambda name, w, y: pm.Normal(name, w, observed=y))
-    pit = bd.loo_pit(idata, model=model, random_seed=0)
+    pit = bd.loo_pit(idata, model=model, noise="posterior", random_seed=0)
     precision = 1 + (len(y) - 1) / (1 - RATE)
     wanted = stats.norm.cdf(y, (y.sum() - y) / precision, np.sqrt(1 + 1 / precision))
     # At least 4,000 of the 8,000 weighted draws are effective.
     error = np.sqrt(wanted * (1 - wanted) / 4000)
     np.testing.assert_array_less(abs(pit["loo_pit"]["y"] - wanted), 4 * error)
     np.testing.assert_array_equal(pit["pareto_k"]["y"], bd.loo(idata, model=model).pareto_k)
-    assert pit.identical(bd.loo_pit(idata, model=model, random_seed=0))
+    assert pit.identical(bd.loo_pit(idata, model=model, noise="posterior", random_seed=0))
     assert az.plot_ecdf_pit(pit, group="loo_pit").viz["figure"].item().axes[0].lines
 
 

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bayesdrop as bd
+from bayesdrop._stage.calibration import Calibration
 from bayesdrop.exceptions import UnsupportedModelError
 from bayesdrop.sklearn import BayesianDropoutClassifier, BayesianDropoutRegressor
 
@@ -43,7 +44,9 @@ def draws(coords=None, **values):
     """One draw. Each value is an array, or a pair of its dim and an array."""
     pairs = {k: v if isinstance(v, tuple) else (f"{k}_0", v) for k, v in values.items()}
     variables = {k: (("chain", "draw", d), np.array(v)[None, None]) for k, (d, v) in pairs.items()}
-    return xr.DataTree.from_dict({"posterior": xr.Dataset(variables, coords)})
+    idata = xr.DataTree.from_dict({"posterior": xr.Dataset(variables, coords)})
+    Calibration().keep_in(idata)  # So it predicts as it is.
+    return idata
 
 
 def means(idata, model, data, **options):

@@ -1,7 +1,5 @@
 """Predicting groups that the fit lacks."""
 
-import json
-
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -11,9 +9,8 @@ import xarray as xr
 from scipy import special, stats
 
 import bayesdrop as bd
-from bayesdrop._workflow.calibration import Calibration, Shift
-from bayesdrop._workflow.widening import find_width, widths_of
-from bayesdrop.exceptions import ApproximationWarning, DropoutWarning, UnsupportedModelError
+from bayesdrop._stage.calibration import Calibration, Shift
+from bayesdrop.exceptions import DropoutWarning, UnsupportedModelError
 
 rng = np.random.default_rng(0)
 SEEN, UNSEEN = [f"s{k}" for k in range(12)], ["n0", "n1"]
@@ -316,65 +313,6 @@ def test_fixed_effects_are_drawn_from_their_prior_with_a_warning():
     assert drawn.predictions["mu"].item() == pytest.approx(50, abs=0.05)
 
 
-def shrunk(form, likelihood, rate=0.5, n_groups=300):
-    """Draws whose sd is half that of the groups in the data, and which are otherwise the truth."""
-    rng, group = np.random.default_rng(1), np.arange(6 * n_groups) // 6
-    effects = rng.permutation(stats.norm.ppf((np.arange(n_groups) + 0.5) / n_groups))
-    is_normal, h = likelihood == "normal", 1.5 * effects[group]
-    y = rng.normal(h, 0.5) if is_normal else rng.logistic(h) > 0
-    with pm.Model(coords={"g": range(n_groups)}) as model:
-        mu = pm.Deterministic("mu", form(pm.Data("group", group), None, None))
-        pm.Normal("y", mu, 0.5, observed=y) if is_normal else pm.Bernoulli(
-            "y", logit_p=mu, observed=y
-        )
-    values = {
-        "m": (("chain", "draw"), np.zeros((1, 400))),
-        "s": (("chain", "draw"), [[0.75] * 400]),
-    }
-    values["a"] = ("chain", "draw", "g"), np.zeros((1, 400, n_groups))
-    mark = {"nodes": {"a_tilde": f"rate {rate}"}, "libraries": ""}
-    idata = result(
-        xr.Dataset(values, {"g": range(n_groups)}, {"model_mark": json.dumps(mark)}),
-        observed_data=xr.Dataset({"y": ("row", y.astype(float))}),
-        constant_data=xr.Dataset({"group": ("row", group)}),
-    )
-    Calibration().keep_in(idata)
-    return model, idata
-
-
-@pytest.mark.parametrize("likelihood", ["normal", "bernoulli"])
-@pytest.mark.parametrize("form", [centred, non_centred])
-def test_the_factor_restores_the_groups_spread(form, likelihood):
-    model, idata = shrunk(form, likelihood)
-    [width] = widths_of(idata, idata["posterior"].to_dataset(), model, ["g"]).values()
-    # Four standard errors: 2.5% from the ranks, and with six binary rows a group, 7% from the data.
-    assert np.log(width / 2) == pytest.approx(0, abs=0.1 if likelihood == "normal" else 0.3)
-
-
-def test_the_factor_widens_new_groups_only_under_dropout_and_whatever_data_the_model_holds():
-    def sd(model, idata, **options):
-        drawn = bd.predict(idata, model=model, var_names="mu", random_seed=0, **options)
-        return (
-            drawn["predictions" if "data" in options else "posterior_predictive"]["mu"].std().item()
-        )
-
-    new = {"data": {"group": [0]}, "coords": {"g": ["new"]}}
-    model, idata = shrunk(centred, "normal")
-    before, plain = idata.copy(deep=True), sd(model, idata, **new, noise="posterior")
-    [width] = widths_of(idata, idata["posterior"].to_dataset(), model, ["g"]).values()
-    assert plain == pytest.approx(0.75, rel=4 / np.sqrt(800))
-    assert sd(model, idata, **new) == pytest.approx(width * plain)
-    assert sd(*shrunk(centred, "normal", rate=0), **new) == plain
-    assert idata.identical(before)
-
-    model.set_dim("g", 1, ["new"])
-    model.set_data("group", [0])
-    assert sd(model, idata) == pytest.approx(width * plain)
-    del idata["constant_data"]
-    with pytest.warns(ApproximationWarning, match="divided by 1 − rate"):
-        assert sd(model, idata) == pytest.approx(2 * plain)
-
-
 def test_the_predictors_spread_is_scaled_but_not_the_populations():
     with one_factor(iid) as model:
         pm.Normal("z", model["mu"], pm.HalfNormal("sigma"), observed=np.zeros(4))
@@ -383,26 +321,9 @@ def test_the_predictors_spread_is_scaled_but_not_the_populations():
         {k: (("chain", "draw"), [v]) for k, v in values.items()}, {"g": [10, 20, 30]}
     )
     posterior["a"] = ("chain", "draw", "g"), rng.normal(size=(1, 400, 3))
-    Calibration({"sigma": Shift()}, spread=0.5).keep_in(idata := result(posterior))
+    Calibration(shifts={"sigma": Shift()}, spread=0.5).keep_in(idata := result(posterior))
     new = {"data": {"group": [0, 1]}, "coords": {"g": [20, 99]}, "var_names": ["mu", "z"]}
-    sd = bd.predict(idata, model=model, **new).predictions.to_dataset().std(("chain", "draw"))
-    np.testing.assert_allclose(sd["z"].values / sd["mu"].values, [0.5, 1], rtol=1e-4)
-
-
-def test_the_factor_of_a_parent_moves_its_centred_children_too():
-    _, idata = shrunk(centred, "normal")
-    y, group = idata.observed_data["y"].values, idata.constant_data["group"].values
-    with pm.Model(coords={"g": range(300)}) as model:
-        child = pm.Normal("child", centred(group, None, None), 0.4)
-        pm.Normal("y", child, 0.3, observed=y)
-    noise = np.random.default_rng(2).normal(0, 0.4, (1, 400, len(y)))
-    draws = idata["posterior"].to_dataset().assign(child=(("chain", "draw", "row"), noise))
-    assert np.log(find_width(model, draws, {"y": y}, "g", ["a"]) / 2) == pytest.approx(0, abs=0.1)
-
-
-def test_the_factor_sees_only_the_rows_that_it_is_given():
-    model, idata = shrunk(centred, "normal")
-    y, draws = idata.observed_data["y"].values, idata["posterior"].to_dataset()
-    spoilt, rows = np.where(np.arange(len(y)) < 900, y, 99), np.arange(900)
-    a, b = (find_width(model, draws, {"y": each}, "g", ["a"], rows) for each in (y, spoilt))
-    assert a == b > 1.5
+    drawn = bd.predict(idata, model=bd.add_dropout(model, {"a": 0.3}), **new).predictions
+    sd = drawn.to_dataset().std(("chain", "draw"))
+    assert sd["z"].values[0] == pytest.approx(0.5 * posterior["a"].sel(g=20).std().item(), rel=1e-4)
+    assert sd["z"].values[1] == pytest.approx(1, rel=4 / np.sqrt(800))

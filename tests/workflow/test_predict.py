@@ -5,6 +5,7 @@ import pytest
 import xarray as xr
 
 import bayesdrop as bd
+from bayesdrop._stage.calibration import Calibration
 
 rng = np.random.default_rng(0)
 NAMES, W, A = ["größe", "a/b", "$x$"], np.array([1.0, -2.0, 0.5]), np.array([10.0, 20.0])
@@ -28,9 +29,11 @@ def fixed_draws(count=2):
     variables = {
         k: (("chain", "draw", f"{k}_0"), np.tile(v, (1, count, 1))) for k, v in values.items()
     }
-    return xr.DataTree.from_dict(
+    idata = xr.DataTree.from_dict(
         {"posterior": xr.Dataset(variables, {"chain": [0], "draw": range(count)})}
     )
+    Calibration().keep_in(idata)  # So they predict as they are.
+    return idata
 
 
 @pytest.mark.parametrize(

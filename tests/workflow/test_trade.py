@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from sklearn.model_selection import KFold
 
 import bayesdrop as bd
+from bayesdrop._stage.calibration import Calibration
 from bayesdrop._workflow.trade import Panel
 
 rng = np.random.default_rng(0)
@@ -64,13 +65,18 @@ def in_bambi():
     ("make", "arguments"),
     [(written, {"groups": "group", "rates": {"a": [0, 0.7]}}), (in_bambi, {"rates": [0, 0.7]})],
 )
-def test_both_errors_match_the_closed_form(make, arguments):
+def test_both_errors_match_the_closed_form(make, arguments, monkeypatch):
+    gained = bd.compute_trade(make(), cv=2, **arguments, **LAPLACE)
+    monkeypatch.setattr(
+        "bayesdrop._workflow.trade.calibrations", lambda *_: [Calibration()] * len(FOLDS)
+    )
     trade = bd.compute_trade(make(), cv=2, **arguments, **LAPLACE)
     wanted = {rate: closed_form(rate) for rate in trade.index}
     for kind in ("seen", "new"):
         # A group's mean of 1,000 draws has an sd of up to 0.03, so the mean of 12 errors has 0.02.
         means = [own[kind].mean() for own in wanted.values()]
         np.testing.assert_allclose(trade[kind], means, atol=0.08)
+    assert gained["seen"][0.7] - gained["seen"][0] < (trade["seen"][0.7] - trade["seen"][0]) / 2
     gaps = (wanted[0.7] - wanted[0])["seen"]
     np.testing.assert_allclose(trade["seen_dse"], [0, gaps.sem()], atol=0.02)
 
@@ -85,9 +91,7 @@ def test_a_glm_matches_fits_to_each_folds_rows(family):
     def errors(train, test):
         glm = bd.GLM(X[train, None], y[train], groups=GROUP[train], group_rate=0.3, **how)
         idata = glm.fit(**LAPLACE | {"method": "auto"} if family == "normal" else LAPLACE)
-        new = glm.predict(
-            idata, X[test, None], groups=GROUP[test], noise="posterior", random_seed=0
-        )
+        new = glm.predict(idata, X[test, None], groups=GROUP[test], random_seed=0)
         means = new.predictions.to_dataset().mean(("chain", "draw"))
         if family == "ordinal":
             return ((np.eye(3)[y[test]] - means["p"].values) ** 2).sum(axis=1)

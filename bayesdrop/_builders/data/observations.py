@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayesdrop._builders.data import values as column
-from bayesdrop._builders.data.containers import declared_order, is_categorical
+from bayesdrop._builders.data.containers import check_indexes, declared_order, is_categorical
 from bayesdrop._builders.data.scales import check_response
 from bayesdrop._builders.data.values import Label, as_counts, as_numbers, as_vector, for_each_row
 from bayesdrop._builders.data.weights import read_weights
 from bayesdrop._families.family import FAMILIES, Family
 from bayesdrop._families.response import Response
+from bayesdrop._numerics.labels import index_of
 from bayesdrop._numerics.rounding import are_whole
 
 
@@ -39,6 +40,28 @@ def read_response(family: Family, given: dict[str, Any], rows: int, original: An
     check_response(family, response)
     response = replace(response, are_counts=are_whole(weights))
     return replace(response, floors=family.floors(response))
+
+
+def read_fresh(
+    family: Family, fitted: Response, X: Any, y: Any, weights: Any, trials: Any, predictor: Any
+) -> Response:
+    """The responses of new rows, whose classes must be the `fitted` ones."""
+    rows = predictor.features.design.shape[0]
+    check_indexes(index_of(X), {"y": y, "weights": weights})
+    values = as_vector(y, "y", rows)
+    if fitted.classes:
+        codes, labels = column.factorise(values, "y", fitted.classes)
+        if unseen := labels[len(fitted.classes) :]:
+            raise ValueError(f"y holds {unseen[:5]}, but the classes are {fitted.classes[:10]}.")
+        numbers = codes.astype(float)
+    else:
+        numbers = (as_counts if family.support.whole else as_numbers)(values, "y")
+    if not np.all(family.support.contains(numbers)) or (
+        trials is not None and any(numbers > trials)
+    ):
+        most = ", and no more than its trials" * (trials is not None)
+        raise ValueError(f"y must be {family.support.words}{most} for family={family.name!r}.")
+    return Response(numbers, read_weights(weights, rows), np.zeros(rows), trials)
 
 
 def _refuse_text(values: NDArray, family: Family) -> None:

@@ -19,10 +19,11 @@ from bayesdrop._builders.data.weights import kept_rows, kept_values
 from bayesdrop._families.family import Family
 from bayesdrop._families.response import Response
 from bayesdrop._numerics.labels import index_of
+from bayesdrop._regression.design.gaps import all_gaps
 from bayesdrop._regression.design.matrix import Design
 from bayesdrop._regression.design.row_blocks import Rows
 from bayesdrop._regression.model.blocks import Factor, Features, Predictor
-from bayesdrop._workflow.predictions import row_labels
+from bayesdrop._stage.predictions import row_labels
 
 TYPICAL = object()  # as `groups`: one whose effects are all 0
 
@@ -74,6 +75,7 @@ def read_training(
         design=Design.build(matrix, center, encoding.entries, response.weights, lazy, sampled),
         labels=encoding.names,
         never_drop=encoding.features_of(never_drop, "never_drop"),
+        gaps=_gaps(encoding, lazy or Rows.split(matrix)),
     )
     check_units(features.design, features.labels)
     check_names(list(labelled), [Predictor(features), *family.parameters(response)])
@@ -106,11 +108,12 @@ def read_inputs(data: Data, X: Any, **given: Any) -> tuple[Predictor, NDArray | 
     labelled = split_factors(given.pop("groups", None), [factor.name for factor in factors])
     given |= {title(name): labels for name, labels in labelled.items()}
     if X is None:
-        design, given = features.design, kept_values(gather(given, features.design.rows), kept)
+        given = kept_values(gather(given, features.design.rows), kept)
     else:
         _, matrix, given, index, _ = _open(X, given, encoding)
-        design = features.design.at(matrix if is_dask(X) else Rows.split(matrix))
-    rows = design.shape[0]
+        new = matrix if is_dask(X) else Rows.split(matrix)
+        features = features._replace(design=features.design.at(new), gaps=_gaps(encoding, new))
+    rows = features.design.shape[0]
     if labelled:
         factors = [
             replace(f, values=place_groups(given[title(f.name)], rows, f.labels, title(f.name)))
@@ -119,7 +122,11 @@ def read_inputs(data: Data, X: Any, **given: Any) -> tuple[Predictor, NDArray | 
     if given.get("offset") is not None:
         offset = read_offset(given["offset"], rows)
     trials = response.trials if given.get("trials") is None else read_trials(given["trials"], rows)
-    return Predictor(features._replace(design=design), factors, offset), trials, index
+    return Predictor(features, factors, offset), trials, index
+
+
+def _gaps(encoding: Encoding, X: Rows) -> Any:
+    return all_gaps(X, encoding.entries) if encoding.missing == "center" else None
 
 
 def _open(

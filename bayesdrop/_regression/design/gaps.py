@@ -4,11 +4,13 @@ A gap is a NaN. Columns that share a mask entry are missing together: the first 
 the others hold 0, so that a categorical with many levels stays sparse.
 """
 
+from functools import partial
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from bayesdrop._regression.design.row_blocks import Matrix
+from bayesdrop._regression.design.row_blocks import Matrix, Rows
 
 
 def find_gaps(X: Matrix, entries: NDArray) -> Matrix | None:
@@ -23,6 +25,13 @@ def find_gaps(X: Matrix, entries: NDArray) -> Matrix | None:
         rows, columns = np.nonzero(is_gap)
     shape = (X.shape[0], entries[-1] + 1)
     return sparse.csr_array((np.ones(len(rows)), (rows, entries[columns])), shape)
+
+
+def all_gaps(X: Rows, entries: NDArray) -> Matrix:
+    """As `find_gaps`, for every block, and never None."""
+    found = zip(X.map(partial(find_gaps, entries=entries)), X.sizes, strict=True)
+    parts = [sparse.csr_array((n, entries[-1] + 1)) if gaps is None else gaps for gaps, n in found]
+    return sparse.vstack(parts, format="csr")
 
 
 def replace_nan(X: Matrix, value: float) -> Matrix:

@@ -25,6 +25,7 @@ class Features(NamedTuple):
     design: Design
     labels: Sequence[Any]
     never_drop: tuple[int, ...] = ()  # the places of the columns that a search leaves alone
+    gaps: Any = None  # by row and mask entry, if gaps are allowed
 
     def term(self, draws: Variables, rates: NDArray, rng: np.random.Generator) -> NDArray:
         """Their share of h, with the intercept."""

@@ -126,9 +126,8 @@ class Problem:
         by_row = {
             k: v[is_taken] for k, v in vars(self.response).items() if k in _BY_ROW and v is not None
         }
-        return replace(
-            self, response=replace(self.response, **by_row), design=replace(self.design, rows=rows)
-        )
+        response, design = replace(self.response, **by_row), replace(self.design, rows=rows)
+        return replace(self, response=response, design=design, one_row=self.one_row[is_taken])
 
     def shapes(self) -> Shapes:
         """Every variable of the posterior."""

@@ -36,7 +36,8 @@ class Setting:
         The factors whose groups hid some effects from the search. As far as a column varies
         between those groups, it keeps rate 0 and the default prior.
     gain : float
-        The multiple of the predictor by which an estimator predicts. `GLM` takes none.
+        The multiple of the predictor by which to predict, at any rate. Where it is not 1, the
+        test stage fits no gain of its own.
     averaged : bool
         Whether the classifier averages two classes' probabilities over the posterior.
     noise : float

@@ -1,6 +1,6 @@
 """A graph's values at a few hundred draws, by NumPy, in less time than compiling would take."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,11 +8,10 @@ import pytensor
 import pytensor.tensor as pt
 from numpy.typing import NDArray
 from pytensor.graph import Variable, vectorize_graph
-from pytensor.graph.traversal import ancestors, explicit_graph_inputs
+from pytensor.graph.traversal import explicit_graph_inputs
 
-from bayesdrop._graph.evaluation import downstream, substitute
 from bayesdrop._graph.expectations.batching import passes_through_sparse
-from bayesdrop._workflow.calibration import Draws
+from bayesdrop._stage.calibration import Draws
 
 _INTERPRETED = pytensor.compile.Mode("py", None)
 _AT_ONCE = 50  # draws, which bounds the memory of a network's hidden layers
@@ -32,7 +31,7 @@ def interpreted(
     return inputs, evaluate
 
 
-def over_draws(outputs: Sequence[Variable]) -> Callable[[Draws], list[NDArray]]:
+def over_draws(outputs: Sequence[Variable]) -> Callable[..., list[NDArray]]:
     """A function from draws of the graphs' inputs, by name, to the draws of each graph."""
     inputs = list(explicit_graph_inputs(outputs))
     if any(passes_through_sparse(graph, inputs) for graph in outputs):  # They take no batch.
@@ -43,34 +42,16 @@ def over_draws(outputs: Sequence[Variable]) -> Callable[[Draws], list[NDArray]]:
             return list(map(np.array, zip(*found, strict=True)))
     else:
         batches = {var: pt.tensor(dtype=var.dtype, shape=(None, *var.type.shape)) for var in inputs}
-        batched = vectorize_graph(list(outputs), batches)
+        batched = vectorize_graph(list(outputs), batches) if batches else list(outputs)
         _, evaluate = interpreted(batched, list(batches.values()))
 
-    def at(draws: Draws) -> list[NDArray]:
+    def at(draws: Draws, count: int = 0) -> list[NDArray]:
+        """`count` is the number of draws, which graphs that read none cannot show."""
         values = [np.asarray(draws[var.name], var.dtype) for var in inputs]
+        if not values:
+            return [np.broadcast_to(v, (count, *v.shape)) for v in map(np.asarray, evaluate())]
         starts = range(0, len(values[0]), _AT_ONCE)
         found = [evaluate(*(v[start : start + _AT_ONCE] for v in values)) for start in starts]
         return list(map(np.concatenate, zip(*found, strict=True)))
 
     return at
-
-
-def staged(graph: Variable, late: Collection[str]) -> Callable[[Draws], Callable[[Draws], NDArray]]:
-    """As `over_draws`, but what the `late` inputs do not reach is computed once, beforehand."""
-    inputs = list(explicit_graph_inputs([graph]))
-    changing = downstream([var for var in inputs if var.name in late], [graph])
-    drawn = downstream(inputs, [graph])
-    feeding = [
-        v for var in ancestors([graph]) if var in changing and var.owner for v in var.owner.inputs
-    ]
-    early = [var for var in dict.fromkeys(feeding or [graph]) if var in drawn - changing]
-    cuts = {var: var.type(f"early {k}") for k, var in enumerate(early)}
-    first, second = over_draws(early) if early else None, over_draws([substitute(graph, cuts)])
-
-    def prepare(draws: Draws) -> Callable[[Draws], NDArray]:
-        known = dict(
-            zip((cut.name for cut in cuts.values()), first(draws) if first else [], strict=True)
-        )
-        return lambda moved: second({**moved, **known})[0]
-
-    return prepare

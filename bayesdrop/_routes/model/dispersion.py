@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.custom import CustomSymbolicDistRV
+from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.transforms import CholeskyCovPacked
-from pymc.variational.minibatch_rv import MinibatchRandomVariable
+from pymc.logprob.transforms import ChainedTransform
+from pymc.variational.minibatch_rv import MinibatchRandomVariable, get_scaling
 from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors, explicit_graph_inputs
 from pytensor.scalar import Exp
@@ -28,10 +29,10 @@ from bayesdrop._graph.evaluation import (
     shape_of,
     substitute,
 )
-from bayesdrop._graph.mask import is_mask, rates_of
+from bayesdrop._graph.mask import is_mask, parameters_of, rates_of
 from bayesdrop._graph.weighted import WeightedRV
-from bayesdrop._workflow.calibration import Draws, Shift
-from bayesdrop._workflow.over_draws import interpreted
+from bayesdrop._routes.model.over_draws import interpreted
+from bayesdrop._stage.calibration import Draws, Shift
 
 _TRIAL = 0.01
 _MOST_ENTRIES = 200  # that are tried one by one, for an intercept among other coefficients
@@ -85,64 +86,99 @@ class Dispersions(NamedTuple):
     shifts: dict[str, Shift]
     entangled: list[str]  # variables that set a dispersion, but cannot move without the location
 
+    @property
+    def doubt(self) -> str:
+        if not self.entangled:
+            return ""
+        return (
+            f"{self.entangled} absorbed the noise of the masks, and cannot be corrected without "
+            "moving the location too. Write the likelihood in terms of its mean and a parameter "
+            "of dispersion that has no other use."
+        )
 
-def find_dispersions(model: pm.Model, draws: Draws, *, every: bool = False) -> Dispersions:
-    """Of the likelihoods that a mask reaches, or with `every` of all."""
+
+def find_dispersions(model: pm.Model, draws: Draws) -> Dispersions:
+    """Of the likelihoods that a mask reaches."""
     stand_ins = {rv: rv.type(rv.name) for rv in model.basic_RVs}
     masks = [stand_ins[rv] for rv in model.free_RVs if is_mask(rv) and rates_of(rv).any()]
     used = set(ancestors(model.observed_RVs, blockers=model.free_RVs))
-    steps = {rv.name: step for rv in model.free_RVs if rv in used and (step := _shift(model, rv))}
-    scales = {name for name, step in steps.items() if step.lower == 0 and step.upper is None}
+    steps = {
+        rv.name: step
+        for rv in model.free_RVs
+        if rv in used and (step := shift_of(model, rv) or _joint_shift(model, rv, draws))
+    }
+    scales = {
+        name
+        for name, step in steps.items()
+        if step.upper is None and step.lower is not None and np.min(step.lower) >= 0
+    }
     roles, spreads = [], []
     for rv in model.observed_RVs:
         own = substitute(unscaled(rv), {var: v for var, v in stand_ins.items() if var is not rv})
         roles += (parts := list(_roles(own, masks, scales)))
-        spreads += [s for r in parts for s in r.spreads] if every or _is_masked(own, masks) else []
+        spreads += [s for r in parts for s in r.spreads] if _is_masked(own, masks) else []
     leading = {var.name for var in ancestors(spreads) if var.owner is None}
     movable = {name: step for name, step in steps.items() if name in leading}
+    leading_variables = leading & {rv.name for rv in parameters_of(model) if rv.dtype[0] == "f"}
     if not movable:
-        return Dispersions({}, [])
+        return Dispersions({}, sorted(leading_variables if _any_unmasked(spreads, masks) else ()))
 
     held = [r.locations for r in roles if r.locations] + [[v] for r in roles for v in r.others]
     inputs, evaluate = interpreted(graphs := [*spreads, *(way for ways in held for way in ways)])
     point = {var.name: np.asarray(_value(model, var.name, draws), var.dtype) for var in inputs}
     before = evaluate(*point.values())
 
-    def evenness(name: str, shift: Shift) -> np.ndarray:
-        """For each spread, 1 if the shift moves all its rows alike; 0 if it moves anything else."""
+    def changes(name: str, shift: Shift) -> list[np.ndarray]:
+        """In the log of each spread's elements; none if the shift moves anything else."""
         moved = shift._replace(by=_TRIAL)(point[name][None])[0].astype(point[name].dtype)
-        after = evaluate(*(point | {name: moved}).values())
-        pairs = list(zip(before, after, strict=True))
+        pairs = list(zip(before, evaluate(*(point | {name: moved}).values()), strict=True))
         is_same = {
             way: np.allclose(*pair, 1e-5, 0) for way, pair in zip(graphs, pairs, strict=True)
         }
         stays = all(any(map(is_same.get, ways)) for ways in held)
         with np.errstate(all="ignore"):
-            changes = [np.log(b / a)[a != 0] for a, b in pairs[: len(spreads)]]
-            found = np.array(
-                [c.sum() ** 2 / c.size / (np.sum(c**2) + 1e-12 * c.size) for c in changes]
-            )
-        return np.nan_to_num(found).round(2) * stays
+            return [stays * np.nan_to_num(np.log(b / a)[a != 0]) for a, b in pairs[: len(spreads)]]
 
     # Of equals the smallest is first, which is an intercept rather than the effects about it.
     trials = sorted(movable.items(), key=lambda pair: point[pair[0]].size)
-    scores = [evenness(*trial) for trial in trials]
-    if np.max(scores, axis=0).min() < 1:
+    found = [changes(*trial) for trial in trials]
+    if any(max(_evenness(each[k]) for each in found) < 1 for k in range(len(spreads))):
         entries = [
             (name, shift._replace(entry=k))
             for name, shift in trials
             if 1 < point[name].size <= _MOST_ENTRIES and shift.lower is shift.upper is None
             for k in range(point[name].size)
         ]
-        trials, scores = trials + entries, scores + [evenness(*trial) for trial in entries]
+        trials, found = trials + entries, found + [changes(*trial) for trial in entries]
     shifts: dict[str, Shift] = {}
     entangled = set()
-    for spread, own in zip(spreads, np.transpose(scores), strict=True):
-        if own.max() >= 0.5:
-            shifts.setdefault(*trials[own.argmax()])
-        elif not _is_masked(spread, masks):
-            entangled |= {var.name for var in ancestors([spread])} & movable.keys()
+    for k, spread in enumerate(spreads):
+        chosen = _covering([each[k] for each in found])
+        for name, shift in (trials[place] for place in chosen):
+            shifts.setdefault(name, shift)
+        if not chosen and not _is_masked(spread, masks):
+            entangled |= {var.name for var in ancestors([spread])} & leading_variables
     return Dispersions(shifts, sorted(entangled))
+
+
+def _evenness(changes: np.ndarray) -> float:
+    """1 if they are all alike, and less as they vary or as some are 0."""
+    if not changes.size:
+        return 0.0
+    return round(changes.sum() ** 2 / changes.size / (np.sum(changes**2) + 1e-12 * changes.size), 2)
+
+
+def _covering(changes: Sequence[np.ndarray]) -> list[int]:
+    """Which trials to take so that each element moves, as where every site has its own σ."""
+    chosen, is_left = [], np.ones(len(changes[0]), bool)
+    while is_left.any():
+        best = int(np.argmax([_evenness(each[is_left]) for each in changes]))
+        is_moved = is_left & (np.abs(changes[best]) > 1e-9)
+        if _evenness(changes[best][is_moved]) < 0.5:
+            break
+        chosen.append(best)
+        is_left &= ~is_moved
+    return chosen
 
 
 def unscaled(rv: Variable) -> Variable:
@@ -150,6 +186,13 @@ def unscaled(rv: Variable) -> Variable:
     return (
         rv.owner.inputs[0] if isinstance(rv.owner.op, WeightedRV | MinibatchRandomVariable) else rv
     )
+
+
+def total_size_factor(rv: Variable) -> float:
+    """`total_size` multiplies a row's weight in the fit, but not the density that predicts it."""
+    if not isinstance(rv.owner.op, MinibatchRandomVariable):
+        return 1.0
+    return float(current_value(get_scaling(rv.owner.inputs[1:], pt.as_tensor(shape_of(rv)))))
 
 
 def _value(model: pm.Model, name: str, draws: Draws) -> Any:
@@ -190,7 +233,13 @@ def _roles(rv: Variable, masks: Sequence[Variable], scales: set[str]) -> Iterato
     own = [var for var in params if not any(map(is_draw, ancestors([var])))]
     plain = [var for var in own if not _is_masked(var, masks)]
     spreads = [var for var in plain if len(plain) < len(own) and _is_positive(var, scales)]
-    yield Roles(spreads, [], [var for var in own if var not in spreads])
+    if isinstance(op, CustomDistRV) and len(plain) < len(own):
+        # Only its author knows what each does, so any may be a log scale. All are fitted to rows
+        # that are left out, which also sets right one that is no dispersion.
+        free = [var for var in plain if list(explicit_graph_inputs([var])) and var not in spreads]
+        yield Roles([*spreads, *map(pt.exp, free)], [], [var for var in own if var not in plain])
+    else:
+        yield Roles(spreads, [], [var for var in own if var not in spreads])
 
 
 def _is_positive(graph: Variable, scales: set[str]) -> bool:
@@ -208,11 +257,15 @@ def _is_part(var: Variable, parameter: Variable) -> bool:
     return not any(map(is_draw, inner))
 
 
+def _any_unmasked(graphs: Sequence[Variable], masks: Sequence[Variable]) -> bool:
+    return not all(_is_masked(graph, masks) for graph in graphs)
+
+
 def _is_masked(graph: Variable, masks: Sequence[Variable]) -> bool:
     return graph in downstream(masks, [graph])
 
 
-def _shift(model: pm.Model, rv: Variable) -> Shift | None:
+def shift_of(model: pm.Model, rv: Variable) -> Shift | None:
     """None for a variable that is discrete, or whose entries or bounds depend on others."""
     transform = model.rvs_to_transforms[rv]
     if not rv.dtype.startswith("float") or is_mask(rv):
@@ -222,12 +275,30 @@ def _shift(model: pm.Model, rv: Variable) -> Shift | None:
     if transform is None:
         return Shift(lower=None)
     with suppress(NotApplicable):
-        if not transform.ndim_supp:
+        if not transform.ndim_supp and not isinstance(transform, ChainedTransform):
             ends = (pt.constant(end, dtype="float64") for end in (-np.inf, np.inf))
-            bounds = [
-                np.unique(current_value(transform.backward(e, *rv.owner.inputs))) for e in ends
-            ]
-            if all(len(bound) == 1 for bound in bounds):
-                lower, upper = (float(b[0]) if np.isfinite(b[0]) else None for b in bounds)
-                return Shift(0.0, lower, upper)
+            lower, upper = (current_value(transform.backward(e, *rv.owner.inputs)) for e in ends)
+            if all(np.isfinite(bound).all() or np.isinf(bound).all() for bound in (lower, upper)):
+                return Shift(0.0, _as_bound(lower), _as_bound(upper))
+    return None
+
+
+def _as_bound(values: np.ndarray) -> Any:
+    if np.isinf(values).all():
+        return None
+    return float(np.ravel(values)[0]) if np.ptp(values) == 0 else values.tolist()
+
+
+def _joint_shift(model: pm.Model, rv: Variable, draws: Draws) -> Shift | None:
+    """For entries that are tied, as ordered ones or a covariance's are: one that keeps the tie."""
+    transform = model.rvs_to_transforms[rv]
+    if transform is None or rv.name not in draws:
+        return None
+    values = draws[rv.name][:1]
+    is_scale = (draws[rv.name] > 0).all() or rv.ndim > 1
+    shift = Shift() if is_scale else Shift(lower=None)
+    moved = pt.constant(shift._replace(by=_TRIAL)(values)[0])
+    with suppress(NotApplicable, NotImplementedError):
+        back = transform.backward(transform.forward(moved, *rv.owner.inputs), *rv.owner.inputs)
+        return shift if np.allclose(current_value(back), moved.data, 1e-6, 0) else None
     return None

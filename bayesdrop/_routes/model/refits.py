@@ -26,10 +26,10 @@ from bayesdrop._inference.checks import telling_draws, warn_if_capped
 from bayesdrop._inference.flat import FlatDensity
 from bayesdrop._inference.mcmc import warn_if_unconverged
 from bayesdrop._numerics.pareto import PARETO_DRAWS, report_pareto_k
+from bayesdrop._routes.model.over_draws import over_draws
+from bayesdrop._routes.model.row_switches import log_density, with_rows
+from bayesdrop._routes.model.template import common_template
 from bayesdrop._tuning.folds import Fold
-from bayesdrop._workflow.over_draws import over_draws
-from bayesdrop._workflow.row_switches import log_density, with_rows
-from bayesdrop._workflow.template import common_template
 
 _IN_NUTPIE = {name: name for name in ("draws", "tune", "chains", "cores", "target_accept")}
 _IN_NUTPIE["max_treedepth"] = "maxdepth"
@@ -105,8 +105,9 @@ class Refits(FlatDensity):
         rng, logp = np.random.default_rng(options["random_seed"]), self.under([])
         diagonal = is_diagonal(method, options.get("covariance"), self.size)
         normal = fit_normal(method, self, 1, diagonal, {**options, "random_seed": rng})
-        points, log_q = normal.draw(PARETO_DRAWS, rng)
-        report_pareto_k(np.array([logp(point)[0] for point in points]) - log_q, method)
+        if options.get("is_checked", True):
+            points, log_q = normal.draw(PARETO_DRAWS, rng)
+            report_pareto_k(np.array([logp(point)[0] for point in points]) - log_q, method)
         return normal.draw(options["chains"] * options["draws"], rng)[0]
 
     def _graphs_of(self, model: AveragedModel) -> list[Variable]:

@@ -32,7 +32,7 @@ import xarray as xr
 from scipy import special
 
 from bayesdrop._numerics.blocks import blocks
-from bayesdrop._workflow.calibration import FEWEST_DRAWS
+from bayesdrop._stage.weights import FEWEST_DRAWS
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
 _SAMPLE_DIMS = ("chain", "draw")
@@ -104,18 +104,8 @@ class LeaveOneOut:
 
     def refitted(self, scores: Any, test_stage: Any) -> Any:
         """As `score`, for rows that have the `scores` of real refits, and so no Pareto k."""
-        from arviz_stats.utils import ELPDDataLOO
-
         scores = self._expected.isel(chain=0, draw=0, drop=True).copy(data=scores)
-        result = ELPDDataLOO(
-            **dict.fromkeys(["elpd", "se", "p"], np.nan),
-            n_samples=self._draws,
-            n_data_points=scores.size,
-            scale="log",
-            warning=False,
-            good_k=self._good_k,
-            pareto_k=xr.zeros_like(scores),
-        )
+        result = _without_weights(scores, self._draws)
         return self._with_scores(scores, self._like_expected(test_stage), result)
 
     def for_arviz(self, scores: np.ndarray) -> xr.DataArray:
@@ -185,7 +175,7 @@ class LeaveOneOut:
 
     @property
     def _good_k(self) -> float:
-        return min(1 - 1 / np.log10(self._draws), 0.7)
+        return _good_k(self._draws)
 
     @cached_property
     def _smoothed(self) -> tuple[Any, Any]:
@@ -207,16 +197,46 @@ class LeaveOneOut:
     def _with_scores(self, scores: xr.DataArray, test_stage: xr.DataArray, result: Any) -> Any:
         weights = np.ones(scores.size) if self._weights is None else self._weights
         own, fitted = scores.to_numpy(), _log_sums(self._equal_weights, test_stage)
-        # As ArviZ has it for repeated rows, with Bessel's correction.
-        count = max(weights.sum(), len(weights), 2)
-        squares = weights @ (own - np.average(own, weights=weights)) ** 2
-        return replace(
-            result,
-            elpd=float(weights @ own),
-            se=float(np.sqrt(squares * count / (count - 1))),
-            p=float(weights @ (fitted - own)),
-            elpd_i=scores * weights,
-        )
+        return replace(_totalled(result, scores, weights), p=float(weights @ (fitted - own)))
+
+
+def fresh_score(log_densities: xr.DataArray, weights: Any = None) -> Any:
+    """As ``ELPDData``, from each draw's log density of rows that the fit never saw."""
+    draws = log_densities.sizes["chain"] * log_densities.sizes["draw"]
+    equal = log_densities.copy(data=np.broadcast_to(-np.log(draws), log_densities.shape))
+    scores = log_densities.isel(chain=0, draw=0, drop=True).copy(
+        data=_log_sums(equal, log_densities)
+    )
+    weights = np.ones(scores.shape) if weights is None else weights
+    return replace(_totalled(_without_weights(scores, draws), scores, weights), p=0.0)
+
+
+def _totalled(result: Any, scores: xr.DataArray, weights: np.ndarray) -> Any:
+    own, counts = scores.to_numpy().ravel(), weights.ravel()
+    # As ArviZ has it for repeated rows, with Bessel's correction.
+    count = max(counts.sum(), len(counts), 2)
+    squares = counts @ (own - np.average(own, weights=counts)) ** 2
+    error = float(np.sqrt(squares * count / (count - 1)))
+    return replace(result, elpd=float(counts @ own), se=error, elpd_i=scores * weights)
+
+
+def _without_weights(scores: xr.DataArray, draws: int) -> Any:
+    """The frame of a result whose rows needed no importance weights, and so have no Pareto k."""
+    from arviz_stats.utils import ELPDDataLOO
+
+    return ELPDDataLOO(
+        **dict.fromkeys(["elpd", "se", "p"], np.nan),
+        n_samples=draws,
+        n_data_points=scores.size,
+        scale="log",
+        warning=False,
+        good_k=_good_k(draws),
+        pareto_k=xr.zeros_like(scores),
+    )
+
+
+def _good_k(draws: int) -> float:
+    return min(1 - 1 / np.log10(max(draws, FEWEST_DRAWS)), 0.7)
 
 
 def as_log_likelihood(arrays: list[xr.DataArray], noise: str) -> xr.Dataset:

@@ -1,0 +1,1 @@
+"""What does one kind of model supply to the test stage?"""
