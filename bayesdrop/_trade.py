@@ -11,13 +11,12 @@ from bayesdrop._builders.glm import GLM
 from bayesdrop._builders.glm_trade import trade_of_glm
 from bayesdrop._numerics.waiting import announcing
 from bayesdrop._regression.model.setting import Setting
+from bayesdrop._tuning.search import RATES
 from bayesdrop._workflow.model_scorer import pymc_model, with_one_seed
 from bayesdrop._workflow.plots import draw_trade
 from bayesdrop._workflow.select_rate import as_function, read_grids
 from bayesdrop._workflow.trade import trade_of_models
 from bayesdrop.exceptions import _warn
-
-_RATES = (0.0, 0.02, 0.05, 0.1, 0.2, 0.5)
 
 type Rates = Sequence[float] | Mapping[str, Sequence[float]] | None
 
@@ -45,7 +44,7 @@ def compute_trade(
         A label for each row, or the name of the `pm.Data` that holds them. A `GLM` or a Bambi
         model has its own: leave this out, or name one factor of several.
     rates : sequence of float, or dict of them, optional
-        By default 0, 0.02, 0.05, 0.1, 0.2 and 0.5. They are the rates of all a model's nodes, or of
+        By default ten, from 0 to 0.9. They are the rates of all a model's nodes, or of
         the factor's effects in a `GLM` or a Bambi model. A dict names the nodes, variables or terms
         instead, as in `select_rate`. These move together, so give each the same grid.
     cv : int, splitter or iterable
@@ -84,7 +83,7 @@ def compute_trade(
     >>> list(trade.columns), bool(trade["seen"][0] < trade["new"][0])
     (['seen', 'new', 'seen_dse', 'new_dse'], True)
     """
-    grids, options = read_grids(_RATES if rates is None else rates), with_one_seed(sample_kwargs)
+    grids, options = read_grids(RATES if rates is None else rates), with_one_seed(sample_kwargs)
     grid, *others = grids.values()
     if any(other != grid for other in others):
         raise ValueError("The names in `rates` move together, so they all need the same grid.")

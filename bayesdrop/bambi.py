@@ -1,6 +1,5 @@
 """Dropout for Bambi's formula models. Needs the extra ``bayesdrop[bambi]``."""
 
-import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
@@ -27,16 +26,19 @@ from bayesdrop._inference.results import Seed, own_stream, posterior_of
 from bayesdrop._kernel.laws import read_rate, read_rates
 from bayesdrop._numerics.extras import needs_extra
 from bayesdrop._regression.model.setting import Setting
-from bayesdrop._stage.calibration import check_noise
 from bayesdrop._stage.elpd import fresh_score
+from bayesdrop._stage.record import FitRecord
+from bayesdrop._stage.staged import check_noise
 from bayesdrop._stage.weights import FEWEST_DRAWS
+from bayesdrop._tuning.rule import read_caution
+from bayesdrop._tuning.search import RATES
 from bayesdrop._workflow import loo as scoring
 from bayesdrop._workflow.calibrated import with_deterministics
 from bayesdrop._workflow.log_densities import compute_log_prior, log_likelihood
 from bayesdrop._workflow.model_calibration import model_calibration
 from bayesdrop._workflow.model_scorer import Scoring, with_one_seed
 from bayesdrop._workflow.sample import sample
-from bayesdrop._workflow.select_rate import RATES, Choice, read_grids, select
+from bayesdrop._workflow.select_rate import Choice, read_grids, select
 from bayesdrop.exceptions import UnsupportedModelError, _warn
 
 with needs_extra("bambi"):
@@ -50,7 +52,6 @@ with needs_extra("bambi"):
 __all__ = ["fit", "loo", "loo_pit", "score", "select_rate"]
 
 _MOST_DENSITIES = MOST_VALUES // 6  # Leave-one-out holds six arrays of draws × rows.
-_GROUP_RATES = (0.0, 0.05, 0.2, 0.5)
 
 
 def fit(
@@ -133,8 +134,6 @@ def fit(
     ]
     names = list(dict.fromkeys(names + (wanted or [])))
     fitted = sample(model=model, var_names=names, **sample_kwargs)
-    fitted.posterior.attrs["term_rates"] = json.dumps({k: v["rate"] for k, v in nodes.items()})
-    fitted.posterior.attrs["terms_drop_to"] = "mean"
     is_whole = not fitted.posterior.attrs.get("interrupted")
 
     def as_bambis(draws: xr.Dataset) -> xr.DataTree:
@@ -167,7 +166,7 @@ def _predicting(fitted: xr.DataTree, spec: bmb.Model, model: pm.Model, noise: st
     """The draws from which Bambi will predict."""
     draws, calibration = posterior_of(fitted), model_calibration(fitted, model, noise)
     if calibration.source:
-        rates = json.loads(draws.attrs["term_rates"])
+        rates = _term_rates(FitRecord.of(draws))
         draws = with_deterministics(draws, model, calibration, [f"{name}_tilde" for name in rates])
         draws = folded(draws, spec, calibration, rates)
     return draws.assign_attrs(noise=noise)
@@ -330,6 +329,7 @@ def select_rate(
     *,
     cv: Any = None,
     noise: str = "loo",
+    caution: float = 1.0,
     n_jobs: int | None = None,
     **sample_kwargs: Any,
 ) -> Choice:
@@ -339,10 +339,10 @@ def select_rate(
     ----------
     model : bambi.Model
     rates : sequence of float, or dict of them, optional
-        For the common terms, by default 0, 0.02, 0.05, 0.1, 0.2, 0.3 and 0.5; or a grid for each
+        For the common terms, by default ten rates from 0 to 0.9; or a grid for each
         term that is named, such as ``{"1|school": [0, 0.2], "x|school": [0, 0.2]}``.
     group_rates : sequence of float, optional
-        For the group terms that `rates` does not name. By default 0, 0.05, 0.2 and 0.5 if `cv`
+        For the group terms that `rates` does not name. By default the same ten if `cv`
         is ``"groups"`` or a factor's name and `rates` is no dict, and otherwise only 0.
     cv : str, splitter, iterable or int, optional
         None scores by `loo`. ``"groups"`` holds out whole groups in five folds, and predicts them
@@ -350,6 +350,8 @@ def select_rate(
         `bayesdrop.select_rate`. If the formula has one factor, a splitter is given its groups.
     noise : {"loo", "posterior"}
         Which predictions to score, as in `bayesdrop.predict`.
+    caution : float
+        As in `bayesdrop.select_rate`.
     n_jobs : int, optional
         How many rates joblib fits at once.
     **sample_kwargs
@@ -389,7 +391,7 @@ def select_rate(
     grids, options = dict(read_grids(rates)), with_one_seed(sample_kwargs)
     if group_rates is None:
         has_groups = is_by_group and main.group_specific_terms
-        group_rates = _GROUP_RATES if has_groups and None in grids else [0]
+        group_rates = RATES if has_groups and None in grids else [0]
     terms = [name for name in grids if name is not None]
     grids["group_rate"] = read_rates(group_rates, "group_rates")
     if any(grids["group_rate"]) and not main.group_specific_terms:
@@ -401,7 +403,8 @@ def select_rate(
     def nodes(setting: Setting) -> dict[str, dict[str, Any]]:
         return _nodes(model, rate_of(setting), setting.rate_of("group_rate"))
 
-    how = Scoring(None, cv, groups, check_noise(noise), n_jobs, options, False)
+    caution = read_caution(caution, 1.0)
+    how = Scoring(None, cv, groups, check_noise(noise), n_jobs, options, caution, False)
     choice, best = select(lambda at: _build(model, nodes(at)).model, grids, how)
     choice.rate, choice.group_rate = rate_of(best), best.rate_of("group_rate")
     choice.group_rate_selection = choice.searches["group_rate"]
@@ -469,12 +472,12 @@ def _in_pymc_form(spec: bmb.Model, idata: xr.DataTree) -> tuple[pm.Model, xr.Dat
         raise ValueError(
             "`idata` has lost its `dropout_posterior`. Pass the whole result of `fit`."
         )
-    if "term_rates" not in posterior.attrs and "expectation" in posterior.attrs:
+    record = FitRecord.of(posterior)
+    if record.nodes is None and record.expectations:
         raise ValueError("`idata` does not record its rates. Fit it again with `bd.bambi.fit`.")
-    nodes = _nodes(spec, json.loads(posterior.attrs.get("term_rates", "{}")), 0.0)
-    # A result without this attribute dropped every term to 0, whether Bambi centred it or not.
-    to_zero = "terms_drop_to" not in posterior.attrs
-    backend = _build(spec, {name: node for name, node in nodes.items() if node["rate"]}, to_zero)
+    nodes = _nodes(spec, _term_rates(record), 0.0)
+    nodes = {name: node for name, node in nodes.items() if node["rate"]}
+    backend = _build(spec, nodes, record.drops_to_zero)
     plain = without_dropout(backend.model)
     free = [rv.name for rv in plain.free_RVs]
     if missing := [
@@ -496,6 +499,10 @@ def _in_pymc_form(spec: bmb.Model, idata: xr.DataTree) -> tuple[pm.Model, xr.Dat
     draws.attrs = {k: v for k, v in posterior.attrs.items() if k != "modeling_interface"}
     data = {name: idata[name].to_dataset() for name in {"observed_data"} & set(idata.children)}
     return backend.model, xr.DataTree.from_dict({"posterior": draws, **data})
+
+
+def _term_rates(record: FitRecord) -> dict[str, Any]:
+    return {name.removesuffix("_tilde"): node.rate for name, node in (record.nodes or {}).items()}
 
 
 def _with_coefficients(draws: xr.Dataset, model: pm.Model, spec: bmb.Model) -> xr.Dataset:

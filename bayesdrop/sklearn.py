@@ -35,6 +35,7 @@ from bayesdrop._regression.model.setting import Setting
 from bayesdrop._routes.estimates import EstimatorRoute
 from bayesdrop._tuning.choose import choose
 from bayesdrop._tuning.folds import is_count, read_folds
+from bayesdrop._tuning.rule import read_caution
 
 with needs_extra("sklearn"):
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -70,6 +71,7 @@ class _Estimator(BaseEstimator):
         missing: str = "raise",
         calibrate: bool | str = "auto",
         setting: Setting | None = None,
+        caution: float = 0.0,
     ) -> None:
         self.rate = rate
         self.prior_scale = prior_scale
@@ -82,6 +84,7 @@ class _Estimator(BaseEstimator):
         self.missing = missing
         self.calibrate = calibrate
         self.setting = setting
+        self.caution = caution
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -151,7 +154,10 @@ class _Estimator(BaseEstimator):
         self, table: Table, y: NDArray, weights: NDArray, groups: Any, family: str, stress: Any = 1
     ) -> tuple[Problem, Shrinkage, Any]:
         """The regression, with its setting chosen, and its folds. `stress` is as in `pose`."""
-        request = read_request(self.setting, self.rate, self.rates, self.prior, self.prior_scale)
+        caution = read_caution(self.caution, 0.0)
+        request = read_request(
+            self.setting, self.rate, self.rates, self.prior, self.prior_scale, caution
+        )
         calibrate = self.calibrate
         if not isinstance(calibrate, bool | np.bool_):
             calibrate = check_choice("calibrate, unless True or False,", calibrate, ["auto"])
@@ -241,6 +247,9 @@ class BayesianDropoutRegressor(RegressorMixin, _Estimator):
     setting : Setting, optional
         Another fit's `setting_`, to repeat it with no search. It takes the place of `rate`,
         `rates`, `prior` and `prior_scale`.
+    caution : float
+        The search takes the setting nearest to the plain model, of those that score within so many
+        standard errors of the best. Raise it to 2 if you read the coefficients.
 
     Attributes
     ----------
@@ -349,6 +358,9 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
         `rates`, `prior` and `prior_scale`.
     class_weight : dict or "balanced", optional
         Multiplies each row's weight, as in scikit-learn, after the search has split the rows.
+    caution : float
+        The search takes the setting nearest to the plain model, of those that score within so many
+        standard errors of the best. Raise it to 2 if you read the coefficients.
 
     Attributes
     ----------
@@ -406,10 +418,11 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
         calibrate: bool | str = "auto",
         setting: Setting | None = None,
         class_weight: Any = None,
+        caution: float = 0.0,
     ) -> None:
         shared = {"prior_scale": prior_scale, "center": center, "n_jobs": n_jobs, "cv": cv}
         shared |= {"rates": rates, "never_drop": never_drop, "prior": prior, "missing": missing}
-        super().__init__(rate, **shared, calibrate=calibrate, setting=setting)
+        super().__init__(rate, **shared, calibrate=calibrate, setting=setting, caution=caution)
         self.class_weight = class_weight
 
     def fit(

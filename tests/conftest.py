@@ -1,3 +1,12 @@
+"""Graphs are interpreted, which beats waiting for numba unless one is called thousands of times.
+
+Mark a test
+- `slow` if it takes over a second before it runs any graph. `make quick` leaves it out.
+- `long` if it takes over half a minute in all. Only `make long` runs it.
+- `compiled` if it runs long chains, or checks compiled code. It gets the users' default, in which
+  small fits are still interpreted, unless it has `always=True`.
+"""
+
 import gc
 import os
 from collections import defaultdict
@@ -72,8 +81,11 @@ def compiling():
 
 @pytest.fixture(autouse=True)
 def _compiled_when_marked(request, monkeypatch):
-    if request.node.get_closest_marker("compiled"):
-        monkeypatch.setattr("pytensor.config.mode", "Mode")
+    if mark := request.node.get_closest_marker("compiled"):
+        # Under the default mode small fits are still interpreted, and under a named one none is.
+        monkeypatch.setattr(
+            "pytensor.config.mode", "NUMBA" if mark.kwargs.get("always") else "Mode"
+        )
         monkeypatch.setenv("PYTENSOR_FLAGS", COMPILING)
 
 
@@ -81,6 +93,12 @@ def _compiled_when_marked(request, monkeypatch):
 def _brief_pareto_check(monkeypatch):
     """Most of a small GLM's Laplace fit is its Pareto k, which most tests do not read."""
     monkeypatch.setattr("bayesdrop._regression.drawing.laplace_draws.pareto_draws", lambda *_: 30)
+
+
+@pytest.fixture
+def _quadrature_from_seven_terms(monkeypatch):
+    """So that the quadrature meets rows whose masks an oracle can quickly enumerate."""
+    monkeypatch.setattr("bayesdrop._graph.expectations.rowwise.row_density._FEW_TERMS", 6)
 
 
 @pytest.fixture

@@ -20,24 +20,29 @@ from bayesdrop._builders.limits import check_rows
 from bayesdrop._builders.packing import pack, unpack
 from bayesdrop._builders.responses import Nudge, Responses, row_blocks
 from bayesdrop._families.family import FAMILIES, Family, Shapes, as_coordinate
+from bayesdrop._graph.provenance import Provenance, set_provenance
 from bayesdrop._graph.turns import own_turn
 from bayesdrop._inference.results import Seed, own_stream, posterior_of
 from bayesdrop._regression.model.blocks import Predictor, Variables
 from bayesdrop._stage.calibration import (
     Calibration,
+    deviations,
+    warn_of_lacking_spread,
+    with_values,
+)
+from bayesdrop._stage.elpd import FLATTERED, LeaveOneOut, as_log_likelihood, fresh_score
+from bayesdrop._stage.predictions import row_labels
+from bayesdrop._stage.record import FitRecord
+from bayesdrop._stage.route import scale_spread
+from bayesdrop._stage.staged import (
     as_fitted,
     calibration_of,
     check_noise,
-    deviations,
     is_calibrated,
-    warn_of_lacking_spread,
     with_stage,
-    with_values,
 )
-from bayesdrop._stage.elpd import LeaveOneOut, as_log_likelihood, fresh_score
-from bayesdrop._stage.predictions import row_labels
-from bayesdrop._stage.route import scale_spread
 from bayesdrop._stage.weights import one_copy
+from bayesdrop.exceptions import ApproximationWarning, _warn
 
 if TYPE_CHECKING:
     import pymc as pm
@@ -105,7 +110,7 @@ class Builder(ABC):
     def model(self) -> "pm.Model":
         """The generative PyMC model."""
         model = self._build_model()
-        model._builder_mark = self._mark
+        set_provenance(model, Provenance(self._mark, self._has_seen_rows))
         return model
 
     def calibrated(self, idata: xr.DataTree) -> xr.DataTree:
@@ -318,7 +323,9 @@ class Builder(ABC):
         seed: Seed,
         **by_row: Any,
     ) -> xr.DataTree:
-        noise = "posterior" if check_noise(noise) and dropout else noise
+        check_noise(noise)
+        if dropout:
+            noise = "posterior"
         (draws, calibration), classes = self._staged(idata, noise), self.classes or []
         rng, are_own_rows = own_stream(seed, "predict"), X is None
         are_own_rows &= all(values is None for values in by_row.values())
@@ -326,7 +333,7 @@ class Builder(ABC):
         self._check_rows(draws, predictor, 0)
         if are_own_rows and noise == "loo" and self._has_folds(noise):
             fitted = as_fitted(idata)
-            values = self._y_by_folds(self._draws(fitted), Calibration.kept_in(fitted), rng)
+            values = self._y_by_folds(self._draws(fitted), FitRecord.of(fitted).calibration, rng)
         else:
             h = self._predict_h(predictor, draws, dropout, rng)
             nudge = self._nudge(predictor, draws, calibration, rng)
@@ -372,9 +379,16 @@ class Builder(ABC):
 
         return nudge
 
-    def _has_folds(self, noise: str) -> bool:
-        """Whether no weights can leave a row out, so that refits to folds must."""
+    @property
+    def _has_seen_rows(self) -> bool:
+        """Whether its prior was fitted to y, which no weights can undo."""
         return False
+
+    def _has_folds(self, noise: str) -> bool:
+        """Whether refits to folds must leave the rows out."""
+        if self._has_seen_rows and noise == "posterior":
+            _warn(FLATTERED, ApproximationWarning)
+        return self._has_seen_rows and noise == "loo"
 
     def _folds(self, draws: Variables) -> list[tuple[NDArray, NDArray, Variables]]:
         """Each fold's test rows, their weights, and draws given the other rows."""

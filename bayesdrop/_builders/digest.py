@@ -13,7 +13,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from bayesdrop._builders.data.reading import Data
-from bayesdrop._inference.results import has_mark
+from bayesdrop._stage.record import FitRecord
 
 _VERSION = "3:"  # of the digest
 
@@ -48,7 +48,8 @@ def _summary(value: Any) -> Any:
 
 def check_mark(idata: xr.DataTree, mark: str, y: NDArray) -> None:
     """Draws with no mark, or with one of another version, are known by their observations alone."""
-    if (is_own := has_mark(idata, mark)) is None:
+    is_own = FitRecord.of(idata).is_builders(mark)
+    if is_own is None:
         groups: Any = idata.children
         observed = np.ravel(groups.get("observed_data", {}).get("y", y))
         # In single precision, as PyTensor may have held them.

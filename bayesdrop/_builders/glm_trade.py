@@ -12,7 +12,6 @@ from bayesdrop._numerics.waiting import waiting
 from bayesdrop._regression.fitting.point_fit import mode_by_name
 from bayesdrop._regression.fitting.shrinkage import shrinkage_of
 from bayesdrop._routes.regression import RegressionRoute
-from bayesdrop._stage.fitting import calibrate
 from bayesdrop._stage.route import scale_spread
 from bayesdrop._tuning.splits import make_splits
 from bayesdrop._workflow.trade import MEAN_DRAWS, Panel, squared_errors
@@ -32,7 +31,8 @@ def trade_of_glm(glm: GLM, rates: Sequence[float], groups: Any, cv: Any) -> pd.D
             f"A GLM's trade is that of its own groups, and it has {list(factors) or 'none'}. Build "
             "it with `groups=`. Here, leave `groups` out, or name one factor of several."
         )
-    panel = Panel.split(factors[groups].values, problem.response.weights, cv)
+    factor = factors[groups]
+    panel = Panel.split(factor.values, problem.response.weights, cv)
     count = int(np.clip(_MOST_VALUES // len(panel.groups), 100, MEAN_DRAWS))
 
     def errors(rate: float) -> Iterator[NDArray]:
@@ -42,8 +42,11 @@ def trade_of_glm(glm: GLM, rates: Sequence[float], groups: Any, cv: Any) -> pd.D
         splits = make_splits(problem, panel.folds)
         for split, (rows, draws) in zip(splits, route.refits(splits, noise, count), strict=True):
             alone = RegressionRoute(problem.taking(split.train > 0), setting, shrinkage)
-            calibration, some = calibrate(alone, draws), rows.problem
+            calibration, some = alone.calibration(draws), rows.problem
             moved = route.gained(calibration.moved(draws), {})
+            # A new group is drawn about 0, wherever the seen ones are moved.
+            is_seen = np.bincount(factor.values, split.train, len(factor.labels)) > 0
+            moved[factor.effect] = np.where(is_seen, moved[factor.effect], draws[factor.effect])
             h = rows.predictor(moved, calibration.gains)
             scale_spread(h, calibration.spread)
             params = {p.argument: moved[p.argument][:, None] for p in problem.parameters}

@@ -1,4 +1,11 @@
-"""Bringing the contents of an older file up to date, in place, one version at a time."""
+"""Bringing the contents of an older file up to date, in place, one version at a time.
+
+Version 3 has no `floors` and no `gaps`, and its draws hold the builder's mark as `builder_mark`.
+Version 2 also has no `setting`. One is made from the keys `rate`, `scale`, `prior_scale`, `prior`
+and `noise`, each factor's `rate`, and the variable `relative`, each feature's multiple of `scale`.
+Version 1 also has no weights, and holds one factor at most, in `groups`, `group_labels` and
+`group_rate`. Its one search is in `rate_selection`, and its `mark` may be absent.
+"""
 
 from typing import Any
 

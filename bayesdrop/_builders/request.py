@@ -12,6 +12,7 @@ from bayesdrop._numerics.arguments import check_choice
 from bayesdrop._regression.model.setting import Setting
 from bayesdrop._tuning.choose import Request
 from bayesdrop._tuning.folds import Fold, group_folds, is_count, read_folds
+from bayesdrop._tuning.rule import CLEARLY, read_caution
 from bayesdrop._tuning.search import RATES
 from bayesdrop.exceptions import _warn
 
@@ -22,10 +23,13 @@ def read_request(
     rates: Any,
     prior: str,
     prior_scale: Any,
+    caution: Any,
     group_rate: Any = 0.0,
     factors: Sequence[str] = (),
 ) -> Request:
     by_block = {None: rate} | _by_factor(group_rate, factors)
+    # People read the posterior of a search that they never asked for, so that one is more wary.
+    cautions = {block: read_caution(caution, 1.0 if block else CLEARLY) for block in by_block}
     check_choice("prior", prior, ("auto", "normal", "sparse"))
     if setting is not None:
         if not isinstance(setting, Setting):
@@ -52,7 +56,7 @@ def read_request(
     if rates is not None and None not in grids:
         _warn(f"`rates` has no effect with rate={rate!r}: it is the grid that rate='cv' searches.")
     tunes = prior_scale is None and (None in grids or prior == "sparse")
-    return Request(start, grids, tunes, tunes and prior == "auto")
+    return Request(start, grids, cautions, tunes, tunes and prior == "auto")
 
 
 def _by_factor(group_rate: Any, factors: Sequence[str], name: str = "group_rate") -> dict[Any, Any]:

@@ -7,6 +7,7 @@ from bayesdrop._builders.data.reading import Data
 from bayesdrop._regression.model.problem import Problem
 from bayesdrop._regression.model.setting import Setting
 from bayesdrop._tuning.rate_selection import RateSelection
+from bayesdrop._tuning.rule import CLEARLY
 
 _TITLE = "bayesdrop GLM"
 _CHOSEN = ", chosen by cross-validation"
@@ -45,6 +46,8 @@ def describe(
     shares = problem.between_groups(setting.spared_factors)
     if spared := [name for name, share in zip(features.labels, shares, strict=True) if share > 0.5]:
         lines["left untuned"] = f"{_listed(spared)}, which vary mostly between groups"
+    if setting.rate or setting.prior == "sparse" or setting.own_units or setting.width < 1:
+        lines["to report"] = "call .effects(), since this setting shrinks the coefficients"
     if selections:
         lines["to repeat"] = (
             "pass this model's .setting as setting=; the rate alone omits the prior"
@@ -87,7 +90,7 @@ def _verdict(rate: float, selection: RateSelection) -> str:
     if not rate:
         return "did not clearly help, so the search kept rate 0"
     gap, error = (float(table[name].loc[0.0]) for name in ("elpd_diff", "dse"))
-    verdict = "clearly helped" if gap < -2 * error else "did not clearly help"
+    verdict = "clearly helped" if gap < -CLEARLY * error else "did not clearly help"
     return f"{verdict}: rate 0 scores {-gap:.3g} ± {error:.2g} less in held-out log density"
 
 

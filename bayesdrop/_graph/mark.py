@@ -28,43 +28,41 @@ from bayesdrop._graph.evaluation import (
     substitute,
 )
 from bayesdrop._graph.mask import SUFFIX, is_mask, parameters_of, rates_of
+from bayesdrop._stage.record import Fingerprint, NodeSetting
 
-NO_DROPOUT = "rate 0"
-UNSCALED = ", not rescaled"
 LIBRARIES = f"{pm.__version__} {pytensor.__version__}"
 _ARITHMETIC = (ps.Add, ps.Sub, ps.Neg, ps.Mul, ps.TrueDiv, ps.Cast, ps.Identity, ps.Second)
 _CHUNK, _NOISY_BITS = 2**16, 16
 _INTERPRETED = pytensor.compile.Mode("py", "minimum_compile")
 
 
-def mark_of(model: pm.Model, posterior: xr.Dataset) -> dict[str, Any]:
-    """The nodes, one draw, and each observed variable in outline and by its values at that draw.
-
-    Priors are left out, because nothing that is computed from the draws depends on them.
-    """
+def fingerprint_of(model: pm.Model, posterior: xr.Dataset) -> Fingerprint:
+    """Priors are left out, because nothing that is computed from the draws depends on them."""
     names = (rv.name for rv in model.free_RVs if rv.name in posterior)
     draw = {name: posterior[name].values[0, 0] for name in names}
-    return {
-        "nodes": nodes_of(model),
-        "libraries": LIBRARIES,
-        "outlines": {rv.name: outline(model, rv) for rv in model.observed_RVs},
-        "values": {rv.name: likelihood_values(model, rv, draw) for rv in model.observed_RVs},
-        "draw": {name: values.tolist() for name, values in draw.items()},
-    }
+    return Fingerprint(
+        libraries=LIBRARIES,
+        outlines={rv.name: outline(model, rv) for rv in model.observed_RVs},
+        values={rv.name: likelihood_values(model, rv, draw) for rv in model.observed_RVs},
+        draw={name: values.tolist() for name, values in draw.items()},
+    )
 
 
-def nodes_of(model: pm.Model) -> dict[str, str]:
-    """Each dropout node's settings, in words."""
-    nodes = {}
-    for mask in filter(is_mask, model.free_RVs):
-        name, rates = mask.name.removesuffix(SUFFIX), np.unique(rates_of(mask))
-        words = f"rate {rates[0]:.9g}" if len(rates) == 1 else f"rates #{digest(rates_of(mask))}"
-        if rates.any():
-            quotients = (v for v in ancestors([model[name]]) if is_elemwise(v, ps.TrueDiv))
-            words += "" if mask.owner.op.law.two_point else f", {mask.owner.op.noise} noise"
-            words += "" if any(v.owner.inputs[0] is mask for v in quotients) else UNSCALED
-        nodes[name] = words
-    return nodes
+def nodes_of(model: pm.Model) -> dict[str, NodeSetting]:
+    masks = {mask.name.removesuffix(SUFFIX): mask for mask in filter(is_mask, model.free_RVs)}
+    return {name: _setting(model[name], mask) for name, mask in masks.items()}
+
+
+def _setting(node: Variable, mask: Variable) -> NodeSetting:
+    rates, op = np.unique(rates_of(mask)), mask.owner.op
+    if not rates.any():
+        return NodeSetting()
+    quotients = (var for var in ancestors([node]) if is_elemwise(var, ps.TrueDiv))
+    return NodeSetting(
+        rate=float(f"{rates[0]:.9g}") if len(rates) == 1 else digest(rates_of(mask)),
+        noise=op.noise,
+        is_rescaled=any(var.owner.inputs[0] is mask for var in quotients),
+    )
 
 
 def outline(model: pm.Model, rv: Variable) -> str:

@@ -23,6 +23,7 @@ from bayesdrop._graph.model_graph import (
     to_model,
 )
 from bayesdrop._graph.node import Dropout
+from bayesdrop._graph.provenance import Provenance, provenance_of, set_provenance
 
 
 def without_dropout(model: pm.Model | None = None) -> pm.Model:
@@ -57,7 +58,8 @@ def without_dropout(model: pm.Model | None = None) -> pm.Model:
     graph = to_graph(model)
     remove_nodes(graph)
     test_stage = to_model(graph, model)
-    test_stage._removed_nodes = getattr(model, "_removed_nodes", {}) | nodes_of(model)
+    removed = {**provenance_of(model).removed_nodes, **nodes_of(model)}
+    set_provenance(test_stage, Provenance(removed_nodes=removed))
     return test_stage
 
 

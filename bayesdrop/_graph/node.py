@@ -64,9 +64,10 @@ def Dropout(
         whole rows of a matrix.
     mask_dims : str or tuple of str, optional
         The mask's dims. Where `x` has these dims too, they are matched by name.
-    mask_entries : array_like of int, optional
+    mask_entries : array_like of int or pm.Data, optional
         For each element along the first axis of `x`, which entry of a one-dimensional mask
-        drops it. ``[0, 1, 1, 1]`` drops the last three together.
+        drops it. ``[0, 1, 1, 1]`` drops the last three together. Hold them in a `pm.Data`, with
+        `mask_dims`, to predict for new elements.
 
     Returns
     -------
@@ -126,7 +127,9 @@ def Dropout(
         )
     mask = MaskRV.rv_op(rate, noise=noise, size=size)
     mask.owner.op.found_parent = center is None and origin is not None
-    factor = _aligned(mask / (1.0 - rate) if rescale else mask, x, x_dims, dims, entries)
+    # Entries that are data follow their new values, as when new pupils join schools.
+    places = mask_entries if isinstance(mask_entries, pt.TensorVariable) else entries
+    factor = _aligned(mask / (1.0 - rate) if rescale else mask, x, x_dims, dims, places)
     _check_broadcast(x, factor, "mask_dims" if dims else "mask_shape")
     if origin is None:
         thinned = x * factor
@@ -203,7 +206,10 @@ def _known_dims(model: pm.Model, mask_dims: str | Sequence[str] | None) -> Dims 
 
 
 def _entries(mask_entries: Any, x_shape: tuple[int, ...]) -> np.ndarray:
-    entries = np.array(mask_entries)
+    if isinstance(mask_entries, Variable) and is_random(mask_entries):
+        raise TypeError("`mask_entries` must be constants or pm.Data, not a random variable.")
+    is_data = isinstance(mask_entries, Variable)
+    entries = np.array(current_value(mask_entries) if is_data else mask_entries)
     if entries.dtype.kind not in "iu" or entries.shape != x_shape[:1] or entries.min() < 0:
         raise ValueError(
             "`mask_entries` must hold one integer, from 0 up, for each element along the first "

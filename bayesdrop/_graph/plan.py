@@ -9,10 +9,11 @@ from pytensor.graph import Variable
 from bayesdrop._graph.density import DensityTerm, MaskedDensity
 from bayesdrop._graph.evaluation import NotApplicable
 from bayesdrop._graph.expectations import strategies
-from bayesdrop._graph.expectations.kernel_op import RowMeans
+from bayesdrop._graph.expectations.kernel_op import Refined, RowMeans
 from bayesdrop.exceptions import UnsupportedModelError
 
 N_MASKS = 1024
+_MANY = 16
 _BUILDERS: dict[str, Callable[[DensityTerm], Variable]] = {
     "exact": strategies.exact_logp,
     "gaussian": strategies.gaussian_logp,
@@ -41,6 +42,12 @@ class Plan:
     def terms_using(self, kernel: type[RowMeans]) -> list[DensityTerm]:
         """The terms whose exact expectation calls a kernel of this kind, and so is costly."""
         return [t for t in self.terms_by("exact") if kernel.calls_in([expected_logp(t, "exact")])]
+
+    @property
+    def costly_terms(self) -> list[DensityTerm]:
+        """Those whose exact expectation evaluates each row's density at many points."""
+        refined, exact = self.terms_using(Refined), self.terms_by("exact")
+        return [t for t in exact if t in refined or t.analyses.get("masks of a row", 0) >= _MANY]
 
     def describe(self) -> str:
         """One name if every term agrees, else a name for each term."""

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import pymc as pm
 from numpy.typing import NDArray
-from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
 from xarray import DataTree
 
 from bayesdrop._graph.mask import is_coefficient
@@ -14,7 +13,6 @@ from bayesdrop._inference.advi import advi
 from bayesdrop._inference.checks import report_mask_error, telling_draws, warn_if_capped
 from bayesdrop._inference.flat import FlatDensity
 from bayesdrop._inference.options import take
-from bayesdrop._inference.results import make_result
 from bayesdrop._numerics.laplace import LogDensity, laplace, recentred, search_mode
 from bayesdrop._numerics.multivariate_normal import Normal
 from bayesdrop._numerics.pareto import PARETO_DRAWS, report_pareto_k
@@ -44,18 +42,7 @@ def approximate(method: str, plan: Plan, options: dict[str, Any]) -> DataTree:
     warn_if_capped(flat.model, [flat.unravel(point) for point in points[telling_draws([points])]])
     if flat.sampled and method != "regression_vb":
         attrs["expectation_error"] = _mask_error(flat, count, normal, rng)
-    coords, dims = coords_and_dims_for_inferencedata(flat.model)
-    return make_result(
-        _variables(flat, points, options.get("var_names")),
-        chains=chains,
-        method=method,
-        expectation=plan.describe(),
-        observed_data=find_observations(flat.model),
-        constant_data=find_constants(flat.model),
-        dims=dims,
-        coords=coords,
-        attrs=attrs,
-    )
+    return flat.result(points, options.get("var_names"), chains=chains, method=method, attrs=attrs)
 
 
 def is_diagonal(method: str, covariance: str | None, size: int) -> bool:
@@ -137,14 +124,3 @@ def _mask_error(flat: FlatDensity, count: int, normal: Normal, rng: np.random.Ge
     points, _ = normal.draw(_CHECKED_POINTS, rng)
     densities = (flat.under(flat.draw_masks(rng, count)) for _ in range(8))
     return report_mask_error(np.array([[each(point)[0] for point in points] for each in densities]))
-
-
-def _variables(flat: FlatDensity, points: NDArray, names: list[str] | None) -> dict[str, NDArray]:
-    """The free variables on their own scales, and the Deterministics, at each point."""
-    model = flat.model
-    names = [var.name for var in model.unobserved_RVs] if names is None else names
-    graphs = model.replace_rvs_by_values([model[name] for name in names])
-    # A few thousand calls in Python take less time than compiling.
-    evaluate = pm.compile(model.value_vars, graphs, mode="FAST_COMPILE", on_unused_input="ignore")
-    draws = [evaluate(**flat.unravel(point)) for point in points]
-    return dict(zip(names, map(np.stack, zip(*draws, strict=True)), strict=True))

@@ -33,7 +33,8 @@ def methods_to_try(method: str, plan: Plan, options: Mapping[str, Any]) -> list[
         return ["nuts"]
     given = {name for name, value in options.items() if value is not None}
     # NUTS pays for these at every leapfrog step, and the step once for each draw.
-    tables = (expected_logp(term, "enumerate") for term in plan.terms_by("enumerate"))
+    tables = [expected_logp(term, "enumerate") for term in plan.terms_by("enumerate")]
+    tables += [expected_logp(term, "exact") for term in plan.costly_terms]
     work = sum(largest_intermediate(table, plan.density.parents) for table in tables)
     is_slow = work > _MOST_WORK_FOR_NUTS or plan.terms_using(Refined)
     last = "step" if is_slow and given <= OPTIONS["step"] - {"nuts_sampler"} else "nuts"
@@ -59,12 +60,12 @@ def _suits_split_hmc(plan: Plan) -> bool:
         return False
     if size * _ROWS_PER_PARAMETER > rows:
         return is_large_and_wide(plan) and _has_normal_priors(plan.density.model)
-    return terms >= _FEWEST_TERMS or bool(plan.terms_using(Refined))
+    return terms >= _FEWEST_TERMS or bool(plan.costly_terms)
 
 
 def _extent(plan: Plan) -> tuple[int, int, int]:
     """The number of parameters, and of the rows and dropout terms that need a kernel."""
-    costly = plan.terms_using(RowMeans)
+    costly = [t for t in plan.density.terms if t in plan.terms_using(RowMeans) + plan.costly_terms]
     rows = [prod(shape_of(term.logp if term.value is None else term.value)) for term in costly]
     entries = [sum(np.count_nonzero(mask.rates) for mask in term.masks) for term in costly]
     size = sum(prod(shape_of(rv)) for rv in parameters_of(plan.density.model))

@@ -8,21 +8,24 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from numpy.typing import NDArray
+from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
 from pymc.data import MinibatchOp
 from pymc.initial_point import make_initial_point_fn
 from pymc.pytensorf import join_nonshared_inputs, rewrite_pregrad
 from pytensor.graph import Variable
+from xarray import DataTree
 
 from bayesdrop._graph.average import build_average, with_logps
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import shape_of, substitute
-from bayesdrop._graph.expectations.kernel_op import Refined, RowMeans
+from bayesdrop._graph.expectations.kernel_op import RowMeans
 from bayesdrop._graph.expectations.rowwise.quadrature_op import Quadrature, pooled
 from bayesdrop._graph.expectations.rowwise.sketch import sketched
 from bayesdrop._graph.expectations.sampled import Masks, SampledTerms
+from bayesdrop._graph.interpreter import Function, interpreting, may_interpret
 from bayesdrop._graph.plan import Plan
+from bayesdrop._inference.results import make_result
 from bayesdrop._numerics.laplace import LogDensity
-from bayesdrop._numerics.waiting import waiting
 from bayesdrop.exceptions import UnsupportedModelError
 
 # Elements in the largest array of one call, which keeps it in the processor's cache.
@@ -63,7 +66,9 @@ class FlatDensity:
         if plan.sampled:
             nothing = {term.name: pt.zeros(shape_of(term.logp)) for term in plan.sampled}
             self._fixed = with_logps(plan.density, self.model._logps | nothing)
-        self.by_quadrature = bool(plan.terms_using(Refined))
+        self.is_costly = bool(plan.costly_terms)
+        # Sampled masks make large arrays of small data.
+        self._is_small = may_interpret(plan.density.model) and not plan.sampled
         self.has_sketch = bool(plan.terms_using(Quadrature))
         self._estimates_apart = bool(self.sampled) or (self.has_sketch and not is_pooled)
         self.template = self.model.initial_point(0)
@@ -85,7 +90,8 @@ class FlatDensity:
         }
 
     def start(self, initvals: Mapping[str, Any] | None, rng: np.random.Generator) -> NDArray:
-        make_point = make_initial_point_fn(model=self.model, overrides=initvals)
+        with interpreting():
+            make_point = make_initial_point_fn(model=self.model, overrides=initvals)
         return self.ravel(make_point(int(rng.integers(2**30))))
 
     def draw_masks(self, rng: np.random.Generator, count: int, batches: int = 1) -> Masks:
@@ -108,6 +114,8 @@ class FlatDensity:
 
     def value(self, vector: NDArray) -> float:
         """Of a density that samples no masks."""
+        if self._is_small:
+            return float(self._value(vector))
         # The kernel skips a gradient that is scaled by 0, which saves a second compilation.
         return float(self._gradient(vector, _ZERO)[0])
 
@@ -115,10 +123,47 @@ class FlatDensity:
         """The value, roughly, with `count` nodes for each predictor of a quadrature."""
         return float(self._sketch(vector, np.array(float(count))))
 
-    def compile(self, *, estimates: bool = False, sketch: bool = False) -> None:
-        """Compile now rather than on first use, which might be once in each process."""
-        _ = self._gradient, estimates and self._estimates_apart and self._estimates
+    def compile(self, *, estimates: bool = False, sketch: bool = False, calls: int = 0) -> None:
+        """Get ready now for so many gradients, and not on first use in each process."""
+        self._gradient.expect(calls)
+        _ = estimates and self._estimates_apart and self._estimates
         _ = sketch and self._sketch
+        _ = self._is_small and self._is_pooled and self._value
+
+    def stop_interpreting(self) -> None:
+        """The next gradient, if there is one, is compiled."""
+        self._gradient.calls_left = min(self._gradient.calls_left, 1)
+
+    @property
+    def interpreted_calls(self) -> float:
+        """How many more gradients it would find before compiling."""
+        return self._gradient.calls_left
+
+    def variables(self, points: NDArray, names: list[str] | None) -> dict[str, NDArray]:
+        """The free variables on their own scales, and the Deterministics, at each point."""
+        model = self.model
+        names = [var.name for var in model.unobserved_RVs] if names is None else names
+        graphs = model.replace_rvs_by_values([model[name] for name in names])
+        with interpreting():
+            evaluate = pm.compile(model.value_vars, graphs, on_unused_input="ignore")
+        values = self.unravel(points)
+        inputs = zip(*(values[var.name] for var in model.value_vars), strict=True)
+        evaluate.trust_input = True
+        draws = [evaluate(*map(np.asarray, each)) for each in inputs]
+        return dict(zip(names, map(np.stack, zip(*draws, strict=True)), strict=True))
+
+    def result(self, points: NDArray, names: list[str] | None, **how: Any) -> DataTree:
+        """From the chains' points, one chain after another. `how` is as in `make_result`."""
+        coords, dims = coords_and_dims_for_inferencedata(self.model)
+        return make_result(
+            self.variables(points, names),
+            expectation=self.plan.describe(),
+            observed_data=find_observations(self.model),
+            constant_data=find_constants(self.model),
+            dims=dims,
+            coords=coords,
+            **how,
+        )
 
     def _chunks(self, masks: Masks) -> Iterator[Masks]:
         size = self.affordable(_CHUNK_ELEMENTS)
@@ -150,24 +195,27 @@ class FlatDensity:
         mean, scale = rewrite_pregrad(logp.mean()), pt.dscalar("scale")
         scaled = scale * mean if RowMeans.calls_in([mean]) else mean
         gradient = pt.grad(scaled, vector, disconnected_inputs="ignore")
-        return self._compiled([mean, gradient], (scale, _ONE))
+        return self._function([mean, gradient], (scale, _ONE))
+
+    @cached_property
+    def _value(self) -> Function:
+        logp = self._graph[1]
+        return self._function((pooled(logp) if self._is_pooled else logp).mean())
 
     @cached_property
     def _estimates(self) -> Any:
-        return self._compiled(pt.atleast_1d(pooled(self._graph[1])))
+        return self._function(pt.atleast_1d(pooled(self._graph[1])))
 
     @cached_property
     def _sketch(self) -> Any:
         count = pt.dscalar("count")
-        return self._compiled(sketched(self._graph[1], count), (count, np.array(8.0)))
+        return self._function(sketched(self._graph[1], count), (count, np.array(8.0)))
 
-    @waiting("Compiling the model")
-    def _compiled(self, outputs: Any, *settings: tuple[Variable, NDArray]) -> Any:
-        """Each of the `settings` is one more input, with a value for the first call."""
-        inputs = [self._graph[0], *dict(settings), *(self.sampled.inputs if self.sampled else [])]
+    def _function(self, outputs: Any, *settings: tuple[Variable, NDArray]) -> Function:
+        """Each of the `settings` is one more input, with a value that it may take."""
+        inputs = {self._graph[0]: self.ravel(self.template), **dict(settings)}
+        if self.sampled:
+            masks = self.draw_masks(np.random.default_rng(0), 1)
+            inputs |= zip(self.sampled.inputs, masks, strict=True)
         with self._fixed:
-            function = pm.compile(inputs, outputs, on_unused_input="ignore")
-        function.trust_input = True
-        masks = self.draw_masks(np.random.default_rng(0), 1)
-        function(self.ravel(self.template), *dict(settings).values(), *masks)
-        return function
+            return Function(inputs, outputs, self._is_small)

@@ -48,9 +48,13 @@ def sample_interruptibly(model: pm.Model, options: dict[str, Any]) -> DataTree:
         if NO_DRAWS in str(error):
             raise KeyboardInterrupt from None
         raise
+    return finished_draws(idata, model.free_RVs[0].name, options)
 
+
+def finished_draws(idata: DataTree, name: str, options: dict[str, Any]) -> DataTree:
+    """`name` is any variable of the posterior."""
     # nutpie pads the slower chains with NaN.
-    is_drawn = idata.posterior[model.free_RVs[0].name].notnull()
+    is_drawn = idata.posterior[name].notnull()
     lengths = is_drawn.all(set(is_drawn.dims) - {"chain", "draw"}).sum("draw").to_numpy()
     if len(lengths) >= options["chains"] and lengths.min() >= options["draws"]:
         return idata
@@ -58,8 +62,8 @@ def sample_interruptibly(model: pm.Model, options: dict[str, Any]) -> DataTree:
         raise KeyboardInterrupt
     [chains] = lengths.nonzero()
     draws = int(lengths[chains].min())
-    for name in {"posterior", "sample_stats"} & set(idata.children):
-        idata[name] = idata[name].isel(chain=chains, draw=slice(draws))
+    for group in {"posterior", "sample_stats"} & set(idata.children):
+        idata[group] = idata[group].isel(chain=chains, draw=slice(draws))
     idata.posterior.attrs["interrupted"] = 1
     _warn(
         f"Sampling was interrupted: the result has {len(chains)} of {options['chains']} chains, "

@@ -14,11 +14,15 @@ from xarray import DataTree
 from bayesdrop._graph.average import build_average
 from bayesdrop._graph.averaged_model import AveragedModel
 from bayesdrop._graph.evaluation import substitute
+from bayesdrop._graph.interpreter import may_interpret, over_draws_of
 from bayesdrop._graph.plan import N_MASKS, Plan
 from bayesdrop._inference.chain import Settings
 from bayesdrop._inference.checks import report_mask_error, telling_draws, warn_if_capped
-from bayesdrop._inference.interrupt import sample_interruptibly
+from bayesdrop._inference.flat import FlatDensity
+from bayesdrop._inference.interrupt import finished_draws, sample_interruptibly
 from bayesdrop._inference.options import take
+from bayesdrop._inference.quick_nuts import OPTIONS as QUICK_OPTIONS
+from bayesdrop._inference.quick_nuts import quick_nuts
 from bayesdrop._inference.step import DropoutStep
 from bayesdrop._numerics.waiting import waiting
 from bayesdrop.exceptions import ConvergenceWarning, _warn
@@ -28,11 +32,35 @@ _ERROR_POINTS = 16
 
 def run_nuts(plan: Plan, options: dict[str, Any]) -> DataTree:
     model = build_average(plan, options.pop("n_masks", N_MASKS), summed=True)
+    is_plain = options.keys() <= {*QUICK_OPTIONS, "progressbar", "var_names"}
+    is_smooth = not (plan.sampled or model.discrete_value_vars)
+    if is_plain and is_smooth and may_interpret(plan.density.model):
+        idata = _run_interpreted(FlatDensity(plan), options)
+        if idata is not None:
+            return _checked(idata, model, "nuts", options)
     if tuning := take(options, "target_accept", "max_treedepth"):
         if twice := tuning.keys() & options.get("nuts", {}).keys():
             raise TypeError(f"{twice.pop()!r} is given both by itself and inside `nuts`.")
         options["nuts"] = options.get("nuts", {}) | tuning
     return run_chains(model, "nuts", options)
+
+
+def _run_interpreted(flat: FlatDensity, options: dict[str, Any]) -> DataTree | None:
+    with waiting("Sampling"):
+        drawn = quick_nuts(flat, options)
+    if drawn is None:
+        return None
+    if "vector" not in drawn["posterior"]:
+        raise KeyboardInterrupt
+    drawn = finished_draws(drawn, "vector", options)
+    points, attrs = drawn["posterior"]["vector"].to_numpy(), drawn["posterior"].attrs
+    names = _kept_names(flat.model, options)
+    idata = flat.result(
+        np.concatenate(points), names, chains=len(points), method="nuts", attrs=attrs
+    )
+    chains = idata["posterior"]["chain"].to_numpy()
+    idata["sample_stats"] = drawn["sample_stats"].to_dataset().assign_coords(chain=chains)
+    return idata
 
 
 def run_step(plan: Plan, options: dict[str, Any]) -> DataTree:
@@ -42,19 +70,31 @@ def run_step(plan: Plan, options: dict[str, Any]) -> DataTree:
 
 
 def run_chains(model: AveragedModel, method: str, options: dict[str, Any]) -> DataTree:
-    free = [rv.name for rv in model.free_RVs]
-    wanted = options.pop("var_names", None)
-    if wanted is not None:  # The checks below need every free variable.
-        options["var_names"] = list(dict.fromkeys(free + wanted))
     options["cores"] = min(options["chains"], options.get("cores") or joblib.cpu_count())
-    with _sharing_blas_threads(options):
-        idata = sample_interruptibly(model, options)
+    given = options | {"var_names": _kept_names(model, options)}
+    # A step brings its own density, and leaves PyMC only the trace to compute.
+    mode = nullcontext() if method == "nuts" else over_draws_of(model, options["draws"])
+    with _sharing_blas_threads(options), mode:
+        idata = sample_interruptibly(model, given)
+    return _checked(idata, model, method, options)
 
+
+def _kept_names(model: pm.Model, options: Mapping[str, Any]) -> list[str] | None:
+    """The checks need every free variable."""
+    if options.get("var_names") is None:
+        return None
+    return list(dict.fromkeys([rv.name for rv in model.free_RVs] + options["var_names"]))
+
+
+def _checked(
+    idata: DataTree, model: AveragedModel, method: str, options: Mapping[str, Any]
+) -> DataTree:
+    free, wanted = [rv.name for rv in model.free_RVs], options.get("var_names")
     posterior = idata.posterior.to_dataset()
     attrs: dict[str, Any] = {"method": method, "expectation": model._plan.describe()}
     draws = {name: np.concatenate(posterior[name].values) for name in free}
     checked = telling_draws(draws.values())
-    points = _value_points(model, {name: values[checked] for name, values in draws.items()})
+    points = value_points(model, {name: values[checked] for name, values in draws.items()})
     with waiting("Checking the draws"):
         warn_if_capped(model, points)
     if method == "nuts" and model._plan.sampled:
@@ -81,7 +121,7 @@ def _sharing_blas_threads(options: dict[str, Any]) -> Any:
     return openblas.limit(limits=max(1, min([share, *allowed])))
 
 
-def _value_points(model: pm.Model, draws: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
+def value_points(model: pm.Model, draws: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
     """Each draw of the free variables as a point of the value variables."""
     given = {rv: rv.type() for rv in model.free_RVs}
     values = [

@@ -1,4 +1,4 @@
-"""What every method shares without PyMC: seeds, counts, the result, and whose it is."""
+"""What every method shares without PyMC: seeds, counts and the result."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,8 +12,6 @@ from xarray import Dataset, DataTree
 from bayesdrop._numerics.arguments import check_count
 
 Seed = int | np.random.Generator | None
-# The attribute of a posterior that says which builder it belongs to, as "version:part-part".
-BUILDER_MARK = "builder_mark"
 
 
 def as_generator(random_seed: Seed) -> np.random.Generator:
@@ -90,14 +88,3 @@ def make_result(
         attrs={"posterior": {"method": method, "expectation": expectation, **(attrs or {})}},
         check_conventions=False,
     )
-
-
-def has_mark(idata: DataTree, mark: str | None) -> bool | None:
-    """Whether these are the draws of the builder with `mark`.
-
-    None if either has no mark, or if their versions differ. A part that one lacks is not compared.
-    """
-    theirs = idata["posterior"].attrs.get(BUILDER_MARK)
-    if theirs is None or mark is None or theirs.rpartition(":")[0] != mark.rpartition(":")[0]:
-        return None
-    return all(a == b for a, b in zip(theirs.split("-"), mark.split("-"), strict=False))

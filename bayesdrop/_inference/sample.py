@@ -1,14 +1,14 @@
 """Drawing from the dropout posterior: one call for every method."""
 
-import json
 from typing import Any
 
 import pymc as pm
 from xarray import DataTree
 
-from bayesdrop._graph.mark import mark_of
+from bayesdrop._graph.mark import fingerprint_of, nodes_of
 from bayesdrop._graph.model_graph import resolve_model
 from bayesdrop._graph.plan import N_MASKS, Plan
+from bayesdrop._graph.provenance import provenance_of
 from bayesdrop._inference.approximate import approximate
 from bayesdrop._inference.checks import InexactDrawsError
 from bayesdrop._inference.choice import methods_to_try
@@ -18,11 +18,12 @@ from bayesdrop._inference.mcmc import run_nuts, run_step
 from bayesdrop._inference.memory import check_memory
 from bayesdrop._inference.methods import METHODS
 from bayesdrop._inference.options import check_expectation, check_options, warn_of_unused_masks
-from bayesdrop._inference.results import BUILDER_MARK, Seed, as_generator, chain_count
+from bayesdrop._inference.results import Seed, as_generator, chain_count
 from bayesdrop._inference.split import run_split_hmc
 from bayesdrop._numerics.arguments import check_choice, check_count
 from bayesdrop._numerics.labels import check_single_level
 from bayesdrop._numerics.waiting import announcing, waiting
+from bayesdrop._stage.record import FitRecord
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
 _FALLBACKS = {
@@ -61,11 +62,16 @@ def draw_posterior(
         with waiting("Analysing the model"):
             plan = plan_fit(model, expectation, is_checked=True)
         idata, plan = _fit(plan, method, kwargs | {"tune": tune, "covariance": covariance}, common)
-    mark = mark_of(model, idata["posterior"].to_dataset())
-    mark["n_masks"] = int(kwargs.get("n_masks") or N_MASKS)
-    idata.posterior.attrs["model_mark"] = json.dumps(mark)
-    if hasattr(model, "_builder_mark"):
-        idata.posterior.attrs[BUILDER_MARK] = model._builder_mark
+    posterior = idata["posterior"].to_dataset()
+    # Only NUTS keeps to masks that can be made again; the other methods draw their own.
+    is_nuts = posterior.attrs["method"] == "nuts"
+    FitRecord(
+        nodes=nodes_of(model),
+        fingerprint=fingerprint_of(model, posterior),
+        builder=provenance_of(model).builder,
+        expectations=dict(plan.expectations),
+        n_masks=int(kwargs.get("n_masks") or N_MASKS) if is_nuts else None,
+    ).keep_in(idata)
     return idata, plan
 
 

@@ -50,7 +50,7 @@ def run_split_hmc(plan: Plan, options: dict[str, Any], *, insist: bool) -> DataT
         )
     # Quadrature is too slow to steer by, and so is the kernel over the many steps of a wide model.
     # Then they only judge where each trajectory ends.
-    guide = surrogate_density(flat) if flat.by_quadrature or is_large_and_wide(plan) else flat
+    guide = surrogate_density(flat) if flat.is_costly or is_large_and_wide(plan) else flat
     flat.compile(sketch=flat.has_sketch)
     guide.compile()
     began, rng = time.perf_counter(), np.random.default_rng(options["random_seed"])

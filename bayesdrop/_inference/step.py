@@ -18,6 +18,8 @@ from bayesdrop._inference.options import check_expectation, check_options, warn_
 from bayesdrop._inference.surrogate import Surrogate, surrogate_density
 from bayesdrop.exceptions import ConvergenceWarning, _warn
 
+_USUAL_GRADIENTS = 30_000  # of the surrogate, in a run of the default length
+
 
 class DropoutStep(Step):
     """A PyMC step method whose draws follow the dropout posterior.
@@ -125,7 +127,7 @@ class DropoutStep(Step):
         self._target = FlatDensity(plan, is_pooled=True)
         self._base = surrogate_density(self._target)
         self._target.compile(estimates=True)
-        self._base.compile()
+        self._base.compile(calls=_USUAL_GRADIENTS)
         self._settings, self._process = settings, os.getpid()
         self._chain: Chain | None = None
 

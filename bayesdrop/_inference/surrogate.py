@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayesdrop._graph.density import DensityTerm
-from bayesdrop._graph.expectations.kernel_op import Refined, RowMeans
+from bayesdrop._graph.expectations.kernel_op import RowMeans
 from bayesdrop._graph.plan import Plan, expected_logp
 from bayesdrop._inference.flat import FlatDensity
 from bayesdrop._numerics.penalty import Correction
@@ -30,7 +30,7 @@ def surrogate_density(target: FlatDensity) -> FlatDensity:
 
 
 def _cheap(plan: Plan, term: DensityTerm) -> str:
-    if term in plan.terms_using(Refined):
+    if term in plan.costly_terms:
         return "rough"
     if term in plan.terms_by("exact") and term not in plan.terms_using(RowMeans):
         return "exact"

@@ -2,7 +2,9 @@
 
 With Gumbel variables Gₖ, log Σₖ exp hₖ = E maxₖ(hₖ + Gₖ) − γ. The maximum's distribution function
 is the product of those of the hₖ + Gₖ. Each of these is found on a window of even nodes from its
-characteristic function, φₖ(t) Γ(1 − it). docs/method.md derives this.
+characteristic function, φₖ(t) Γ(1 − it). With those as Fₖ, and any L below the maximum,
+
+    E log Σₖ exp hₖ = L + ∫ from L to ∞ of (1 − Πₖ Fₖ(x)) dx − γ.
 
 That function falls as exp(−πt/2) whatever the masks, so nodes π²/19 apart err by about e⁻¹⁹. A
 window comes from the range of hₖ or Hoeffding's inequality, and leaves out about e⁻¹⁶. Beyond it,

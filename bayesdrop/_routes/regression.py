@@ -21,7 +21,15 @@ from bayesdrop._regression.model.blocks import Variables
 from bayesdrop._regression.model.problem import GROUP_SD_SCALE, Problem, Shrinkage
 from bayesdrop._regression.model.setting import Setting
 from bayesdrop._routes.gaps import even_normals, gap_variances
-from bayesdrop._stage.calibration import Calibration, Draws, Gains, Shift, gain_factor
+from bayesdrop._stage.calibration import (
+    Calibration,
+    Draws,
+    Gains,
+    Shift,
+    gain_factor,
+    gain_for,
+    recentring,
+)
 from bayesdrop._stage.fitting import calibrate
 from bayesdrop._stage.route import Knobs, Node
 from bayesdrop._stage.weights import DRAWS, one_copy
@@ -260,19 +268,12 @@ class RegressionRows:
 
 
 def recentred(found: Calibration, node: str, rate: float, effect: str, draws: Draws) -> Calibration:
-    """With the effects' mean in the intercept, which changes only what new groups get.
-
-    Under a log link, group dropout pulls the intercept up to the largest group, and the effects
-    and their sd make up for it. A mean that is within its own posterior sd mostly stays.
-    """
-    means = draws[effect].mean(axis=1)
-    mean = means.mean() ** 3 / np.mean(means**2)
-    gain, new_group_gain = (
-        gain_factor(gains[node], rate) for gains in (found.gains, found.new_group_gains)
-    )
-    new_group_gain *= np.sqrt(1 - mean**2 / np.mean(draws[effect] ** 2))
+    """With the effects' mean in the intercept, which changes only what new groups get."""
+    mean, narrowing = recentring(draws[effect])
+    gain = gain_factor(found.gains[node], rate)
+    new_group_gain = narrowing * gain_factor(found.new_group_gains[node], rate)
     moves = {effect: -mean, "intercept": found.moves.get("intercept", 0.0) + gain * mean}
-    gains = {node: float((new_group_gain - 1) * (1 - rate) / rate)}
+    gains = {node: float(gain_for(new_group_gain, rate))}
     return replace(
         found, moves={**found.moves, **moves}, new_group_gains={**found.new_group_gains, **gains}
     )

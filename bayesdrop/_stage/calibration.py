@@ -1,4 +1,4 @@
-"""What turns draws of the dropout posterior into draws that predict, and how a fit keeps it.
+"""What turns draws of the dropout posterior into draws that predict.
 
 Under dropout a *kept* entry, θ/p, is about the right size, so θ itself is too flat, and the noise
 of the masks has gone into the dispersion. The test stage mends both:
@@ -9,24 +9,16 @@ of the masks has gone into the dispersion. The test stage mends both:
 - the *spread* scales the draws about their means, since a gain multiplies their noise too.
 """
 
-import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 from scipy import special
 
-from bayesdrop._numerics.arguments import check_choice
 from bayesdrop.exceptions import ApproximationWarning, _warn
-
-ATTRIBUTE = "calibration"  # of a posterior
-FITTED_GROUP = "dropout_posterior"  # where a result keeps its fit, once `posterior` is calibrated
-_VERSION = 2  # The first had no gain, and is found again.
 
 type Draws = Mapping[str, NDArray]  # of each variable, along the first axis
 type Gains = Mapping[str, Any]  # by node: a number, or one for each mask entry
@@ -36,6 +28,11 @@ type Move = Mapping[str, Any]  # by variable: what is added to every draw
 def gain_factor(gain: Any, rates: Any) -> Any:
     """The value of m/p at the test stage. A gain of 0 is the paper's, and 1 keeps every entry."""
     return 1 + gain * rates / (1 - rates)
+
+
+def gain_for(factor: Any, rates: Any) -> Any:
+    """The inverse of `gain_factor`."""
+    return (factor - 1) * (1 - rates) / rates
 
 
 class Shift(NamedTuple):
@@ -65,6 +62,7 @@ class Calibration:
     gains: Mapping[str, float] = field(default_factory=dict)
     new_group_gains: Mapping[str, float] = field(default_factory=dict)
     moves: Move = field(default_factory=dict)
+    new_group_moves: Mapping[str, float] = field(default_factory=dict)  # by variable
     shifts: Mapping[str, Shift] = field(default_factory=dict)
     spacings: Mapping[str, float] = field(default_factory=dict)  # factors on cutpoints' gaps
     spread: float = 1.0
@@ -122,49 +120,6 @@ class Calibration:
             )
         return self
 
-    def keep_in(self, idata: xr.DataTree) -> Self:
-        posterior, record = idata["posterior"], asdict(self)
-        record["shifts"] = {name: shift._asdict() for name, shift in self.shifts.items()}
-        record["moves"] = {
-            name: _labelled(move, posterior.get(name)) for name, move in self.moves.items()
-        }
-        record["version"] = _VERSION
-        posterior.attrs[ATTRIBUTE] = json.dumps(record, default=lambda array: array.tolist())
-        return self
-
-    @classmethod
-    def kept_in(cls, idata: xr.DataTree) -> Self | None:
-        posterior = idata["posterior"]
-        record = json.loads(posterior.attrs.get(ATTRIBUTE, "{}"))
-        if record.pop("version", 1) != _VERSION:
-            return None
-        record["shifts"] = {name: Shift(**shift) for name, shift in record["shifts"].items()}
-        record["moves"] = {
-            name: _in_order(move, posterior.get(name)) for name, move in record["moves"].items()
-        }
-        return cls(**record | {"spread_variables": tuple(record["spread_variables"])})
-
-
-def _labelled(move: Any, draws: Any) -> Any:
-    """A number if every entry moves alike. Otherwise with labels, as draws may be reordered."""
-    if np.ptp(move) == 0:
-        return float(np.ravel(move)[0])
-    dims = [] if draws is None else [dim for dim in draws.dims if dim not in ("chain", "draw")]
-    return {"values": move, "labels": {dim: list(map(str, draws[dim].values)) for dim in dims}}
-
-
-def _in_order(move: Any, draws: Any) -> Any:
-    if not isinstance(move, dict):
-        return move
-    values, labels = np.array(move["values"]), move["labels"]
-    if draws is None or set(draws.dims) != {"chain", "draw", *labels}:
-        return values
-    for axis, (dim, known) in enumerate(labels.items()):
-        own, fitted = list(map(str, draws[dim].values)), pd.Index(known)
-        if fitted.is_unique and set(own) <= set(known):
-            values = values.take(fitted.get_indexer(own), axis)
-    return values.transpose([list(labels).index(dim) for dim in draws.dims if dim in labels])
-
 
 def deviations(values: NDArray, factor: float, log_weights: Any = 0.0) -> NDArray:
     """`factor` times each draw's deviation from the mean. The weights are by (draw, row)."""
@@ -174,40 +129,15 @@ def deviations(values: NDArray, factor: float, log_weights: Any = 0.0) -> NDArra
     return factor * (values - np.einsum("si,si...->i...", weights, values))
 
 
-def calibration_of(idata: xr.DataTree, noise: str, find: Callable[[], Calibration]) -> Calibration:
-    """The one that `noise` asks for: the draws' own, or else that of `find`."""
-    if check_noise(noise) == "posterior":
-        return Calibration()
-    calibration = Calibration.kept_in(idata)
-    if calibration is None:
-        calibration = find()
-        if calibration.source == "folds":  # too costly to find twice
-            calibration.keep_in(idata)
-    return calibration.announced()
+def recentring(effects: NDArray) -> tuple[float, float]:
+    """From draws of the seen groups' effects: where new ones belong, and a factor on their sd.
 
-
-@contextmanager
-def sparing_draws(idata: xr.DataTree) -> Iterator[None]:
-    """Nothing that befalls a fit's calibration may cost its draws. It is tried again on need."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        idata["posterior"].attrs["interrupted"] = 1
-        _warn("Interrupted while calibrating the predictions. The draws themselves are complete.")
-    except Exception as error:
-        _warn(
-            f"The draws are complete, but calibrating them failed ({type(error).__name__}: "
-            f"{error}). Predictions will raise that error, unless they have noise='posterior'."
-        )
-
-
-def with_stage(idata: xr.DataTree, draws: xr.Dataset, left: Calibration) -> xr.DataTree:
-    """A new tree whose posterior is `draws`, with what is `left` to do, and which keeps the fit."""
-    tree = idata.copy()
-    tree[FITTED_GROUP] = idata["posterior"].to_dataset().copy()
-    tree["posterior"] = draws.assign_attrs(idata["posterior"].attrs)
-    left.keep_in(tree)
-    return tree
+    Under a log link, group dropout pulls the intercept up to the largest group, and the effects
+    and their sd make up for it. A mean that is within its own posterior sd mostly counts as 0.
+    """
+    means = effects.mean(axis=1)
+    centre = means.mean() ** 3 / np.mean(means**2)
+    return float(centre), float(np.sqrt(1 - centre**2 / np.mean(effects**2)))
 
 
 def warn_of_lacking_spread(calibration: Calibration) -> None:
@@ -217,29 +147,6 @@ def warn_of_lacking_spread(calibration: Calibration) -> None:
             "not linear in them, so they vary too much. `predict` and the scores apply it.",
             ApproximationWarning,
         )
-
-
-def is_calibrated(idata: xr.DataTree) -> bool:
-    has_draws = isinstance(idata, xr.DataTree) and "posterior" in idata.children
-    return has_draws and getattr(Calibration.kept_in(idata), "is_applied", False)
-
-
-def as_fitted(idata: xr.DataTree) -> xr.DataTree:
-    """`idata` itself, or if it has been calibrated a tree with the fit's own draws."""
-    if not is_calibrated(idata):
-        return idata
-    if FITTED_GROUP not in idata.children:
-        raise ValueError(
-            f"`idata` is calibrated, and has lost its `{FITTED_GROUP}`, which this call needs. "
-            "Pass the whole result."
-        )
-    tree = idata.drop_nodes(FITTED_GROUP)
-    tree["posterior"] = idata[FITTED_GROUP].to_dataset()
-    return tree
-
-
-def check_noise(noise: Any) -> str:
-    return check_choice("noise", noise, ("loo", "posterior"))
 
 
 def as_arrays(draws: xr.Dataset) -> dict[str, NDArray]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bayesdrop._stage.calibration import Calibration, Draws, Move
+from bayesdrop._stage.calibration import Calibration, Draws, Move, gain_for
 from bayesdrop._stage.route import Knobs, Rows, log_densities
 from bayesdrop._stage.weights import FEWEST_DRAWS, draws_for, thinned
 
@@ -59,7 +59,7 @@ class Dials:
     def amounts(self, point: NDArray) -> NDArray:
         """Of each of the `units` after the first."""
         powers, levels, spacings, _, _ = np.split(point, self._cuts)
-        gains = ((1 - self._rates) ** -powers - 1) * (1 - self._rates) / self._rates
+        gains = gain_for((1 - self._rates) ** -powers, self._rates)
         return np.r_[gains, self._level_unit * levels, np.expm1(spacings)]
 
     @property

@@ -31,12 +31,14 @@ import numpy as np
 import xarray as xr
 from scipy import special
 
+from bayesdrop._numerics import pareto
 from bayesdrop._numerics.blocks import blocks
 from bayesdrop._stage.weights import FEWEST_DRAWS
 from bayesdrop.exceptions import ApproximationWarning, _warn
 
 _SAMPLE_DIMS = ("chain", "draw")
 _MOST_COPIES = 1_000_000
+_BATCHES = 20
 FLATTERED = (
     "The sparse prior's scales were fitted to all the rows, including each one that is left out, "
     "so these scores flatter the model. By default the GLM's own methods refit them to folds."
@@ -101,6 +103,15 @@ class LeaveOneOut:
     def scores(self, test_stage: Any) -> np.ndarray:
         """Those of `score`, for one copy of each row, with no warning of their Pareto k."""
         return _log_sums(self._smoothed[0], self._like_expected(test_stage))
+
+    def monte_carlo_error(self, test_stage: Any) -> float:
+        """Of the total of `score`."""
+        log_weights = self.log_weights
+        terms = log_weights + np.reshape(np.asarray(test_stage), log_weights.shape)
+        shares = special.softmax(terms, axis=0) - special.softmax(log_weights, axis=0)
+        return monte_carlo_error(
+            np.sum(shares * (1 if self._weights is None else self._weights), 1)
+        )
 
     def refitted(self, scores: Any, test_stage: Any) -> Any:
         """As `score`, for rows that have the `scores` of real refits, and so no Pareto k."""
@@ -209,6 +220,20 @@ def fresh_score(log_densities: xr.DataArray, weights: Any = None) -> Any:
     )
     weights = np.ones(scores.shape) if weights is None else weights
     return replace(_totalled(_without_weights(scores, draws), scores, weights), p=0.0)
+
+
+def is_unreliable(log_densities: np.ndarray) -> np.ndarray:
+    """For each row, whether the Pareto k of its (draws, rows) densities is too high for their mean.
+
+    Leave-one-out asks the same of its weights.
+    """
+    return np.array([pareto.pareto_k(row) for row in log_densities.T]) > _good_k(len(log_densities))
+
+
+def monte_carlo_error(influence: np.ndarray) -> float:
+    """Of a total, from each draw's part in its error, by batches of draws in the chains' order."""
+    batches = [part.sum() for part in np.array_split(influence, min(_BATCHES, len(influence)))]
+    return float(np.sqrt(len(batches)) * np.std(batches, ddof=1)) if len(batches) > 1 else np.inf
 
 
 def _totalled(result: Any, scores: xr.DataArray, weights: np.ndarray) -> Any:

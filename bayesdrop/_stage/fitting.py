@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from bayesdrop._numerics.scoring_method import Objective, peak
 from bayesdrop._numerics.waiting import waiting
-from bayesdrop._stage.calibration import Calibration, Draws, deviations, gain_factor
+from bayesdrop._stage.calibration import Calibration, Draws, deviations, gain_factor, gain_for
 from bayesdrop._stage.dials import Dials, mean_draw
 from bayesdrop._stage.route import Route, Rows, log_densities
 from bayesdrop._stage.weights import FEWEST_DRAWS, by_weights, draws_for, effective_share, thinned
@@ -107,9 +107,10 @@ def fit_calibration(
         point = _best_point(heeding, dials)
 
     found = dials.calibration(point)
-    shares = np.concatenate([effective_share(scorer.terms(point)) for scorer in scorers])
-    is_too_wide = not dials.can_spread and np.median(shares[counts > 0]) < _NOISE_MATTERS
-    doubt = found.doubt or (_TOO_WIDE if is_too_wide else "")
+    doubt = found.doubt
+    if not (doubt or dials.can_spread):
+        shares = np.concatenate([effective_share(scorer.terms(point)) for scorer in scorers])
+        doubt = _TOO_WIDE if np.median(shares[counts > 0]) < _NOISE_MATTERS else ""
     gains = {name: _new_group_gain(found, name, dials) for name in found.gains}
     return replace(found, new_group_gains=gains, source=source, doubt=doubt)
 
@@ -193,7 +194,7 @@ def _new_group_gain(calibration: Calibration, name: str, dials: Dials) -> float:
     if not has_groups:
         return calibration.gains[name]
     width = np.sqrt(1 + (calibration.spread**2 - 1) * dials.noise_share(name))
-    return float((width * gain_factor(calibration.gains[name], rate) - 1) * (1 - rate) / rate)
+    return float(gain_for(width * gain_factor(calibration.gains[name], rate), rate))
 
 
 def _balanced(route: Route, rows: Sequence[Rows], draws: Draws, found: Calibration) -> Calibration:

@@ -16,8 +16,8 @@ from bayesdrop._tuning.fold_scorer import FoldScorer
 from bayesdrop._tuning.folds import Fold
 from bayesdrop._tuning.loo_scorer import mean_square, score_by_loo
 from bayesdrop._tuning.rate_selection import RateSelection, tabulate
-from bayesdrop._tuning.rule import Scored, winner
-from bayesdrop._tuning.search import Grids, search
+from bayesdrop._tuning.rule import DEPARTURE, Scored, winner
+from bayesdrop._tuning.search import Cautions, Grids, Rival, search
 from bayesdrop._tuning.splits import make_splits
 from bayesdrop.exceptions import ConvergenceWarning, _warn
 
@@ -31,6 +31,7 @@ class Request(NamedTuple):
 
     start: Setting
     grids: Grids = MappingProxyType({})
+    cautions: Cautions = MappingProxyType({})
     tunes_width: bool = False
     tries_sparse: bool = False
     calibrate: Any = False  # as in `with_gain`
@@ -41,7 +42,7 @@ def choose(
     problem: Problem, request: Request, cv: list[Fold] | int | None, n_jobs: int | None
 ) -> tuple[Setting, dict[str | None, RateSelection]]:
     """The setting, and the scores behind the rate of each block that has a grid."""
-    start, grids, tunes_width, _, calibrate, may_average = request
+    start, grids, cautions, tunes_width, _, calibrate, may_average = request
     if not (grids or tunes_width or calibrate):
         return start, {}
     if problem.observations < 2:  # Nothing can be held out.
@@ -60,7 +61,8 @@ def choose(
             start = replace(start, width=narrow_width(problem))
             start = _as_sparse(problem, start) if start.prior == "sparse" else start
         start = replace(start, averaged=not may_average)
-        best, paths = search(score, start, grids, tunes_width, _rivals(problem, request))
+        rivals = _rivals(problem, request)
+        best, paths = search(score, start, grids, cautions, tunes_width, rivals)
         setting = best.setting
         if may_average and setting.gain == 1:
             setting = winner([folds().averaged(best), best]).setting
@@ -101,7 +103,7 @@ def _in_closed_form(
     return replace(folds()(setting, near), credit=near.credit)
 
 
-def _rivals(problem: Problem, request: Request) -> list[Any]:
+def _rivals(problem: Problem, request: Request) -> list[Rival]:
     units = problem.units
     is_open = request.tunes_width and request.start.prior != "sparse"
     if not is_open or problem.observations >= _AMPLE_ROWS * len(units):
@@ -109,8 +111,12 @@ def _rivals(problem: Problem, request: Request) -> list[Any]:
     lower, upper = np.quantile(units, [0.25, 0.75])
     may_share = upper < _UNRELATED * lower and units.max() < _UNRELATED**2 * lower
     may_share &= not np.allclose(units / lower, 1)
-    own_units = [partial(replace, own_units=True)] * bool(may_share)
-    return own_units + [partial(_as_sparse, problem)] * request.tries_sparse
+    rivals = [Rival(partial(replace, own_units=True))] if may_share else []
+    if request.tries_sparse:
+        # The best of d useless features leads by about log(d/2), by chance alone.
+        cost = max(np.log(len(units) / 2) - DEPARTURE, 0.0)
+        rivals.append(Rival(partial(_as_sparse, problem), cost))
+    return rivals
 
 
 def _as_sparse(problem: Problem, setting: Setting) -> Setting:

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from bayesdrop._tuning.folds import standard_error
-from bayesdrop._tuning.rule import Scored
+from bayesdrop._tuning.rule import Scored, gap_error, leader
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,8 +28,8 @@ class RateSelection:
     Attributes
     ----------
     rate : float or dict
-        The rate that the search's rule picked: the one with the highest score, except that rate 0
-        is kept unless another beats it by 1.5. For several named grids, a dict of such rates.
+        The lowest rate whose score is within the search's `caution` standard errors of the
+        highest. For several named grids, a dict of such rates.
     table : pandas.DataFrame
         One row per rate. ``elpd`` is the held-out log density summed over the rows, and ``se``
         its standard error. ``elpd_diff`` is the difference from the best rate, and ``dse`` the
@@ -131,7 +131,7 @@ class RateSelection:
         return {k: v for k, v in self.searches.items() if len(v.table) > 1} or self.searches
 
     def _rounded(self, name: str) -> pd.DataFrame:
-        rounded = self.table.round(dict.fromkeys(["elpd", "se", "elpd_diff", "dse"], 2))
+        rounded = self.table.round(dict.fromkeys(["elpd", "se", "elpd_diff", "dse", "mcse"], 2))
         return rounded.rename_axis(column_of(name))
 
 
@@ -156,12 +156,12 @@ def tabulate(block: str | None, path: Sequence[Scored]) -> pd.DataFrame:
     """The path of a factor's rate, or given None that of the features'."""
     rates = [scored.setting.rate_of(block) for scored in path]
     scores, counts = np.array([scored.by_unit() for scored in path]), path[0].counts
-    gaps = scores - scores[np.argmax(np.nan_to_num(scores.sum(axis=1), nan=-np.inf))]
+    top = leader(path)
     columns = {
         "elpd": scores.sum(axis=1),
         "se": standard_error(scores, counts),
-        "elpd_diff": gaps.sum(axis=1),
-        "dse": standard_error(gaps, counts),
+        "elpd_diff": (scores - top.by_unit()).sum(axis=1),
+        "dse": [gap_error(scored, top) for scored in path],
         **{name: [scored.notes[name] for scored in path] for name in path[0].notes},
     }
     index = pd.Index(rates, dtype=float, name="rate" if block is None else "group_rate")

@@ -1,22 +1,26 @@
-"""The one rule by which every search picks its winner.
+"""The one rule by which every search picks its setting.
 
-The winner has the highest held-out log density plus log hyperprior. The hyperprior favours the
-plain model, so that a score which is flat, or ahead by no more than chance, leaves it alone.
+The *best* setting has the highest held-out log density plus log hyperprior. Of the settings whose
+density is within `caution` standard errors of the highest, the search takes the one nearest to the
+plain model: first by its rate, and then by its hyperprior.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from math import isnan, log2
+from math import hypot, inf, isnan, log2
+from numbers import Real
 from typing import Any
 
 from numpy.typing import NDArray
 from scipy import optimize
 
 from bayesdrop._regression.model.setting import Setting
+from bayesdrop._tuning.folds import standard_error
 
 DEPARTURE = 1.5  # nats, for each rate above 0, another kind of prior, a gain, and using the mode
-_NARROWING = 0.2  # nats, for each halving of the prior's sd
+CLEARLY = 2.0  # standard errors by which rate 0 trails, if dropout clearly helped
+_NARROWING = 0.05  # nats for each halving of the prior's sd, which ends a climb on a flat score
 
 
 def log_hyperprior(setting: Setting) -> float:
@@ -41,6 +45,9 @@ class Scored:
     fits: Any = None  # from which the same scorer can start on a setting nearby
     converged: bool = True
     credit: float = 0.0  # what makes the total comparable with another scorer's
+    mcse: float = 0.0  # the total's Monte Carlo error
+    # Whether its predictive intervals would be too narrow, which a total at the best σ cannot show.
+    is_overconfident: Callable[[], bool] = bool
 
     @cached_property
     def value(self) -> float:
@@ -54,6 +61,42 @@ def winner(tried: Iterable[Scored]) -> Scored:
         if other.value > best.value + 1e-6 or isnan(best.value):
             best = other
     return best
+
+
+def read_caution(caution: Any, default: float) -> float:
+    if caution is None:
+        return default
+    if isinstance(caution, bool) or not isinstance(caution, Real) or not 0 <= float(caution) < inf:
+        raise ValueError(
+            f"`caution` must be a number of standard errors, 0 or more; got {caution!r}."
+        )
+    return float(caution)
+
+
+def leader(tried: Iterable[Scored]) -> Scored:
+    """By the held-out density alone."""
+    return max(tried, key=lambda each: -inf if isnan(each.total) else each.total + each.credit)
+
+
+def gap_error(scored: Scored, other: Scored) -> float:
+    """The standard error of the difference between their totals."""
+    if scored is other:
+        return 0.0
+    paired = standard_error(other.by_unit() - scored.by_unit(), other.counts)
+    return hypot(paired, scored.mcse, other.mcse)
+
+
+def is_within(scored: Scored, top: Scored, errors: float) -> bool:
+    gap = top.total + top.credit - scored.total - scored.credit
+    return gap <= 0 or (errors > 0 and gap <= errors * gap_error(scored, top))
+
+
+def cautious(path: Sequence[Scored], block: str | None, caution: float) -> Scored:
+    """The rule's choice among settings that differ in one block's rate."""
+    best, top = winner(path), leader(path)
+    lower = [each for each in path if each.setting.rate_of(block) < best.setting.rate_of(block)]
+    lower.sort(key=lambda each: each.setting.rate_of(block))
+    return next((each for each in lower if is_within(each, top, caution)), best)
 
 
 def with_gain(setting: Setting, total: Callable[[float], float], calibrate: Any) -> Setting:

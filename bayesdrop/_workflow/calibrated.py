@@ -18,14 +18,9 @@ from bayesdrop._routes.model.dispersion import unscaled
 from bayesdrop._routes.model.draws import generative_model, parameter_draws
 from bayesdrop._routes.model.gained import with_gains
 from bayesdrop._routes.model.over_draws import over_draws
-from bayesdrop._stage.calibration import (
-    Calibration,
-    as_arrays,
-    is_calibrated,
-    warn_of_lacking_spread,
-    with_stage,
-)
+from bayesdrop._stage.calibration import Calibration, as_arrays, warn_of_lacking_spread
 from bayesdrop._stage.elpd import fresh_score
+from bayesdrop._stage.staged import is_calibrated, with_stage
 from bayesdrop._workflow.fit_check import check_predicting
 from bayesdrop._workflow.loo import scored_variable
 from bayesdrop._workflow.matching import dims_of
@@ -69,6 +64,39 @@ def calibrated(idata: xr.DataTree, *, model: pm.Model | None = None) -> xr.DataT
     See Also
     --------
     predict : Draw responses from them.
+
+    Notes
+    -----
+    Coefficients that are never dropped have already taken up part of what a gain adds. So its
+    least-squares projection on their columns is taken out of them. For a node on group effects only
+    the intercept gives anything back.
+
+    A dispersion is a variable that changes rows' spread and leaves their location alone. So where σ
+    has its own predictor only its intercept moves. A vector of sds, or a covariance matrix, moves
+    as a whole, so its correlations are not corrected. In a `CustomDist` that has only a `logp`, any
+    argument that no mask reaches may move.
+
+    The spread is hard to tell from σ, so it starts from a usual value. That halves, on the log
+    scale, what the gain adds to the posterior's sd, and then narrows it as much as the likelihood
+    was narrowed. Another value must score better by 1.5 in log density. If the predictor is not
+    linear in the draws, the spread acts on the predictor, and `bd.calibrated` warns that its draws
+    lack it.
+
+    Your priors still hold. If the gained values would lower the log prior by more than 4, it joins
+    the objective, so a pinned slope stays pinned. An entry that a gain would take out of its
+    support keeps its own value.
+
+    A new group's effect is drawn from the population, and multiplied so that it varies as the seen
+    groups' calibrated effects do. Under a log link the seen effects may not average 0, and new ones
+    are then centred where they are.
+
+    Under `select_rate` with folds, each fold is calibrated on its own training rows. Where their
+    weights fail, the other folds' fits predict those rows.
+
+    The sum takes 50 to 200 draws. A `GLM` takes about 2,000 of its rows, and then sets the level on
+    all of them.
+
+    A fold's mode is that of the coefficients, with the scales held at their posterior means.
 
     Examples
     --------

@@ -1,8 +1,6 @@
 """Whether a model and its data are those that a result was fitted to."""
 
-import json
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -13,15 +11,14 @@ from pytensor.graph.traversal import ancestors
 from bayesdrop._graph.evaluation import current_value
 from bayesdrop._graph.mark import (
     LIBRARIES,
-    NO_DROPOUT,
-    UNSCALED,
     digest,
     likelihood_values,
     nodes_of,
     outline,
 )
 from bayesdrop._graph.mask import SUFFIX, is_mask, parameters_of
-from bayesdrop._inference.results import has_mark
+from bayesdrop._graph.provenance import provenance_of
+from bayesdrop._stage.record import Fingerprint, FitRecord, NodeSetting
 from bayesdrop.exceptions import _warn
 
 _NOT_THE_FITS = "The model is not the fit's"
@@ -29,22 +26,18 @@ _NOT_THE_FITS = "The model is not the fit's"
 _ROUNDING, _NEGLIGIBLE = 1e-12, 1e-4
 
 
-def stored_mark(idata: xr.DataTree) -> dict[str, Any]:
-    """What `bd.sample` recorded of the model; empty for draws from elsewhere."""
-    return json.loads(idata["posterior"].attrs.get("model_mark", "{}"))
-
-
 def check_scoring(idata: xr.DataTree, model: pm.Model, name: str) -> None:
     """Leave-one-out removes a row from the fit, so it needs the very likelihood of the fit."""
     if _is_same_builder(idata, model):
         return
-    fitted = stored_mark(idata)
+    record = FitRecord.of(idata)
     cure = "Pass the model that was sampled, with its dropout nodes and data as they were."
-    if fitted and (difference := _node_difference(fitted["nodes"], nodes_of(model))):
-        raise ValueError(f"{_NOT_THE_FITS}: {difference}. {cure}")
-    if fitted and "values" not in fitted:
-        _check_no_found_parent(model, fitted["nodes"])
-    moved = _likelihood_change(fitted, model, name)
+    if record.nodes is not None:
+        if difference := _node_difference(record.nodes, nodes_of(model)):
+            raise ValueError(f"{_NOT_THE_FITS}: {difference}. {cure}")
+        if record.drops_to_zero:
+            _check_no_found_parent(model, record.nodes)
+    moved = _likelihood_change(record.fingerprint, model, name)
     if moved is not None and moved <= _ROUNDING:
         return
     if changed := _changed_data(idata, model, name):
@@ -60,16 +53,17 @@ def check_scoring(idata: xr.DataTree, model: pm.Model, name: str) -> None:
 
 def check_predicting(idata: xr.DataTree, model: pm.Model, dropout: bool) -> None:
     """Predictions may use new data, further variables and the test-stage model."""
-    if _is_same_builder(idata, model) or not (fitted := stored_mark(idata)):
+    record = FitRecord.of(idata)
+    if _is_same_builder(idata, model) or record.nodes is None:
         return
-    nodes = ({} if dropout else getattr(model, "_removed_nodes", {})) | nodes_of(model)
+    nodes = {**({} if dropout else provenance_of(model).removed_nodes), **nodes_of(model)}
     # A rescaled node has no effect at the test stage, so there it may differ or be missing.
-    both = fitted["nodes"], nodes
-    unscaled = {name for each in both for name, words in each.items() if words.endswith(UNSCALED)}
+    both = record.nodes, nodes
+    unscaled = {name for each in both for name, node in each.items() if not node.is_rescaled}
     if difference := _node_difference(*both, among=None if dropout else unscaled):
         raise ValueError(f"{_NOT_THE_FITS}: {difference}. Pass the model that was sampled.")
     # With other data the values differ anyway. Graphs compare only within one release.
-    outlines = fitted["outlines"] if fitted["libraries"] == LIBRARIES else {}
+    outlines = record.fingerprint.outlines if record.fingerprint.libraries == LIBRARIES else {}
     shared = [rv for rv in model.observed_RVs if rv.name in outlines]
     if changed := sorted(rv.name for rv in shared if outline(model, rv) != outlines[rv.name]):
         _warn(
@@ -80,8 +74,8 @@ def check_predicting(idata: xr.DataTree, model: pm.Model, dropout: bool) -> None
 
 def has_fitted_likelihood(idata: xr.DataTree, model: pm.Model) -> bool:
     """Whether its values, with the masks at their means and beside them, are the fit's."""
-    fitted = stored_mark(idata)
-    changes = [_likelihood_change(fitted, model, name) for name in fitted.get("values", ())]
+    fitted = FitRecord.of(idata).fingerprint
+    changes = [_likelihood_change(fitted, model, name) for name in fitted.values or ()]
     return bool(changes) and all(moved is not None and moved <= _NEGLIGIBLE for moved in changes)
 
 
@@ -91,7 +85,8 @@ def _is_same_builder(idata: xr.DataTree, model: pm.Model) -> bool:
             "These draws are in Bambi's form, whose intercept is not that of its PyMC model if "
             "the predictors are centred. Use the Bambi model's own `predict`, and `bd.bambi.loo`."
         )
-    if (is_same := has_mark(idata, getattr(model, "_builder_mark", None))) is False:
+    is_same = FitRecord.of(idata).is_builders(provenance_of(model).builder)
+    if is_same is False:
         raise ValueError(
             f"{_NOT_THE_FITS}: the draws come from a builder with other data or settings. Pass "
             "the `.model` of the builder that was fitted."
@@ -100,33 +95,33 @@ def _is_same_builder(idata: xr.DataTree, model: pm.Model) -> bool:
 
 
 def _node_difference(
-    fitted: Mapping[str, str], own: Mapping[str, str], among: set[str] | None = None
+    fitted: Mapping[str, NodeSetting], own: Mapping[str, NodeSetting], among: set[str] | None = None
 ) -> str:
     return "; ".join(
         f"{name!r} had {fitted.get(name, 'no dropout')} in the fit, and has "
         f"{own.get(name, 'no dropout')} here"
         for name in sorted({*fitted, *own} if among is None else among)
-        if fitted.get(name, NO_DROPOUT) != own.get(name, NO_DROPOUT)
+        if fitted.get(name, NodeSetting()) != own.get(name, NodeSetting())
     )
 
 
-def _check_no_found_parent(model: pm.Model, nodes: Mapping[str, str]) -> None:
-    """Where a mark holds no values, a node with no `center` dropped to 0."""
+def _check_no_found_parent(model: pm.Model, nodes: Mapping[str, NodeSetting]) -> None:
     for mask in filter(is_mask, model.free_RVs):
         name = mask.name.removesuffix(SUFFIX)
-        if mask.owner.op.found_parent and nodes.get(name, NO_DROPOUT) != NO_DROPOUT:
+        if mask.owner.op.found_parent and nodes.get(name, NodeSetting()).rate:
             raise ValueError(
                 f"{_NOT_THE_FITS}: {name!r} drops to its parent here, but these draws come from a "
                 "release that dropped to 0 by default. Give it the fit's `center`, or `center=0`."
             )
 
 
-def _likelihood_change(fitted: Mapping[str, Any], model: pm.Model, name: str) -> float | None:
+def _likelihood_change(fitted: Fingerprint, model: pm.Model, name: str) -> float | None:
     """How far a typical row's log density is from the fit's; None if the fit did not record it."""
-    if "values" not in fitted or fitted["values"].get(name, ()) is None:
+    if fitted.values is None or fitted.values.get(name, ()) is None:
         return None
-    own = name in fitted["values"] and likelihood_values(model, model[name], fitted["draw"])
-    return float(np.abs(np.subtract(own, fitted["values"][name])).max()) if own else np.inf
+    recorded = fitted.values.get(name)
+    own = recorded and likelihood_values(model, model[name], fitted.draw)
+    return float(np.abs(np.subtract(own, recorded)).max()) if own and recorded else np.inf
 
 
 def _changed_data(idata: xr.DataTree, model: pm.Model, name: str) -> list[str]:

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from bayesdrop._graph.entries import over
 from bayesdrop._graph.mask import parameters_of
 from bayesdrop._graph.model_edits import without_dropout
+from bayesdrop._routes.model.population import NewGroups
 from bayesdrop._routes.model.row_switches import observations
 from bayesdrop._tuning.folds import Fold
-from bayesdrop._workflow.new_groups import NewGroups, follow_groups
+from bayesdrop._workflow.new_groups import follow_groups
 
 
 class HeldOutGroups:

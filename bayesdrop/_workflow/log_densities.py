@@ -15,8 +15,9 @@ from bayesdrop._inference.results import posterior_of
 from bayesdrop._numerics.arguments import check_choice
 from bayesdrop._routes.model.draws import generative_model, parameter_draws
 from bayesdrop._routes.model.over_draws import over_draws
-from bayesdrop._stage.calibration import as_arrays, as_fitted
+from bayesdrop._stage.calibration import as_arrays
 from bayesdrop._stage.elpd import as_log_likelihood
+from bayesdrop._stage.staged import as_fitted
 from bayesdrop._workflow.fit_check import check_predicting
 from bayesdrop._workflow.loo import at_test_stage, left_out, log_densities
 

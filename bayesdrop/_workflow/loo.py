@@ -9,22 +9,25 @@ from pymc.stats.log_density import compute_log_density
 
 from bayesdrop._graph.average import build_average
 from bayesdrop._graph.averaged_model import AveragedModel
-from bayesdrop._graph.choices import EXPECTATIONS
 from bayesdrop._graph.density import MaskedDensity
 from bayesdrop._graph.evaluation import current_value, shapes_of
+from bayesdrop._graph.interpreter import over_draws_of
 from bayesdrop._graph.model_edits import without_dropout
 from bayesdrop._graph.model_graph import resolve_model
 from bayesdrop._graph.plan import N_MASKS, Plan
+from bayesdrop._graph.provenance import provenance_of
 from bayesdrop._graph.weighted import row_weights
 from bayesdrop._inference.results import Seed, own_stream, posterior_of
 from bayesdrop._numerics.rounding import are_whole
 from bayesdrop._routes.model.draws import generative_model, parameter_draws
 from bayesdrop._routes.model.rows import ModelRows
-from bayesdrop._stage.calibration import as_arrays, as_fitted
+from bayesdrop._stage.calibration import as_arrays
 from bayesdrop._stage.elpd import FLATTERED, LeaveOneOut
+from bayesdrop._stage.record import FitRecord
 from bayesdrop._stage.route import log_densities as densities_of
+from bayesdrop._stage.staged import as_fitted
 from bayesdrop._stage.weights import one_copy
-from bayesdrop._workflow.fit_check import check_scoring, stored_mark
+from bayesdrop._workflow.fit_check import check_scoring
 from bayesdrop._workflow.model_calibration import model_calibration
 from bayesdrop._workflow.predict import predict
 from bayesdrop.exceptions import ApproximationWarning, _warn
@@ -78,6 +81,15 @@ def loo(
     ----------
     Vehtari, Gelman and Gabry, "Practical Bayesian model evaluation using leave-one-out
     cross-validation and WAIC", Statistics and Computing 27, 2017.
+
+    Notes
+    -----
+    The record by which draws know their model survives saving, slicing and thinning. `bd.predict`
+    is less strict: it accepts other data, and any model with the same test stage, and warns of a
+    changed likelihood.
+
+    Draws from `pm.sample` carry no such description, so only their data are checked. If you sampled
+    a model from `bd.average_masks` yourself, pass that same model to `bd.loo`.
 
     Examples
     --------
@@ -177,7 +189,7 @@ def left_out(
     given, posterior = resolve_model(model), posterior_of(idata)
     model = generative_model(given)
     check_scoring(idata, model, name)
-    if getattr(model, "_has_seen_rows", False):
+    if provenance_of(model).has_seen_rows:
         _warn(FLATTERED, ApproximationWarning)
     how, n_masks = _sampled_expectation(idata, given, name)
     plan = Plan(MaskedDensity(model), {name: how})
@@ -212,14 +224,12 @@ def _sampled_expectation(idata: xr.DataTree, model: pm.Model, name: str) -> tupl
 
     "auto" stands for the true expectation, however the fit computed it.
     """
-    attrs = idata["posterior"].attrs
-    if "expectation" not in attrs and isinstance(model, AveragedModel):
+    record = FitRecord.of(idata)
+    if not record.expectations and isinstance(model, AveragedModel):
         return model.expectations[name], model._n_masks
-    said = attrs.get("expectation", "auto")
-    how = next((h for h in EXPECTATIONS if said == h or f", {name}: {h}" in f", {said}"), "auto")
-    # Only NUTS keeps to the masks that can be made again here; the others draw their own.
-    if how == "monte_carlo" and attrs.get("method") == "nuts" and (mark := stored_mark(idata)):
-        return how, mark["n_masks"]
+    how = record.expectations.get(name) or record.expectations.get("", "auto")
+    if how == "monte_carlo" and record.n_masks:
+        return how, record.n_masks
     return (how if how in ("gaussian", "enumerate") else "auto"), N_MASKS
 
 
@@ -248,6 +258,6 @@ def log_densities(draws: xr.Dataset, copy: pm.Model, names: list[str], kind: Any
         dims = ["chain", "draw", *(f"{rv.name}_{axis}" for axis in range(rv.ndim))]
         draws = draws.assign({rv.name: (dims, np.broadcast_to(0, (*sizes, *shape)))})
     tree = xr.DataTree.from_dict({"posterior": draws})
-    return compute_log_density(
-        tree, model=copy, var_names=names, kind=kind, extend_inferencedata=False, progressbar=False
-    )
+    how = {"var_names": names, "kind": kind, "extend_inferencedata": False, "progressbar": False}
+    with over_draws_of(copy, sizes[0] * sizes[1]):
+        return compute_log_density(tree, model=copy, **how)

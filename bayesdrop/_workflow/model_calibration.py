@@ -14,24 +14,29 @@ from pytensor.compile import SharedVariable
 
 from bayesdrop._compat.pymc import without_initvals
 from bayesdrop._graph.density import MaskedDensity
-from bayesdrop._graph.mark import NO_DROPOUT, nodes_of
+from bayesdrop._graph.mark import nodes_of
 from bayesdrop._graph.mask import SUFFIX, parameters_of
 from bayesdrop._graph.model_edits import add_dropout, without_dropout
 from bayesdrop._graph.model_graph import to_graph, to_model
 from bayesdrop._graph.plan import Plan
+from bayesdrop._graph.provenance import provenance_of
 from bayesdrop._inference.checks import InexactDrawsError
+from bayesdrop._inference.choice import MOST_PARAMETERS
 from bayesdrop._inference.results import posterior_of
 from bayesdrop._routes.model.draws import parameter_draws
-from bayesdrop._routes.model.fits import prepare_fits
+from bayesdrop._routes.model.fits import Fit, prepare_fits, prepare_modes
 from bayesdrop._routes.model.route import ModelRoute
 from bayesdrop._routes.model.row_switches import check_separable, observations
 from bayesdrop._routes.model.rows import ModelRows
-from bayesdrop._stage.calibration import Calibration, Draws, as_arrays, calibration_of
+from bayesdrop._stage.calibration import Calibration, Draws, as_arrays
+from bayesdrop._stage.dials import mean_draw
 from bayesdrop._stage.fitting import calibrate
+from bayesdrop._stage.record import FitRecord, amend_record
+from bayesdrop._stage.staged import calibration_of
 from bayesdrop._stage.weights import DRAWS
 from bayesdrop._tuning.folds import read_folds
 from bayesdrop._tuning.splits import fold_count
-from bayesdrop._workflow.fit_check import has_fitted_likelihood, stored_mark
+from bayesdrop._workflow.fit_check import has_fitted_likelihood
 from bayesdrop.exceptions import DropoutWarning, UnsupportedModelError
 
 _TUNE = 300
@@ -41,7 +46,8 @@ def calibrate_fit(idata: xr.DataTree, plan: Plan, options: Mapping[str, Any]) ->
     """Keep it with the draws, since at prediction the model may hold other data, or no nodes."""
     posterior, names = idata["posterior"], [rv.name for rv in parameters_of(plan.density.model)]
     if set(names) <= set(posterior) and not posterior.attrs.get("interrupted"):
-        _find(idata, plan, as_arrays(posterior_of(idata)[names]), options).keep_in(idata)
+        draws = as_arrays(posterior_of(idata)[names])
+        amend_record(idata, calibration=_find(idata, plan, draws, options))
 
 
 def model_calibration(idata: xr.DataTree, model: pm.Model, noise: str) -> Calibration:
@@ -51,8 +57,10 @@ def model_calibration(idata: xr.DataTree, model: pm.Model, noise: str) -> Calibr
 
 def find_calibration(idata: xr.DataTree, model: pm.Model) -> Calibration:
     """For draws that hold none, such as those of `pm.sample`."""
-    fitted = stored_mark(idata).get("nodes", getattr(model, "_removed_nodes", {}) | nodes_of(model))
-    dropping = {name: words for name, words in fitted.items() if words != NO_DROPOUT}
+    fitted = FitRecord.of(idata).nodes
+    if fitted is None:
+        fitted = {**provenance_of(model).removed_nodes, **nodes_of(model)}
+    dropping = {name: node for name, node in fitted.items() if node.rate}
     if not dropping:
         return Calibration()
     if not dropping.items() <= nodes_of(model).items():
@@ -74,7 +82,7 @@ def with_fitted_nodes(
     """A model that lacks the nodes which have a gain gets them back, if that gives the fit's."""
     gained = [node for node, gain in calibration.gains.items() if gain]
     own = nodes_of(model)
-    fitted = stored_mark(idata).get("nodes", own)
+    fitted = FitRecord.of(idata).nodes or own
     if any(own.get(node) not in (None, fitted.get(node, own.get(node))) for node in gained):
         model = without_dropout(model)  # A gain means something else at another rate.
     lacking = [node for node in gained if node + SUFFIX not in model]
@@ -119,9 +127,9 @@ def with_fitted_data(model: pm.Model, idata: xr.DataTree) -> pm.Model:
 def _find(idata: xr.DataTree, plan: Plan, draws: Draws, options: Mapping[str, Any]) -> Calibration:
     if not plan.density.terms:
         return Calibration()
-    route = ModelRoute(plan, draws, partial(_refitted, plan.density.model, plan, idata, options))
+    route = ModelRoute(plan, draws, partial(_refitted, plan, idata, options))
     try:
-        return calibrate(route, draws)
+        return route.recentred(calibrate(route, draws), draws)
     except (UnsupportedModelError, InexactDrawsError):
         return Calibration(
             doubt="single rows weigh too much in this fit for leave-one-out, and its likelihood "
@@ -130,18 +138,35 @@ def _find(idata: xr.DataTree, plan: Plan, draws: Draws, options: Mapping[str, An
 
 
 def _refitted(
-    model: pm.Model,
     plan: Plan,
     idata: xr.DataTree,
     given: Mapping[str, Any],
     rows: ModelRows,
     draws: Draws,
+    linear: list[str],
 ) -> list[tuple[ModelRows, Draws]]:
-    """Short fits to folds of these rows."""
-    name, method = rows.name, idata["posterior"].attrs.get("method")
-    if len(y := observations(model, name)) < 2:
+    """Fits to folds of these rows: one mode for each, if the predictor is `linear` in anything."""
+    model, name = plan.density.model, rows.name
+    y = observations(model, name)
+    if len(y) < 2:
         raise UnsupportedModelError
-    check_separable(model, name, folds := read_folds(min(fold_count(len(y)), len(y)), len(y), y=y))
+    folds = read_folds(min(fold_count(len(y)), len(y)), len(y), y=y)
+    check_separable(model, name, folds)
+    is_smooth = not (plan.sampled or any(v.dtype.kind != "f" for v in draws.values()))
+    # The fit itself has said whatever there is to say of its method.
+    with warnings.catch_warnings(action="ignore", category=DropoutWarning):
+        if linear and is_smooth and sum(draws[k][0].size for k in linear) <= MOST_PARAMETERS:
+            fit = prepare_modes(plan, name, mean_draw(draws), linear)
+        else:
+            fit = _short_fit(plan, idata, given, name, draws)
+        return [(rows.only(fold.test), fit(fold)) for fold in folds]
+
+
+def _short_fit(
+    plan: Plan, idata: xr.DataTree, given: Mapping[str, Any], name: str, draws: Draws
+) -> Fit:
+    """For a model such as a network, whose posterior no mode describes."""
+    method = idata["posterior"].attrs.get("method")
     options = {"method": method, "chains": 1, "draws": DRAWS, "random_seed": 0, "quiet": True}
     options |= {key: given.get(key) for key in ("expectation", "n_masks")}
     if method in ("laplace", "regression_vb", "advi"):
@@ -149,11 +174,8 @@ def _refitted(
     else:
         options |= {"method": "step" if plan.sampled else "nuts", "tune": _TUNE}
         options |= {key: given.get(key) for key in ("target_accept", "max_treedepth")}
-    model = to_model(to_graph(model), model)
+    model = to_model(to_graph(plan.density.model), plan.density.model)
     for rv in parameters_of(model):  # The fit may have needed `initvals` to start.
         model.set_initval(rv, draws[rv.name][0])
-    # The fit itself has said whatever there is to say of its method.
-    with warnings.catch_warnings(action="ignore", category=DropoutWarning):
-        options = {key: value for key, value in options.items() if value is not None}
-        [fit] = prepare_fits([model], name, options | {"progressbar": False}, is_checked=False)
-        return [(rows.only(fold.test), fit(fold)) for fold in folds]
+    options = {key: value for key, value in options.items() if value is not None}
+    return prepare_fits([model], name, options | {"progressbar": False}, is_checked=False)[0]

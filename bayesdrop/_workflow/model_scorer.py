@@ -15,7 +15,7 @@ from joblib import Parallel, delayed, effective_n_jobs, wrap_non_picklable_objec
 from rich.progress import track
 from xarray import DataTree
 
-from bayesdrop._graph.evaluation import current_value
+from bayesdrop._graph.evaluation import current_value, shape_of
 from bayesdrop._inference.methods import METHODS
 from bayesdrop._inference.results import as_generator
 from bayesdrop._inference.sample import draw_posterior
@@ -23,12 +23,12 @@ from bayesdrop._regression.model.setting import Setting
 from bayesdrop._routes.model.draws import generative_model, whole
 from bayesdrop._routes.model.fits import prepare_fits
 from bayesdrop._routes.model.refits import Refits
-from bayesdrop._routes.model.row_switches import check_separable, observations
+from bayesdrop._routes.model.row_switches import check_separable, log_density, observations
 from bayesdrop._tuning.folds import Fold, read_folds
 from bayesdrop._tuning.rate_selection import label_of
-from bayesdrop._tuning.rule import Scored, winner
+from bayesdrop._tuning.rule import Scored, cautious
 from bayesdrop._tuning.search import Grids, Paths, search_by_paths
-from bayesdrop._workflow.held_out import Score, cross_validate
+from bayesdrop._workflow.held_out import Score, cross_validate, noting_failure
 from bayesdrop._workflow.loo import at_test_stage, left_out, scored_variable
 from bayesdrop._workflow.model_calibration import calibrate_fit
 from bayesdrop.exceptions import UnsupportedModelError, _warn
@@ -48,6 +48,7 @@ class Scoring(NamedTuple):
     noise: str
     n_jobs: int | None
     options: dict[str, Any]
+    caution: float
     must_use_groups: bool = True
 
 
@@ -61,7 +62,7 @@ def search_models(build: Build, grids: Grids, how: Scoring) -> tuple[Scored, Pat
         raise ValueError("`groups` is for a splitter. To hold out whole groups, pass `cv=5` too.")
 
     def by(scorer: _Scorer) -> tuple[Scored, Paths, Any]:
-        best, paths = search_by_paths(scorer, grids)
+        best, paths = search_by_paths(scorer, grids, how.caution)
         return best, paths, scorer.fits.get(best.setting)
 
     if how.cv is not None:
@@ -111,11 +112,11 @@ class _Scorer:
     def __call__(self, settings: list[Setting]) -> list[Scored]:
         if new := [setting for setting in settings if setting not in self._tried]:
             results = run_jobs(self._jobs(new), map(self._label, new), self._how.n_jobs, self._show)
-            for setting, ((pointwise, unreliable), idata) in zip(new, results, strict=True):
-                notes = {"unreliable": unreliable, "refitted": int(idata is None)}
-                self._tried[setting] = Scored(setting, pointwise.sum(), pointwise.view, None, notes)
+            for setting, (score, idata) in zip(new, results, strict=True):
+                self._tried[setting] = _scored(setting, score, is_refitted=idata is None)
                 self.fits[setting] = idata
-            best = winner(self._tried.values()).setting
+            block = max(self._grids, key=lambda name: len({s.rate_of(name) for s in settings}))
+            best = cautious([self._tried[s] for s in settings], block, self._how.caution).setting
             self.fits = {best: self.fits.get(best)}
         return [self._tried[setting] for setting in settings]
 
@@ -125,6 +126,13 @@ class _Scorer:
     def _label(self, setting: Setting) -> str:
         rates = {block: setting.rate_of(block) for block in self._grids}
         return " and ".join(label_of(block, rate) for block, rate in rates.items())
+
+
+def _scored(setting: Setting, score: Score, is_refitted: bool) -> Scored:
+    notes = {"mcse": score.mcse, "unreliable": score.unreliable, "unconverged": score.unconverged}
+    notes["refitted"] = int(is_refitted)
+    pointwise = score.pointwise
+    return Scored(setting, pointwise.sum(), pointwise.view, notes=notes, mcse=score.mcse)
 
 
 class _ByLoo(_Scorer):
@@ -137,21 +145,38 @@ class _ByLoo(_Scorer):
 
 
 def _by_loo(build: Callable[[], Any], how: Scoring, most: float) -> tuple[Score, DataTree]:
-    if isinstance(model := build(), pm.Model):
+    model = build()
+    if isinstance(model, pm.Model):
         name = scored_variable(generative_model(model), how.var_name)
-        idata, plan = draw_posterior(model=model, **how.options)
+        _check_rows(generative_model(model), name)
+        (idata, plan), failed = noting_failure(partial(draw_posterior, model=model, **how.options))
         rows = left_out(whole(idata), model, name)
-        # Before the calibration, which would refit folds of its own.
-        if rows.is_unreliable.mean() > most:
+        if rows.is_unreliable.mean() > most:  # before the calibration, which would refit folds too
             raise _UnreliableError
         calibrate_fit(idata, plan, how.options)
-        score = rows.score(at_test_stage(idata, model, name, how.noise, rows))
+        test_stage = at_test_stage(idata, model, name, how.noise, rows)
+        score = rows.score(test_stage)
     else:
-        idata = whole(_builder(model).fit(**how.options))
-        score = model.loo(idata, noise=how.noise)
-    if (is_unreliable := (score.pareto_k > score.good_k).to_numpy()).mean() > most:
+        idata, failed = noting_failure(partial(_builder(model).fit, **how.options))
+        rows, test_stage, refitted = model._scoring(whole(idata), how.noise)
+        score = rows.score(test_stage) if refitted is None else rows.refitted(refitted, test_stage)
+    is_unreliable = (score.pareto_k > score.good_k).to_numpy()
+    if is_unreliable.mean() > most:
         raise _UnreliableError
-    return Score(score.elpd_i.to_numpy().ravel(), int(is_unreliable.sum())), idata
+    pointwise, mcse = score.elpd_i.to_numpy().ravel(), rows.monte_carlo_error(test_stage)
+    return Score(pointwise, mcse, int(is_unreliable.sum()), int(failed)), idata
+
+
+def _check_rows(model: pm.Model, name: str) -> None:
+    """One density has no standard error, and nothing is left to fit once it is held out."""
+    data = current_value(model.rvs_to_values[model[name]])
+    if prod(shape_of(log_density(model[name], data, model.basic_RVs))) < 2:
+        raise UnsupportedModelError(
+            f"A search needs a likelihood that separates by row, and {name!r} has one joint "
+            "density for all its values. For a time series, write the lags as rows, as in "
+            "pm.Normal('y', c + rho_tilde * y[:-1], sigma, observed=y[1:]), and pass "
+            "cv=TimeSeriesSplit()."
+        )
 
 
 class _ByFolds(_Scorer):
@@ -163,10 +188,9 @@ class _ByFolds(_Scorer):
         # With every rate at its highest, this shows the compiler all the numbers that will change.
         self._highest, self._model = highest, pymc_model(build(highest))
         self._name = scored_variable(self._model, how.var_name)
+        _check_rows(self._model, self._name)
         y, cv = observations(self._model, self._name), how.cv
         self._codes = None if how.groups is None else group_codes(self._model, how.groups)
-        if cv is None and len(y) < 2:
-            raise UnsupportedModelError("One row cannot be split into folds.")
         cv = min(5, len(y)) if cv is None else cv
         self._folds = read_folds(
             cv, len(y), y=y, groups=self._codes, must_use_groups=how.must_use_groups

@@ -102,7 +102,9 @@ def _relabelled(
                 "pass it in `data` as positions among the new labels."
             )
     for var in entries.companions:
-        if {*renewed, model.dim_lengths[dim]}.isdisjoint(ancestors([var], model.basic_RVs)):
+        # A mask takes its size from what it thins, and so needs no dims of its own.
+        roots = ancestors([var], [*parameters_of(model), *model.observed_RVs])
+        if {*renewed, model.dim_lengths[dim]}.isdisjoint(roots):
             raise ValueError(
                 f"`coords` change the labels of {dim!r}, but {_described(model, var)} has a value "
                 f"for each of the old ones. Declare it with dims={dim!r} and no `shape`, and data "

@@ -1,25 +1,19 @@
-"""Groups that the fit lacks: whether a model allows them, and drawing them from the population."""
+"""Groups that the fit lacks: which they are, and whether a model allows them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pymc as pm
-import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph import Variable
-from pytensor.graph.traversal import ancestors, toposort
 
 from bayesdrop._graph.entries import Entries, axis_of, has_population, over, sources
-from bayesdrop._graph.evaluation import joint_shape, substitute
 from bayesdrop._graph.mask import parameters_of
 from bayesdrop._numerics.labels import places_of
-from bayesdrop._stage.calibration import Draws, with_values
+from bayesdrop._routes.model.population import NewGroups
 from bayesdrop.exceptions import UnsupportedModelError, _warn
-
-# For each dim that has new groups, which of its labels they are.
-type NewGroups = Mapping[str, np.ndarray]
 
 
 def new_groups(
@@ -110,52 +104,6 @@ def follow_groups(
             how = f"the Potential {tie.name!r} weighs them" if tie in model.potentials else how
             raise refusal(sources(variables, tie) or variables, how)
     return entries
-
-
-def with_new_groups(
-    draws: xr.Dataset, model: pm.Model, new: NewGroups, rng: np.random.Generator
-) -> xr.Dataset:
-    """`draws` with the new groups' entries drawn from the population, given each draw's parents."""
-    variables = [model[name] for name in draws.data_vars]
-    if not (changed := [rv for rv in variables if np.any(_is_new(model, rv, new))]):
-        return draws
-    given = {rv: rv.type(rv.name) for rv in variables}
-    values: dict[Variable, Variable] = {}
-    for rv in (out for node in toposort(variables) for out in node.outputs if out in given):
-        value = given[rv]
-        if rv in changed:
-            value = pt.where(_is_new(model, rv, new), substitute(rv, values), value)
-        values[rv] = rv.type.filter_variable(value.astype(rv.dtype))
-    outputs = [values[rv] for rv in changed]
-    inputs = [var for var in given.values() if var in set(ancestors(outputs))]
-    # Run a few thousand times only, so NumPy beats waiting for numba.
-    function = pm.compile(inputs, outputs, int(rng.integers(2**62)), mode="FAST_COMPILE")
-    arrays = [np.concatenate(draws[var.name].values).astype(var.dtype) for var in inputs]
-    with np.errstate(all="ignore"):
-        drawn = [function(*each) for each in zip(*arrays, strict=True)]
-    by_variable = zip(changed, zip(*drawn, strict=True), strict=True)
-    return with_values(draws, {rv.name: np.array(each) for rv, each in by_variable})
-
-
-def with_typical_groups(draws: Draws, model: pm.Model, new: NewGroups, fitted: Draws) -> Draws:
-    """With each new group at the mean of the `fitted` ones, and so free of their sd."""
-    typical = dict(draws)
-    for name, values in draws.items():
-        for dim in (dim for dim in new if over(model, dim, [model[name]])):
-            mean = fitted[name].mean(axis=1 + axis_of(model, model[name], dim), keepdims=True)
-            if joint_shape(mean.shape, values.shape) != values.shape:
-                mean = fitted[name].mean(axis=tuple(range(1, values.ndim)), keepdims=True)
-            is_new = _is_new(model, model[name], {dim: new[dim]})
-            typical[name] = np.where(is_new, mean, typical[name]).astype(values.dtype)
-    return typical
-
-
-def _is_new(model: pm.Model, rv: Variable, new: NewGroups) -> np.ndarray:
-    """It broadcasts against `rv`."""
-    is_new = np.zeros((), bool)
-    for dim in (dim for dim in new if over(model, dim, [rv])):
-        is_new = is_new | new[dim].reshape(-1, *[1] * (rv.ndim - axis_of(model, rv, dim) - 1))
-    return is_new
 
 
 def _check_population(model: pm.Model, rv: Variable, lacks: str) -> None:

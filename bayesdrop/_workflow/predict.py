@@ -13,6 +13,7 @@ from pytensor.graph.traversal import ancestors
 
 from bayesdrop._graph.entries import sources
 from bayesdrop._graph.evaluation import current_value, is_draw
+from bayesdrop._graph.interpreter import over_draws_of
 from bayesdrop._graph.mask import is_mask, parameters_of
 from bayesdrop._graph.model_edits import without_dropout
 from bayesdrop._inference.results import Seed, own_stream, posterior_of
@@ -20,15 +21,10 @@ from bayesdrop._numerics.labels import places_of
 from bayesdrop._routes.model.dispersion import unscaled
 from bayesdrop._routes.model.draws import generative_model, parameter_draws
 from bayesdrop._routes.model.gained import NUDGE, PREDICTOR, gains_of, with_gains
-from bayesdrop._stage.calibration import (
-    Calibration,
-    as_arrays,
-    as_fitted,
-    check_noise,
-    deviations,
-    with_values,
-)
+from bayesdrop._routes.model.population import NewGroups, Population, with_typical_groups
+from bayesdrop._stage.calibration import Calibration, as_arrays, deviations, with_values
 from bayesdrop._stage.predictions import extended
+from bayesdrop._stage.staged import as_fitted, check_noise
 from bayesdrop._workflow.fit_check import check_predicting
 from bayesdrop._workflow.matching import matched
 from bayesdrop._workflow.model_calibration import (
@@ -37,12 +33,7 @@ from bayesdrop._workflow.model_calibration import (
     with_fitted_nodes,
 )
 from bayesdrop._workflow.new_data import given_observed_parents, with_data
-from bayesdrop._workflow.new_groups import (
-    NewGroups,
-    new_groups,
-    with_new_groups,
-    with_typical_groups,
-)
+from bayesdrop._workflow.new_groups import new_groups
 from bayesdrop._workflow.reach import (
     changed_data,
     check_not_fitted_away,
@@ -132,6 +123,21 @@ def predict(
     without_dropout : The test-stage model itself.
     GLM.predict : Predictions from a table, for new groups too.
 
+    Notes
+    -----
+    If rows depend only on those before them, as with a lag or a running sum, new rows are taken as
+    a series of their own, with a warning. To continue the fitted series, put its rows first.
+
+    One observed variable may depend on another, as a response does on a feature with imputed gaps.
+    On the fit's own data it is drawn given that parent's observations, which is what leave-one-out
+    checks need. With new data the parent is drawn too.
+
+    You may add variables to a model after fitting it, and ask for them in `var_names`. A Gaussian
+    process object belongs to the model that it was made in, and `bd.add_dropout` returns a new
+    model. So call `gp.conditional` in the original model, and predict with that. `bd.predict` puts
+    the fit's nodes back, so that their gains apply. That works for a node that thins one variable
+    at one rate. With any other it raises an error, unless you pass `noise="posterior"`.
+
     Examples
     --------
     >>> import bayesdrop as bd, pymc as pm
@@ -202,7 +208,13 @@ def ready_to_predict(
     fitted = calibration.applied_to(posterior[list(draws)])
     draws = parameter_draws(fitted, plain, new)
     nudges = _nudges(draws, predicting, new, fitted, calibration, rng) if is_nudged else {}
-    return predicting, with_new_groups(draws, predicting, new, rng).assign(nudges), names
+    if new:
+        population, moves = (
+            Population(predicting, list(map(str, draws))),
+            calibration.new_group_moves,
+        )
+        draws = with_values(draws, population.with_new_groups(as_arrays(draws), new, moves, rng))
+    return predicting, draws.assign(nudges), names
 
 
 def _nudges(
@@ -231,7 +243,8 @@ def forward(
     draws: xr.Dataset, model: pm.Model, names: list[str], rng: np.random.Generator
 ) -> xr.DataTree:
     drawn = [rv for rv in model.basic_RVs if rv.name not in draws and not is_mask(rv)]
-    with warnings.catch_warnings():
+    count = draws.sizes["chain"] * draws.sizes["draw"]
+    with over_draws_of(model, count), warnings.catch_warnings():
         if not any(sources(drawn, potential) for potential in model.potentials):
             # The draws already hold all that these Potentials say.
             warnings.filterwarnings("ignore", "The effect of Potentials on other parameters")

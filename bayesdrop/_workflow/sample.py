@@ -8,7 +8,7 @@ from xarray import DataTree
 from bayesdrop._inference.results import Seed
 from bayesdrop._inference.sample import draw_posterior
 from bayesdrop._numerics.waiting import announcing
-from bayesdrop._stage.calibration import sparing_draws
+from bayesdrop._stage.staged import sparing_draws
 from bayesdrop._workflow.model_calibration import calibrate_fit
 
 
@@ -45,7 +45,7 @@ def sample(
         NUTS, the step and split HMC draw from the posterior itself. The last three methods fit a
         normal to it, in unconstrained space. ``"auto"`` is usually NUTS. It is the step if some
         term needs sampled masks, a large enumeration, quadrature or a softmax, and split HMC if the
-        model is large and the posterior is close to normal.
+        model is large or costly, and the posterior is close to normal.
     expectation : {"auto", "exact", "gaussian", "enumerate", "monte_carlo"}
         How each density term is averaged over the masks, as in `average_masks`.
     covariance : {"full", "diagonal"}, optional

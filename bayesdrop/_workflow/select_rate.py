@@ -12,13 +12,12 @@ from bayesdrop._graph.rates import Dials, rates_by_node
 from bayesdrop._kernel.laws import read_rates
 from bayesdrop._regression.model.setting import Setting
 from bayesdrop._routes.model.draws import generative_model
-from bayesdrop._stage.calibration import check_noise
+from bayesdrop._stage.staged import check_noise
 from bayesdrop._tuning.rate_selection import RateSelection, column_of, tabulate
-from bayesdrop._tuning.search import Grids
+from bayesdrop._tuning.rule import read_caution
+from bayesdrop._tuning.search import RATES, Grids
 from bayesdrop._workflow.model_scorer import Build, Scoring, search_models, with_one_seed
 from bayesdrop._workflow.sample import sample
-
-RATES = (0.0, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)
 
 
 class Choice(RateSelection):
@@ -41,6 +40,7 @@ def select_rate(
     groups: Any = None,
     var_name: str | None = None,
     noise: str = "loo",
+    caution: float = 1.0,
     n_jobs: int | None = None,
     **sample_kwargs: Any,
 ) -> Choice:
@@ -49,7 +49,7 @@ def select_rate(
     By default each rate is fitted once and scored by `loo`, which asks about one more row from the
     groups and times that were seen. If that is unreliable for over one row in twenty, every rate
     is refitted to five folds instead. Use `cv` to ask about new groups, or about the future. The
-    best score wins, but rate 0 is kept unless another beats it by 1.5.
+    lowest rate wins, of those that score within `caution` standard errors of the best.
 
     Parameters
     ----------
@@ -57,7 +57,7 @@ def select_rate(
         A model, which is not changed; or a function that takes a rate and returns a model, or a
         builder such as `MLP`. With a dict of grids, a function gets their names as keywords.
     rates : sequence of float, or dict of them, optional
-        One grid for all the nodes, by default 0, 0.02, 0.05, 0.1, 0.2, 0.3 and 0.5; or a grid for
+        One grid for all the nodes, by default ten rates from 0 to 0.9; or a grid for
         each name, which are searched in turn. A name is that of a node or of the variable that it
         thins, and a variable with no node gets one, as in `add_dropout`. ``"b[slope]"`` or
         ``"b[:, 1]"`` names some entries alone. Other nodes and entries keep their rates. Where the
@@ -76,6 +76,9 @@ def select_rate(
         whole in every fit.
     noise : {"loo", "posterior"}
         Which predictions to score, as in `predict`.
+    caution : float
+        In standard errors of the difference between two rates' scores. At 0 the best score wins,
+        if it beats rate 0's by 1.5 in total log density.
     n_jobs : int, optional
         How many rates joblib fits at once. Pass ``cores=1`` too, if each fit runs chains.
     **sample_kwargs
@@ -85,9 +88,9 @@ def select_rate(
     -------
     RateSelection
         With ``.rate``, ``.table`` and ``.plot()``, and the winner's ``.rates``, ``.model`` and
-        ``.idata``. The table's ``unreliable`` column counts the
-        rows whose score cannot be trusted: their Pareto k is too high or, with `cv`, their score
-        rests on fewer than ten effective draws. ``refitted`` is 1 for folds, and 0 for `loo`.
+        ``.idata``. In the table, ``mcse`` is each score's Monte Carlo error, which ``dse``
+        includes. ``unreliable`` counts the rows whose Pareto k is too high, and ``unconverged`` the
+        fits that warned of their convergence. ``refitted`` is 1 for folds, and 0 for `loo`.
 
     Raises
     ------
@@ -97,7 +100,8 @@ def select_rate(
         If `rates` is empty or has a value outside [0, 1), if it names nothing in the model, or if
         a fold is empty, has a row out of range, or trains on a row that it tests.
     UnsupportedModelError
-        If `cv` is given and the likelihood is not a sum over the rows, as for an `MvNormal`.
+        If the likelihood has one density for all its values, as `pm.AR` has; or if `cv` is given
+        and a row's density depends on other rows.
 
     See Also
     --------
@@ -117,9 +121,9 @@ def select_rate(
     """
     grids, options = read_grids(RATES if rates is None else rates), with_one_seed(sample_kwargs)
     at, others = as_function(build, grids)
-    choice, best = select(
-        at, grids, Scoring(var_name, cv, groups, check_noise(noise), n_jobs, options)
-    )
+    caution = read_caution(caution, 1.0)
+    how = Scoring(var_name, cv, groups, check_noise(noise), n_jobs, options, caution)
+    choice, best = select(at, grids, how)
     choice.model = model = at(best)
     choice.rates = {name: best.rate_of(name) for name in grids if name is not None} | others
     if isinstance(model, pm.Model):

@@ -12,21 +12,17 @@ from pytensor.graph.traversal import ancestors
 
 from bayesdrop._graph.evaluation import current_value, substitute
 from bayesdrop._graph.weighted import row_weights
-from bayesdrop._inference.flat import plan_fit
 from bayesdrop._routes.model.dispersion import additive_location, unscaled
 from bayesdrop._routes.model.fits import Fit, prepare_fits
 from bayesdrop._routes.model.gained import with_gains
-from bayesdrop._routes.model.route import ModelRoute
 from bayesdrop._routes.model.row_switches import check_separable, observations
-from bayesdrop._stage.calibration import Calibration, Draws, deviations
+from bayesdrop._stage.calibration import Draws
 from bayesdrop._stage.weights import spaced
 from bayesdrop._tuning.folds import Fold, read_folds
 from bayesdrop._tuning.rate_selection import label_of
-from bayesdrop._workflow.held_out import calibrations
-from bayesdrop._workflow.held_out_groups import HeldOutGroups
+from bayesdrop._workflow.held_out import FoldStage
 from bayesdrop._workflow.loo import scored_variable
 from bayesdrop._workflow.model_scorer import check_same_rows, group_codes, run_jobs
-from bayesdrop._workflow.new_groups import with_typical_groups
 
 _SEEN_SHARE = 0.1  # of each seen group's rows that a fold holds out
 MEAN_DRAWS = 1000  # Their mean adds a thousandth of the predictive variance to a squared error.
@@ -103,24 +99,11 @@ def trade_of_models(
 def _errors(fit: Fit, model: pm.Model, name: str, folds: Sequence[Fold]) -> list[NDArray]:
     """Of the means that `bd.predict` would give, had each fold been fitted alone."""
     y, fits, errors = observations(model, name), [fit(fold) for fold in folds], []
-    found = calibrations(ModelRoute(plan_fit(model, "auto"), fits[0]), name, folds, fits)
-    for fold, draws, calibration in zip(folds, fits, found, strict=True):
-        mean, has_classes = _predictive_mean(with_gains(model, calibration.gains), name)
-        staged = _staged(model, name, fold, draws, calibration)
-        errors.append(squared_errors(y, mean(staged), has_classes)[fold.test])
+    stage = FoldStage(model, name, folds, fits, "loo")
+    for k, fold in enumerate(folds):
+        mean, has_classes = _predictive_mean(with_gains(model, stage.gains(k)), name)
+        errors.append(squared_errors(y, mean(stage.draws(k)), has_classes)[fold.test])
     return errors
-
-
-def _staged(
-    model: pm.Model, name: str, fold: Fold, draws: Draws, calibration: Calibration
-) -> Draws:
-    """The spread does not touch a new group's own effect."""
-    moved = calibration.moved(draws)
-    if calibration.spread == 1:
-        return moved
-    typical = with_typical_groups(moved, model, HeldOutGroups(model, name)(fold), moved)
-    names = calibration.spread_variables
-    return moved | {k: moved[k] + deviations(typical[k], calibration.spread - 1) for k in names}
 
 
 def _predictive_mean(plain: pm.Model, name: str) -> tuple[Callable[[Draws], NDArray], bool]:

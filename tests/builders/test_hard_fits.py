@@ -6,12 +6,13 @@ import pymc as pm
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import optimize, special, stats
+from scipy import optimize, stats
 
 import bayesdrop as bd
 from bayesdrop._numerics.rounding import grid_step
 from bayesdrop.exceptions import DropoutWarning
 from bayesdrop.sklearn import BayesianDropoutClassifier, BayesianDropoutRegressor
+from benchmarks.laplace_means import simulate
 from tests.builders.data import draws_of, table
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Pareto k is")
@@ -129,15 +130,6 @@ def test_a_remote_row_that_agrees_still_counts():
     np.testing.assert_allclose(draws_of(idata)[:, 0], 1, atol=1e-3)
 
 
-def rare_events(family, rows, columns):
-    rng = np.random.default_rng(0)
-    X = rng.normal(size=(rows, columns))
-    h = X[:, :3] @ [0.6, -0.5, 0.4]
-    if family == "bernoulli":
-        return X, rng.binomial(1, special.expit(h - 2))
-    return X, rng.poisson(np.exp(h))
-
-
 def totals(glm, idata):
     return glm.predict(idata, noise="posterior").posterior_predictive["mu"].sum("obs")
 
@@ -147,7 +139,7 @@ def totals(glm, idata):
 @pytest.mark.parametrize("family", ["bernoulli", "poisson"])
 @pytest.mark.long
 def test_laplaces_means_are_those_of_nuts(family, shape):
-    glm = bd.GLM(*rare_events(family, *shape), family=family, rate=0.3)
+    glm = bd.GLM(*simulate(family, *shape), family=family, rate=0.3)
     exact = totals(glm, glm.fit(500, tune=300, chains=2, cores=1, method="nuts", **QUIET))
     by_hand = bd.sample(model=glm.model, method="laplace", **QUIET)
     for idata in (glm.fit(method="laplace", **QUIET), by_hand):
@@ -169,7 +161,7 @@ def test_laplaces_means_are_those_of_nuts(family, shape):
 )
 def test_at_rate_zero_laplaces_total_is_the_observed_one(family, columns, others):
     """Under a canonical link and a wide prior, the intercept's score makes the posterior's so."""
-    X, y = rare_events("poisson" if family == "poisson" else "bernoulli", 150, columns)
+    X, y = simulate("poisson" if family == "poisson" else "bernoulli", 150, columns)
     glm = bd.GLM(X, y, family=family, rate=0, **others)
     found = totals(glm, glm.fit(method="laplace", **QUIET))
     found = found.isel({"class": 1}) if family == "categorical" else found

@@ -7,6 +7,7 @@ import pytest
 
 import bayesdrop as bd
 from bayesdrop._stage.calibration import Calibration, Shift
+from bayesdrop._stage.record import amend_record
 from tests.builders.data import table
 
 ROWS, DRAWS = 600, 400
@@ -33,7 +34,9 @@ def test_each_calls_peak_is_within_its_count(family, weights, monkeypatch):
     method = "auto" if family == "normal" else "laplace"
     idata = glm.fit(DRAWS, chains=1, method=method, random_seed=0)
     if family == "normal":  # as in a wide model
-        Calibration(shifts={"sigma": Shift()}, source="folds", spread=0.5).keep_in(idata)
+        amend_record(
+            idata, calibration=Calibration(shifts={"sigma": Shift()}, source="folds", spread=0.5)
+        )
     counted = []
     monkeypatch.setattr("bayesdrop._builders.base.check_rows", lambda *size: counted.append(size))
     monkeypatch.setattr("bayesdrop._numerics.blocks._VALUES_AT_ONCE", DRAWS * ROWS // 50)

@@ -140,6 +140,7 @@ def test_a_printed_model_shows_its_settings():
         "  rate            0.3",
         "  group effects   4 groups",
         "  group rate      0",
+        "  to report       call .effects(), since this setting shrinks the coefficients",
     ]
     assert "&lt;b&gt;" in glm._repr_html_()
     assert "normal, in the columns' own units" in str(

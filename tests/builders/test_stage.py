@@ -13,6 +13,7 @@ from scipy import special, stats
 import bayesdrop as bd
 from bayesdrop._numerics.spread import at_spread, best_spread, over_normal
 from bayesdrop._stage.calibration import Calibration
+from bayesdrop._stage.record import FitRecord, amend_record
 from tests.builders.data import draws_of, table
 
 pytestmark = [
@@ -234,11 +235,14 @@ def test_the_search_scores_the_calibrated_noise_and_so_understates_a_rate():
     y = RESPONSES["gamma"](rng, X @ [2, -1, 1, 0.5])
     glm = bd.GLM(X, y, family="gamma", rates=[0.3], prior_scale=1.0)
     idata, found = fit(glm), glm.rate_selection.table["elpd"][0.3]
-    calibration = Calibration.kept_in(idata)
+    calibration = FitRecord.of(idata).calibration
     assert glm.loo(idata, noise="posterior").elpd + 40 < found < glm.loo(idata).elpd
     scores = []
     for by in np.linspace(0, 1.5, 16):
-        Calibration(shifts={"alpha": calibration.shifts["alpha"]._replace(by=by)}).keep_in(idata)
+        amend_record(
+            idata,
+            calibration=Calibration(shifts={"alpha": calibration.shifts["alpha"]._replace(by=by)}),
+        )
         scores.append(glm.loo(idata).elpd)
     # Folds and leave-one-out differ by about the number of parameters.
     assert found == pytest.approx(max(scores), abs=6)

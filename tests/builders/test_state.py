@@ -13,7 +13,9 @@ from scipy import sparse, special
 
 import bayesdrop as bd
 from bayesdrop._builders.mlp import _inputs
+from bayesdrop._graph.provenance import provenance_of
 from bayesdrop._stage.elpd import LeaveOneOut
+from bayesdrop._stage.record import FitRecord, amend_record
 
 pytestmark = pytest.mark.filterwarnings("ignore:Estimated shape parameter")
 
@@ -95,8 +97,8 @@ def test_an_equal_builder_takes_thinned_draws(same, idata):
 def test_the_mark_survives_a_file(idata, tmp_path):
     glm().save(tmp_path / "model.nc", idata)
     loaded, draws = bd.load(tmp_path / "model.nc")
-    mark = idata.posterior.attrs["builder_mark"]
-    assert loaded.fit(2).posterior.attrs["builder_mark"] == loaded.model._builder_mark == mark
+    mark = FitRecord.of(idata).builder
+    assert FitRecord.of(loaded.fit(2)).builder == provenance_of(loaded.model).builder == mark
     assert glm().loo(draws).elpd == loaded.loo(idata).elpd
     with pytest.raises(ValueError, match="another model"):
         glm(rate=0.5).loo(draws)
@@ -111,7 +113,7 @@ def test_the_mark_costs_no_pass_over_dask():
 
 def test_unmarked_draws_are_known_by_their_observations(idata, tmp_path):
     unmarked = idata.copy(deep=True)
-    del unmarked["posterior"].attrs["builder_mark"]
+    amend_record(unmarked, builder=None)
     for own, other in zip(*(uses(glm(y=y), unmarked, tmp_path) for y in (Y, -Y)), strict=True):
         own()
         with pytest.raises(ValueError, match="another model"):
@@ -133,7 +135,7 @@ def network_draws(**attrs):
 
 def test_another_networks_draws_are_refused(tmp_path):
     options = {"hidden": (3,), "family": "bernoulli"}
-    draws = network_draws(builder_mark=bd.MLP(X, LABELS, **options).model._builder_mark)
+    draws = network_draws(builder_mark=bd.MLP(X, LABELS, **options)._mark)
     for use in uses(bd.MLP(X, LABELS, **options), draws, tmp_path):
         use()
     for change in ({"rate": 0.5}, {"prior_scale": 1.0}):

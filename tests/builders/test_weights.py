@@ -12,6 +12,7 @@ import bayesdrop as bd
 from bayesdrop._families.family import FAMILIES
 from bayesdrop._regression.fitting.mode import fit_mode
 from bayesdrop._regression.fitting.objective import LogPosterior
+from bayesdrop._stage.record import amend_record
 from tests.builders.data import design_of, draws_of, frame, table
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayesdrop.exceptions.ApproximationWarning")
@@ -39,7 +40,7 @@ def pair(family="normal", grouped=False, **settings):
 def unmarked(idata):
     """Draws that either model of a pair accepts."""
     idata = idata.copy().drop_nodes("observed_data")
-    del idata.posterior.attrs["builder_mark"]
+    amend_record(idata, builder=None)
     return idata
 
 

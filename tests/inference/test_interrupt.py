@@ -44,6 +44,7 @@ def test_it_ends_a_search_for_the_rate():
         bd.select_rate(build, [0.3, 0.5], progressbar=False, **stopping_at(30))
 
 
+@pytest.mark.compiled(always=True)
 def test_nutpies_padding_is_cut_off(monkeypatch):
     idata = bd.sample(model=build(), **OPTIONS | {"chains": 3})
     draws = idata.posterior["w"].values
@@ -69,6 +70,7 @@ def test_numbas_wrapping_is_removed(monkeypatch, cause, raised):
 
 
 @pytest.mark.parametrize("options", [{}, {"quiet": True}, {"progressbar": False}])
+@pytest.mark.compiled(always=True)
 def test_long_waits_say_what_they_are_for_unless_silenced(options, capsys, monkeypatch):
     monkeypatch.setattr("bayesdrop._numerics.waiting._QUIET_SECONDS", 1e-3)
     bd.sample(10, model=build(), method="laplace", **options)

@@ -32,6 +32,7 @@ from benchmarks.reference_posteriors import (
 )
 from tests.oracles import numerical_gradient
 
+pytestmark = pytest.mark.usefixtures("_quadrature_from_seven_terms")
 # On these cases, how far a full normal may lie from the posterior itself.
 FROM_THE_POSTERIOR = {"best_normal": (0.2, 0.2), "laplace": (0.2, 0.2)}
 # The slowest methods meet the cases that tell most about them. `make bench` has every pair, and

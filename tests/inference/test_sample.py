@@ -251,6 +251,7 @@ def test_a_glm_takes_every_method(monkeypatch):
     assert tuple(used) == ("collapsed", *inference.METHODS[1:])
 
 
+@pytest.mark.compiled(always=True)
 def test_parallel_chains_share_the_threads_of_blas(monkeypatch):
     def threads():
         return {each["num_threads"] for each in openblas.info()}

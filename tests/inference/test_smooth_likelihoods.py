@@ -17,6 +17,7 @@ from bayesdrop._inference.flat import FlatDensity
 from tests.graph.test_quadrature import CASES, COUNTS, PAIRS, STEPS
 from tests.oracles import interpreted
 
+pytestmark = pytest.mark.usefixtures("_quadrature_from_seven_terms")
 QUIET = {"random_seed": 0, "progressbar": False, "quiet": True}
 
 

@@ -10,6 +10,7 @@ import bayesdrop as bd
 from bayesdrop.exceptions import UnsupportedModelError
 from benchmarks.reference_posteriors import Moments, large_logistic
 
+pytestmark = pytest.mark.usefixtures("_quadrature_from_seven_terms")
 QUIET = {"chains": 2, "random_seed": 1, "quiet": True, "progressbar": False}
 
 

@@ -13,6 +13,7 @@ from bayesdrop._numerics.penalty import Correction
 from bayesdrop.exceptions import ConvergenceWarning, UnsupportedModelError
 from benchmarks.reference_posteriors import RATE, Moments, deep_network, large_logistic, regression
 
+pytestmark = pytest.mark.usefixtures("_quadrature_from_seven_terms")
 QUIET = {"chains": 2, "cores": 1, "random_seed": 1, "quiet": True}
 
 

@@ -14,6 +14,7 @@ from scipy import optimize, special, stats
 
 import bayesdrop as bd
 from bayesdrop._stage.calibration import as_arrays
+from bayesdrop._stage.record import amend_record
 from bayesdrop._workflow.model_calibration import find_calibration
 from bayesdrop.exceptions import ApproximationWarning
 
@@ -213,7 +214,8 @@ def test_a_wide_model_is_calibrated(rate, source, monkeypatch):
     X = rng.normal(size=(1080, 50))
     y = X @ rng.normal(size=50) * 0.4 + NOISE * rng.normal(size=len(X))
     model, idata = build(rate, X[:80], y[:80]), exact(rate, X[:80], y[:80], 400)
-    found = find_calibration(idata, model).keep_in(idata)
+    found = find_calibration(idata, model)
+    amend_record(idata, calibration=found)
     assert (found.source, found.spread < 0.9) == (source, True)
     drawn = bd.predict(idata, model=model, data={"X": X[80:]}, random_seed=0).predictions
     assert list(drawn.data_vars) == ["y"]

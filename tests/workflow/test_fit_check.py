@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from scipy import sparse, special, stats
 
 import bayesdrop as bd
-from bayesdrop._graph.mark import digest, mark_of
+from bayesdrop._graph.mark import digest, fingerprint_of, nodes_of
+from bayesdrop._graph.provenance import Provenance, set_provenance
+from bayesdrop._stage.record import FitRecord
 from bayesdrop.exceptions import DropoutWarning
 
 rng = np.random.default_rng(0)
@@ -38,7 +40,9 @@ def idata():
 
 
 def mark(model):
-    return mark_of(model, xr.Dataset({"w": (("chain", "draw", "k"), [[[2.0, -1.0]]])}))
+    """As the first version of the record had it."""
+    found = fingerprint_of(model, xr.Dataset({"w": (("chain", "draw", "k"), [[[2.0, -1.0]]])}))
+    return vars(found) | {"nodes": {name: str(node) for name, node in nodes_of(model).items()}}
 
 
 def with_attrs(idata, **attrs):
@@ -103,7 +107,8 @@ def test_a_graph_that_another_release_builds_otherwise_is_scored(idata):
     wanted = bd.loo(idata, model=build()).elpd
     assert bd.loo(idata, model=build(link=respelled)).elpd == pytest.approx(wanted, abs=1e-4)
 
-    upgraded = json.loads(idata.posterior.attrs["model_mark"]) | {"libraries": "6.4.9 3.4.0"}
+    upgraded = json.loads(idata.posterior.attrs["model_mark"])
+    upgraded["fingerprint"]["libraries"] = "6.4.9 3.4.0"
     draws = with_attrs(idata, model_mark=json.dumps(upgraded))
     bd.predict(draws, model=build(link=respelled))
     with pytest.raises(ValueError, match="not the fit's: the likelihood of 'y'"):
@@ -189,11 +194,25 @@ def test_the_plain_model_is_not_the_test_stage_of_an_unscaled_node(idata):
         bd.predict(unscaled, model=build(None))
 
 
+@pytest.mark.parametrize(
+    "node", [{}, {"noise": "gaussian"}, {"rescale": False}, {"rate": [0, 0.4]}]
+)
+def test_an_earlier_record_is_read_as_the_same_nodes(idata, node):
+    model = build(**node)
+    old = with_attrs(idata, model_mark=json.dumps(mark(model)), expectation="y: exact, z: gaussian")
+    record = FitRecord.of(old)
+    assert record.nodes == nodes_of(model)
+    assert record.expectations == {"y": "exact", "z": "gaussian"}
+    record.keep_in(new := with_attrs(idata))
+    assert FitRecord.of(new) == record
+
+
 def test_a_builders_mark_travels_with_its_draws():
     own, other = build(), build()
-    own._builder_mark, other._builder_mark = "one", "another"
+    set_provenance(own, Provenance("one"))
+    set_provenance(other, Provenance("another"))
     idata = fit(own)
-    assert idata.posterior.attrs["builder_mark"] == "one"
+    assert FitRecord.of(idata).builder == "one"
     for use in (bd.loo, bd.predict):
         use(idata, model=own)
         with pytest.raises(ValueError, match="builder with other data"):

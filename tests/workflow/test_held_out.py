@@ -65,7 +65,7 @@ def compilations(monkeypatch):
         original = getattr(module, name)
 
         def counted(*args, **kwargs):
-            if kwargs.get("mode") != "FAST_COMPILE":  # That mode interprets the graph.
+            if kwargs.get("mode") != "FAST_COMPILE":  # That mode only evaluates a few values.
                 calls.append(name)
             return original(*args, **kwargs)
 
@@ -76,7 +76,7 @@ def compilations(monkeypatch):
     return calls
 
 
-@pytest.mark.compiled
+@pytest.mark.compiled(always=True)
 def test_new_groups_match_the_closed_form_with_one_compilation(compilations):
     folds = list(GroupKFold(3).split(X, Y, GROUP))
     labels = np.array(list("abcdef"))[GROUP]
@@ -369,3 +369,36 @@ def test_graphs_that_differ_in_an_operation_or_an_index_have_no_template():
     x = pt.dvector("x")
     assert common_template([[pt.exp(x)], [pt.log(x)]]) is None
     assert common_template([[x[[0, 1]]], [x[[1, 0]]]]) is None
+
+
+def far_apart(rate):
+    """Groups whose sd is ten times the noise, so that few draws of a new one come near its rows."""
+    with pm.Model(coords={"g": range(6)}) as model:
+        a = bd.Dropout("a_tilde", pm.Normal("a", 0, 1, dims="g"), rate)
+        pm.Normal("y", a[pm.Data("group", GROUP)], 0.1, observed=LEVELS[GROUP] + X / 10)
+    return model
+
+
+LEVELS = np.array([-2.2, -1, -0.3, 0.2, 1, 2])
+
+
+def test_new_groups_are_scored_within_the_error_that_the_table_gives():
+    options = LAPLACE | {"cv": 3, "groups": "group", "draws": 100}
+    [row] = bd.select_rate(far_apart, [0], **options).table.itertuples()
+    wanted = stats.norm.logpdf(LEVELS[GROUP] + X / 10, 0, np.hypot(1, 0.1)).sum()
+    assert abs(row.elpd - wanted) < 0.1 < row.mcse < 1.5
+    assert row.unreliable <= 8  # the rows of the two groups that lie 2 sds out
+
+
+def test_a_fold_that_did_not_converge_is_counted(monkeypatch):
+    from bayesdrop._routes.model import refits
+
+    def stalling(*arguments):
+        warnings.warn("It stalled.", bd.exceptions.ConvergenceWarning, stacklevel=1)
+        return fit_normal(*arguments)
+
+    fit_normal = refits.fit_normal
+    monkeypatch.setattr(refits, "fit_normal", stalling)
+    with pytest.warns(bd.exceptions.ConvergenceWarning, match="At rate 0: It stalled"):
+        table = bd.select_rate(grouped, [0], cv=3, **LAPLACE).table
+    assert table["unconverged"].tolist() == [3]

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import bayesdrop as bd
 from bayesdrop._stage.calibration import Calibration
+from bayesdrop._stage.record import amend_record
 from bayesdrop.exceptions import UnsupportedModelError
 from bayesdrop.sklearn import BayesianDropoutClassifier, BayesianDropoutRegressor
 
@@ -45,7 +46,7 @@ def draws(coords=None, **values):
     pairs = {k: v if isinstance(v, tuple) else (f"{k}_0", v) for k, v in values.items()}
     variables = {k: (("chain", "draw", d), np.array(v)[None, None]) for k, (d, v) in pairs.items()}
     idata = xr.DataTree.from_dict({"posterior": xr.Dataset(variables, coords)})
-    Calibration().keep_in(idata)  # So it predicts as it is.
+    amend_record(idata, calibration=Calibration())  # So it predicts as it is.
     return idata
 
 

@@ -10,6 +10,7 @@ from scipy import special, stats
 
 import bayesdrop as bd
 from bayesdrop._stage.calibration import Calibration, Shift
+from bayesdrop._stage.record import amend_record
 from bayesdrop.exceptions import DropoutWarning, UnsupportedModelError
 
 rng = np.random.default_rng(0)
@@ -321,7 +322,8 @@ def test_the_predictors_spread_is_scaled_but_not_the_populations():
         {k: (("chain", "draw"), [v]) for k, v in values.items()}, {"g": [10, 20, 30]}
     )
     posterior["a"] = ("chain", "draw", "g"), rng.normal(size=(1, 400, 3))
-    Calibration(shifts={"sigma": Shift()}, spread=0.5).keep_in(idata := result(posterior))
+    idata = result(posterior)
+    amend_record(idata, calibration=Calibration(shifts={"sigma": Shift()}, spread=0.5))
     new = {"data": {"group": [0, 1]}, "coords": {"g": [20, 99]}, "var_names": ["mu", "z"]}
     drawn = bd.predict(idata, model=bd.add_dropout(model, {"a": 0.3}), **new).predictions
     sd = drawn.to_dataset().std(("chain", "draw"))

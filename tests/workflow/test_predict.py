@@ -6,6 +6,7 @@ import xarray as xr
 
 import bayesdrop as bd
 from bayesdrop._stage.calibration import Calibration
+from bayesdrop._stage.record import amend_record
 
 rng = np.random.default_rng(0)
 NAMES, W, A = ["größe", "a/b", "$x$"], np.array([1.0, -2.0, 0.5]), np.array([10.0, 20.0])
@@ -32,7 +33,7 @@ def fixed_draws(count=2):
     idata = xr.DataTree.from_dict(
         {"posterior": xr.Dataset(variables, {"chain": [0], "draw": range(count)})}
     )
-    Calibration().keep_in(idata)  # So they predict as they are.
+    amend_record(idata, calibration=Calibration())  # So they predict as they are.
     return idata
 
 

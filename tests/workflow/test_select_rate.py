@@ -68,7 +68,7 @@ def test_the_winners_draws_are_those_of_sample(cv, monkeypatch):
     monkeypatch.setattr(
         model_scorer, "draw_posterior", lambda **k: fits.append(own(**k)) or fits[-1]
     )
-    choice = bd.select_rate(model, {"w": [0.2, 0.7]}, cv=cv, method="laplace", **OPTIONS)
+    choice = bd.select_rate(model, {"w": [0.2, 0.7]}, cv=cv, caution=0, method="laplace", **OPTIONS)
     best = choice.table["elpd"].idxmax()
     assert (choice.rate, choice.rates, "w_tilde" in model) == (best, {"w": best}, False)
     assert cv or any(choice.idata is idata for idata, _ in fits)

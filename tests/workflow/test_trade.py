@@ -68,7 +68,7 @@ def in_bambi():
 def test_both_errors_match_the_closed_form(make, arguments, monkeypatch):
     gained = bd.compute_trade(make(), cv=2, **arguments, **LAPLACE)
     monkeypatch.setattr(
-        "bayesdrop._workflow.trade.calibrations", lambda *_: [Calibration()] * len(FOLDS)
+        "bayesdrop._workflow.held_out._calibrations", lambda *_: [Calibration()] * len(FOLDS)
     )
     trade = bd.compute_trade(make(), cv=2, **arguments, **LAPLACE)
     wanted = {rate: closed_form(rate) for rate in trade.index}

@@ -75,7 +75,7 @@ def evaluate(
     if len(w) != len(layout.rates):
         raise ValueError(f"Terms of {len(layout.rates)} columns were given {len(w)} weights.")
     by_row = (mu, variance, sizes, row_weights if differentiate else 0.0)
-    mu, variance, sizes, row_weights = (_floats(np.broadcast_to(a, n_rows)) for a in by_row)
+    mu, variance, sizes, row_weights = (_by_row(values, n_rows) for values in by_row)
     outputs = np.empty(n_rows), np.empty(n_rows), np.empty(n_rows), np.zeros(len(w))
     arrays = (*layout[:5], mu, variance, _floats(w), sizes, row_weights, *outputs)
     settings = len(w), differentiate, float(layout.series_rate)
@@ -89,6 +89,12 @@ def evaluate(
         sweep(first, min(first + step, n_rows), *arguments) for first in range(0, n_rows, step)
     )
     return Means(*outputs, capped)
+
+
+def _by_row(values: Any, n_rows: int) -> np.ndarray:
+    # Broadcasting takes as long as the kernel does on a small model.
+    is_whole = np.shape(values) == (n_rows,)
+    return _floats(values) if is_whole else np.full(n_rows, values, dtype=np.float64)
 
 
 def _floats(values: Any) -> np.ndarray:

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayesdrop._regression.design.matrix import Design
+from bayesdrop._regression.design.row_blocks import Matrix
 
 _FURTHER = 25.0  # squared units, beyond twice the median squared distance
 
@@ -16,3 +17,15 @@ def remote_rows(design: Design, weights: NDArray) -> NDArray:
     is_remote = distances > 2 * np.median(distances) + _FURTHER
     held, whole = (design.penalty(counts)[0] for counts in (weights * is_remote, weights))
     return is_remote & np.any(held > whole / 2)
+
+
+def lone_rows(design: Design, weights: NDArray) -> NDArray:
+    """Whether each row holds most of the squares of the columns that set it apart."""
+    precision = design.scale**-2
+    squares = np.maximum(design.penalty(weights)[0] * precision, 1e-100)
+
+    def is_lone(Z: Matrix) -> NDArray:
+        own = Z**2 * precision
+        return (own * (own * (1 / squares))).sum(axis=1) > own.sum(axis=1) / 2
+
+    return design.rows.join(is_lone)

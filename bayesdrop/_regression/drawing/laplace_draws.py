@@ -57,7 +57,8 @@ def laplace_draws(
 def draw_laplace(density: LogPosterior, count: int, rng: np.random.Generator) -> Draws:
     density, mode = centred(density, fit_mode(density))
     likelihood = density.likelihood
-    scored = pareto_draws(density.design.shape[0], len(mode.point))
+    # A softmax costs about a row for each pair of its classes.
+    scored = pareto_draws(density.design.shape[0] * likelihood.outputs**2, len(mode.point))
     coupled = likelihood.drops or likelihood.outputs > 1 or len(density.own_curvature)
     rows_suffice = not coupled and mode.at.curvature.min() >= 0
     nearby, judge = density, _exact(density)  # Each is needed only within a few sds of the mode.

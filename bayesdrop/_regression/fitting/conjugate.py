@@ -81,6 +81,14 @@ class Conjugate:
             variance = np.average(self.loo_errors() ** 2 / spread, weights=self._weights)
         return float(max(variance, (1e-12 * self._spread) ** 2))
 
+    def noise_deficit(self) -> float:
+        """The residuals' own estimate of σ², over the posterior's. Too wide a prior raises it."""
+        squares, penalty = self._squares
+        beside_mean = (
+            1 - 1 / self._problem.observations
+        )  # No prior would change the intercept's part.
+        return beside_mean * squares / max(squares + penalty, 1e-300) / self._mean_unexplained
+
     def loo_spread(self) -> NDArray:
         """The variance of each row's predictor when that row is left out, over σ²."""
         return (1 / self._unexplained - 1) / self._problem.one_row

@@ -17,7 +17,7 @@ from bayesdrop._families.family import Family, Parameter, Shapes
 from bayesdrop._families.response import INTERCEPT_SD, Response
 from bayesdrop._regression.design.between_groups import share_between
 from bayesdrop._regression.design.matrix import Design
-from bayesdrop._regression.design.remote_rows import remote_rows
+from bayesdrop._regression.design.remote_rows import lone_rows, remote_rows
 from bayesdrop._regression.design.row_blocks import Rows, stack
 from bayesdrop._regression.model.blocks import Predictor, Variables
 from bayesdrop._regression.precision.tall import Curvature, Precision
@@ -149,6 +149,17 @@ class Problem:
         return draws | {"intercept": theta[:, 0] - at_mean_row}
 
     # What the conjugate family's fits at every rate and prior have in common.
+
+    @cached_property
+    def without_lone_rows(self) -> "Problem | None":
+        """With no weight on the remote rows that have columns to themselves, if there are any."""
+        weights = self.response.weights
+        is_lone = self.is_remote
+        if is_lone.any():
+            is_lone = is_lone & lone_rows(self.predictor.features.design, weights)
+        if not is_lone.any():
+            return None
+        return replace(self, response=replace(self.response, weights=weights * ~is_lone))
 
     @cached_property
     def form(self) -> type[Precision]:

@@ -1,6 +1,6 @@
 """How a PyMC model is fitted to a fold's training rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from bayesdrop._graph.average import build_average
 from bayesdrop._graph.mask import is_mask, rates_of
 from bayesdrop._graph.model_graph import mask_outputs, to_graph, to_model
-from bayesdrop._graph.plan import N_MASKS
+from bayesdrop._graph.plan import N_MASKS, Plan
 from bayesdrop._inference.choice import methods_to_try
 from bayesdrop._inference.flat import plan_fit
 from bayesdrop._inference.interrupt import plain_interrupts
+from bayesdrop._inference.mcmc import value_points
 from bayesdrop._inference.methods import METHODS
 from bayesdrop._inference.options import check_expectation, check_options, take
 from bayesdrop._inference.results import chain_count, posterior_of
@@ -25,6 +26,7 @@ from bayesdrop._routes.model.draws import parameter_draws, whole
 from bayesdrop._routes.model.refits import Refits, can_share
 from bayesdrop._routes.model.row_switches import observations, with_rows
 from bayesdrop._stage.calibration import Draws, as_arrays
+from bayesdrop._stage.weights import DRAWS
 from bayesdrop._tuning.folds import Fold
 
 type Fit = Callable[[Fold], Draws]  # of the free variables, given the training rows
@@ -81,6 +83,18 @@ def prepare_fits(
         nudged = _never_at_zero(models[k], rates[k], rates[order[0]]) if shared else None
         fits[k] = (nudged and prepare(nudged, may_start=False)) or prepare(models[k])
     return [fits[k] for k in range(len(models))]
+
+
+def prepare_modes(plan: Plan, name: str, centre: Draws, free: Collection[str]) -> Fit:
+    """A fold's fit as one mode of the `free` variables, with the others at their `centre`.
+
+    The scales stay where they are, since at a joint mode they would be far too small.
+    """
+    averaged = build_average(plan)
+    refits = Refits(averaged, name, len(observations(plan.density.model, name)))
+    [point] = value_points(averaged, centre)
+    options = {"point": point, "free": free, "draws": DRAWS, "random_seed": 0}
+    return partial(_by_refits, refits, averaged, "mode", options, False)
 
 
 def _by_refits(

@@ -1,7 +1,6 @@
 """A graph's values at a few hundred draws, by NumPy, in less time than compiling would take."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import pytensor
@@ -11,10 +10,10 @@ from pytensor.graph import Variable, vectorize_graph
 from pytensor.graph.traversal import explicit_graph_inputs
 
 from bayesdrop._graph.expectations.batching import passes_through_sparse
+from bayesdrop._graph.interpreter import AS_WRITTEN, largest_array
 from bayesdrop._stage.calibration import Draws
 
-_INTERPRETED = pytensor.compile.Mode("py", None)
-_AT_ONCE = 50  # draws, which bounds the memory of a network's hidden layers
+_MOST_DRAWS, _MOST_VALUES = 50, 2**19  # at once, the second in the graph's largest array
 
 
 def interpreted(
@@ -22,18 +21,13 @@ def interpreted(
 ) -> tuple[list[Variable], Callable[..., list[NDArray]]]:
     """The graphs' inputs, and a function of them."""
     inputs = list(explicit_graph_inputs(outputs) if inputs is None else inputs)
-    function = pytensor.function(inputs, outputs, mode=_INTERPRETED, on_unused_input="ignore")
-
-    def evaluate(*values: Any) -> list[NDArray]:
-        with np.errstate(all="ignore"):
-            return function(*values)
-
-    return inputs, evaluate
+    return inputs, pytensor.function(inputs, outputs, mode=AS_WRITTEN, on_unused_input="ignore")
 
 
 def over_draws(outputs: Sequence[Variable]) -> Callable[..., list[NDArray]]:
     """A function from draws of the graphs' inputs, by name, to the draws of each graph."""
     inputs = list(explicit_graph_inputs(outputs))
+    step = int(np.clip(_MOST_VALUES // max(largest_array(outputs), 1), 1, _MOST_DRAWS))
     if any(passes_through_sparse(graph, inputs) for graph in outputs):  # They take no batch.
         _, once = interpreted(outputs, inputs)
 
@@ -50,8 +44,8 @@ def over_draws(outputs: Sequence[Variable]) -> Callable[..., list[NDArray]]:
         values = [np.asarray(draws[var.name], var.dtype) for var in inputs]
         if not values:
             return [np.broadcast_to(v, (count, *v.shape)) for v in map(np.asarray, evaluate())]
-        starts = range(0, len(values[0]), _AT_ONCE)
-        found = [evaluate(*(v[start : start + _AT_ONCE] for v in values)) for start in starts]
+        starts = range(0, len(values[0]), step)
+        found = [evaluate(*(v[start : start + step] for v in values)) for start in starts]
         return list(map(np.concatenate, zip(*found, strict=True)))
 
     return at

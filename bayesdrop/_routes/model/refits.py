@@ -21,24 +21,25 @@ from pytensor.graph.traversal import ancestors
 
 from bayesdrop._graph.averaged_model import AveragedModel
 from bayesdrop._graph.evaluation import substitute
+from bayesdrop._graph.interpreter import may_interpret
 from bayesdrop._inference.approximate import fit_normal, is_diagonal
 from bayesdrop._inference.checks import telling_draws, warn_if_capped
 from bayesdrop._inference.flat import FlatDensity
 from bayesdrop._inference.mcmc import warn_if_unconverged
+from bayesdrop._inference.quick_nuts import OPTIONS as NUTS_OPTIONS
+from bayesdrop._inference.quick_nuts import nutpie_options, quick_nuts
+from bayesdrop._numerics.laplace import recentred, search_mode
 from bayesdrop._numerics.pareto import PARETO_DRAWS, report_pareto_k
 from bayesdrop._routes.model.over_draws import over_draws
 from bayesdrop._routes.model.row_switches import log_density, with_rows
 from bayesdrop._routes.model.template import common_template
 from bayesdrop._tuning.folds import Fold
 
-_IN_NUTPIE = {name: name for name in ("draws", "tune", "chains", "cores", "target_accept")}
-_IN_NUTPIE["max_treedepth"] = "maxdepth"
-
 
 def can_share(method: str, options: Mapping[str, Any]) -> bool:
     """Whether `Refits` can run this method with these options."""
     if method == "nuts":
-        return options.keys() <= {*_IN_NUTPIE, "random_seed", "quiet", "compute_convergence_checks"}
+        return options.keys() <= NUTS_OPTIONS
     return method in ("laplace", "regression_vb", "advi")
 
 
@@ -74,7 +75,8 @@ class Refits(FlatDensity):
         """Of the free variables, given the fold's training rows."""
         self._common.select(list(self._graphs).index(model))
         self._is_kept.set_value(np.bincount(fold.train, minlength=self._is_kept.type.shape[0]))
-        by = self._by_nuts if method == "nuts" else partial(self._by_normal, method)
+        by: Any = {"nuts": self._by_nuts, "mode": self._by_mode}.get(method)
+        by = by or partial(self._by_normal, method)
         with warnings.catch_warnings():  # Numbers that became inputs may leave a loop unfused.
             warnings.filterwarnings("ignore", "Loop fusion failed")
             points = by(options)
@@ -83,15 +85,11 @@ class Refits(FlatDensity):
         return {rv.name: values for rv, values in zip(model.free_RVs, natural, strict=True)}
 
     def _by_nuts(self, options: Mapping[str, Any]) -> NDArray:
-        used = set(ancestors([self._graph[1]])) & {self._is_kept, *self._common.numbers}
-        idata = nutpie.sample(
-            self._sampler.with_data(**{var.name: var.get_value(borrow=True) for var in used}),
-            seed=options["random_seed"],
-            save_warmup=False,
-            progress_bar=False,
-            # nutpie cannot do with no tuning at all.
-            **{new: options[old] or 1 for old, new in _IN_NUTPIE.items() if old in options},
-        )
+        idata = quick_nuts(self, options) if may_interpret(self.plan.density.model) else None
+        if idata is None:
+            used = set(ancestors([self._graph[1]])) & {self._is_kept, *self._common.numbers}
+            data = {var.name: var.get_value(borrow=True) for var in used}
+            idata = nutpie.sample(self._sampler.with_data(**data), **nutpie_options(options))
         points = idata["posterior"]["vector"].to_numpy() if idata["posterior"] else np.empty(0)
         if points.shape[:2] != (options["chains"], options["draws"]) or np.isnan(points).any():
             raise KeyboardInterrupt  # nutpie swallows it, and returns the draws so far.
@@ -109,6 +107,27 @@ class Refits(FlatDensity):
             points, log_q = normal.draw(PARETO_DRAWS, rng)
             report_pareto_k(np.array([logp(point)[0] for point in points]) - log_q, method)
         return normal.draw(options["chains"] * options["draws"], rng)[0]
+
+    def _by_mode(self, options: Mapping[str, Any]) -> NDArray:
+        """Laplace's normal for the variables that are `free`, with the others as in `point`."""
+        rng, whole = np.random.default_rng(options["random_seed"]), self.under([])
+        point = self.ravel(options["point"])
+        flags = {
+            name: np.full(v.shape, name in options["free"]) for name, v in self.template.items()
+        }
+        is_free = self.ravel(flags).astype(bool)
+
+        def log_density(free: NDArray) -> tuple[float, NDArray]:
+            point[is_free] = free
+            value, gradient = whole(point)
+            return value, gradient[is_free]
+
+        normal, _ = search_mode(log_density, point[is_free])
+        normal = recentred(log_density, normal, is_free[is_free])
+        deviations = normal.draw(options["draws"], rng)[0]
+        points = np.tile(point, (len(deviations), 1))
+        points[:, is_free] = normal.mean + deviations - deviations.mean(axis=0)
+        return points
 
     def _graphs_of(self, model: AveragedModel) -> list[Variable]:
         """The log density of the fit."""

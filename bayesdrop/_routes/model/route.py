@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -22,17 +23,27 @@ from bayesdrop._graph.plan import Plan
 from bayesdrop._graph.rates import thinned_variables
 from bayesdrop._routes.model.dispersion import find_dispersions
 from bayesdrop._routes.model.over_draws import over_draws
+from bayesdrop._routes.model.population import Population, is_normal
 from bayesdrop._routes.model.predictors import directions, unmasked_moves
 from bayesdrop._routes.model.rows import ModelRows, mask_values
-from bayesdrop._stage.calibration import Calibration, Draws, Gains, Move
+from bayesdrop._stage.calibration import (
+    Calibration,
+    Draws,
+    Gains,
+    Move,
+    gain_factor,
+    gain_for,
+    recentring,
+)
 from bayesdrop._stage.dials import mean_draw
 from bayesdrop._stage.route import Knobs, Node
 from bayesdrop._stage.weights import spaced, thinned
 
 _PROBED_ROWS = 2000
 
-# (a variable's rows, the fit's draws) -> each fold's test rows, and draws given the others
-type Refit = Callable[[ModelRows, Draws], Iterable[tuple[ModelRows, Draws]]]
+# (a variable's rows, the fit's draws, the route's `linear_variables`) -> each fold's test rows, and
+# draws given the others
+type Refit = Callable[[ModelRows, Draws, list[str]], Iterable[tuple[ModelRows, Draws]]]
 
 
 class ModelRoute:
@@ -51,6 +62,20 @@ class ModelRoute:
             if rv.name in masked or (shifted and sources(shifted, rv))
         }
 
+    def recentred(self, found: Calibration, draws: Draws) -> Calibration:
+        """With new groups drawn about the seen ones, where a node thins one normal effect each."""
+        population = Population(self._model, draws.keys())
+        gains, moves = dict(found.new_group_gains), {}
+        for node in (node for node in found.gains if self.knobs.nodes[node].has_groups):
+            effect, *others = self._effects(node)
+            if others or effect.ndim > 1 or not is_normal(effect):
+                continue
+            centre, narrowing = recentring(population.deviations(effect.name, draws))
+            rate = self.knobs.nodes[node].rate
+            gains[node] = gain_for(narrowing * gain_factor(gains[node], rate), rate)
+            moves[effect.name] = centre / narrowing
+        return replace(found, new_group_gains=gains, new_group_moves=moves)
+
     def rows_of(self, name: str) -> ModelRows:
         return self._rows.get(name) or ModelRows(self._plan, name, self._dispersions.shifts)
 
@@ -67,7 +92,19 @@ class ModelRoute:
     def folds(self, draws: Draws, most: float) -> Iterable[tuple[ModelRows, Draws]]:
         """Of the variable with the most rows."""
         assert self._refit is not None
-        return self._refit(max(self._rows.values(), key=lambda rows: len(rows.counts)), draws)
+        rows = max(self._rows.values(), key=lambda each: len(each.counts))
+        return self._refit(rows, draws, self.linear_variables)
+
+    @property
+    def linear_variables(self) -> list[str]:
+        """The predictor's coefficients and effects, if it is affine in them at given scales."""
+        names = {name for rows in self._rows.values() for name in rows.sets_predictor}
+        linear = sorted(name for name in names if is_coefficient(self._model, name))
+        held = {
+            name: values if name in linear else values[[0] * len(values)]
+            for name, values in self._few.items()
+        }
+        return linear if linear and self._is_affine(held) else []
 
     def log_prior(self, draws: Draws, gains: Gains) -> NDArray:
         count = len(next(iter(draws.values())))
@@ -82,7 +119,7 @@ class ModelRoute:
         if sum(np.asarray(term.data).size for term in observed) < 2:  # Nothing can be left out.
             return Knobs(given=given)
         nodes = {
-            name: Node(float(mask.rates.max()), self._has_groups(name))
+            name: Node(float(mask.rates.max()), bool(self._effects(name)))
             for name, mask in self._masks.items()
             if name in names
         }
@@ -95,7 +132,7 @@ class ModelRoute:
             followers,
             self._dispersions.shifts,
             [name for name in setting if self._is_ordered(name) and self._few[name].shape[-1] > 1],
-            tuple(setting) if read.isdisjoint(setting) and self._is_affine() else (),
+            tuple(setting) if read.isdisjoint(setting) and self._is_affine(self._few) else (),
             given,
         )
 
@@ -107,8 +144,8 @@ class ModelRoute:
         h = rows.predictor(draws, dict.fromkeys(self._masks, gain))
         return h[:, spaced(h.shape[1], _PROBED_ROWS)]
 
-    def _is_affine(self) -> bool:
-        h, middle = (self._predictor(draws, 1.0) for draws in (self._few, mean_draw(self._few)))
+    def _is_affine(self, draws: Draws) -> bool:
+        h, middle = self._predictor(draws, 1.0), self._predictor(mean_draw(draws), 1.0)
         return bool(h.size and np.abs(h.mean(axis=0) - middle).max() <= 1e-4 * h.std(axis=0).max())
 
     def _moves(self, names: list[str]) -> tuple[list[Move], list[Move]]:
@@ -131,10 +168,10 @@ class ModelRoute:
         """A prior that only follows the noise, as a conjugate one does, is no population."""
         return rv.ndim > 0 and has_population(self._model, rv, self._dispersions.shifts)
 
-    def _has_groups(self, node: str) -> bool:
-        return any(
-            map(self._has_population, sources(parameters_of(self._model), self._model[node]))
-        )
+    def _effects(self, node: str) -> list[Variable]:
+        """The variables that it thins, and that have a population."""
+        thinned = sources(parameters_of(self._model), self._model[node])
+        return [rv for rv in thinned if self._has_population(rv)]
 
     @cached_property
     def _thinned(self) -> Mapping[str, str]:

@@ -14,19 +14,11 @@ from pytensor.graph import FunctionGraph, Variable
 from pytensor.graph.rewriting.basic import MergeOptimizer
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.elemwise import Elemwise
-from scipy import special
 
 from bayesdrop._graph.evaluation import downstream, is_elemwise
 from bayesdrop._graph.expectations.rowwise import guard
+from bayesdrop._graph.interpreter import INTERPRETED, numpy_function
 
-_FUNCTIONS: dict[type, Callable[..., Any]] = {
-    ps.Identity: lambda x: x,
-    ps.Second: lambda like, x: x,
-    ps.Clip: np.clip,
-    ps.Softplus: lambda x: np.logaddexp(0, x),
-    ps.Log1mexp: lambda x: np.where(x < -0.7, np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
-    ps.TriGamma: lambda x: special.polygamma(1, x),
-}
 _MONOTONE = (ps.Add, ps.Sub, ps.Neg, ps.Mul, ps.TrueDiv, ps.Cast, ps.Exp, ps.Log, ps.Softplus)
 _COMPILED_LOCK = threading.Lock()
 
@@ -244,13 +236,9 @@ def _function(var: Variable) -> Callable[..., Any]:
     op = var.owner.op.scalar_op
     if isinstance(op, ps.Cast):
         return lambda x: np.asarray(x, var.dtype)
-    if type(op) in _FUNCTIONS:
-        return _FUNCTIONS[type(op)]
-    if spec := getattr(op, "nfunc_spec", None):
-        function = getattr(special if "." in spec[0] else np, spec[0].rpartition(".")[2])
-        return (
-            (lambda *args: reduce(function, args)) if isinstance(op, ps.Add | ps.Mul) else function
-        )
+    function = numpy_function(op)
+    if function is not None:
+        return function
     compiled = _compiled(op, tuple(v.dtype for v in var.owner.inputs), var.index)
 
     def call(*args: Any) -> NDArray:
@@ -265,4 +253,5 @@ def _function(var: Variable) -> Callable[..., Any]:
 def _compiled(op: ps.ScalarOp, dtypes: tuple[str, ...], output: int) -> Any:
     """For an Op that NumPy lacks, such as the loop behind an incomplete gamma's gradient."""
     inputs = [pt.vector(dtype=dtype) for dtype in dtypes]
-    return pytensor.function(inputs, Elemwise(op).make_node(*inputs).outputs[output])
+    mode = "NUMBA" if pytensor.config.mode is INTERPRETED else None
+    return pytensor.function(inputs, Elemwise(op).make_node(*inputs).outputs[output], mode=mode)

@@ -39,8 +39,8 @@ _HERMITE_NODES = (64, 24)
 _ROUGH_VALUES = 6000
 # Keeps the gradient of a standard deviation finite where the variance is 0.
 _TINY_VARIANCE = 1e-24
-# Rows with no more terms than this have fewer masks than the smallest grid has nodes.
-_FEW_TERMS = 6
+# Rows with no more terms than this have fewer masks than real, skewed columns would need nodes.
+_FEW_TERMS = 8
 # With two predictors each row takes hundreds or thousands of values of its density.
 MOST_ROWS_OF_TWO = 100_000
 
@@ -118,6 +118,7 @@ class RowwiseDensity:
                 raise NotApplicable(why)
         with suppress(NotApplicable):
             if self.most_terms() <= _FEW_TERMS:
+                self._term.analyses["masks of a row"] = 2 ** self.most_terms()
                 return self.enumerated()
         if self._parts[1:] and self.n_rows > MOST_ROWS_OF_TWO:
             raise NotApplicable(
