@@ -12,6 +12,11 @@ NAMES = (
     "varying_intercepts",
     "varying_slopes",
     "categorical_groups",
+    "nested_groups",
+    "item_response",
+    "factor_analysis",
+    "matrix_factorisation",
+    "autoregression",
     "network",
     "spike_and_slab",
 )

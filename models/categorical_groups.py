@@ -1,6 +1,6 @@
 """Group dropout of categorical features: the log price of 93 cars sold in the USA in 1993.
 
-    w ~ Normal(0, 0.5), one for each level of each column
+    w ~ Normal(0, τ), one for each level of each column,   τ ~ HalfNormal(0.5)
     w̃ = w·m[column]/(1 − rate),   m ~ Bernoulli(1 − rate), one for each column
     y ~ Normal(intercept + X w̃, σ),   X the centred indicators of the levels
 
@@ -27,7 +27,7 @@ def build(columns, y, rate=0.1):
     with pm.Model(coords={"level": X.columns, "column": columns.columns, "car": X.index}) as model:
         features = pm.Data("X", X - X.mean(), dims=("car", "level"))
         intercept = pm.Normal("intercept", 3, 2)
-        w = pm.Normal("w", 0, 0.5, dims="level")
+        w = pm.Normal("w", 0, pm.HalfNormal("tau", 0.5), dims="level")
         w_tilde = bd.Dropout("w_tilde", w, rate, mask_dims="column", mask_entries=column_of_level)
         sigma = pm.HalfNormal("sigma", 1)
         pm.Normal("y", intercept + features @ w_tilde, sigma, observed=y, dims="car")

@@ -1,6 +1,6 @@
 """Linear regression: the progress of diabetes a year after ten baseline measurements.
 
-    w ~ Normal(0, 1)
+    w ~ Normal(0, τ),   τ ~ HalfNormal(0.5)
     w̃ = w·m/(1 − rate),   m ~ Bernoulli(1 − rate), one for each feature
     y ~ Normal(intercept + X w̃, σ)
 
@@ -23,7 +23,7 @@ def build(X, y, rate=0.1):
     with pm.Model(coords={"feature": X.columns, "patient": X.index}) as model:
         features = pm.Data("X", X, dims=("patient", "feature"))
         intercept = pm.Normal("intercept", 0, 1)
-        w = pm.Normal("w", 0, 1, dims="feature")
+        w = pm.Normal("w", 0, pm.HalfNormal("tau", 0.5), dims="feature")
         w_tilde = bd.Dropout("w_tilde", w, rate)
         sigma = pm.HalfNormal("sigma", 1)
         pm.Normal("y", intercept + features @ w_tilde, sigma, observed=y, dims="patient")

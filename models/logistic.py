@@ -1,6 +1,6 @@
 """Logistic regression with few rows and many junk features: is a breast tumour benign?
 
-    w ~ Normal(0, prior_scale)
+    w ~ Normal(0, τ),   τ ~ HalfNormal(0.5)
     w̃ = w·m/(1 − rate),   m ~ Bernoulli(1 − rate), one for each feature
     y ~ Bernoulli(logistic(intercept + X w̃))
 
@@ -24,11 +24,12 @@ def load(n_rows=100, n_junk=200, seed=0):
     return (X - X.mean()) / X.std(), y.iloc[rows]
 
 
-def build(X, y, rate=0.5, prior_scale=0.5):
+def build(X, y, rate=0.5):
     with pm.Model(coords={"feature": X.columns, "tumour": X.index}) as model:
         features = pm.Data("X", X, dims=("tumour", "feature"))
         intercept = pm.Normal("intercept", 0, 2.5)
-        w = pm.Normal("w", 0, prior_scale, dims="feature")
+        tau = pm.HalfNormal("tau", 0.5)
+        w = pm.Deterministic("w", tau * pm.Normal("z", dims="feature"), dims="feature")
         w_tilde = bd.Dropout("w_tilde", w, rate)
         pm.Bernoulli("y", logit_p=intercept + features @ w_tilde, observed=y, dims="tumour")
     return model
@@ -37,4 +38,4 @@ def build(X, y, rate=0.5, prior_scale=0.5):
 if __name__ == "__main__":
     idata = bd.sample(500, model=build(*load()), random_seed=0)
     w = idata.posterior["w"].mean(("chain", "draw")).to_series()
-    print(az.summary(idata, coords={"feature": list(w.abs().nlargest(10).index)}))
+    print(az.summary(idata, var_names=["w"], coords={"feature": list(w.abs().nlargest(10).index)}))

@@ -5,7 +5,7 @@
     y ~ StudentT(4, intercept + X w̃, σ)
 
 This likelihood's expectation has no formula. With three features `bd.sample` sums over all eight
-masks, and with more than six it would use quadrature. Both are exact.
+masks, and with more than eight it would use quadrature. Both are exact.
 """
 
 import arviz as az

@@ -1,6 +1,6 @@
 """Linear regression on a sparse bag of words: did an Amazon food review give five stars?
 
-    w ~ Normal(0, prior_scale·σ)
+    w ~ Normal(0, τ),   τ ~ HalfNormal(0.1)
     w̃ = w·m/(1 − rate),   m ~ Bernoulli(1 − rate), one for each word
     y ~ Normal(intercept + X w̃, σ),   X[i, j] = 1 if review i has word j
 
@@ -24,11 +24,13 @@ def load(n_words=1000):
     return X, y, bag.get_feature_names_out()
 
 
-def build(X, y, words, rate=0.3, prior_scale=0.125):
+def build(X, y, words, rate=0.3):
     with pm.Model(coords={"word": words, "review": range(len(y))}) as model:
         intercept = pm.Normal("intercept", 0.5, 1)
         sigma = pm.HalfNormal("sigma", 1)
-        w = pm.Normal("w", 0, prior_scale * sigma, dims="word")
+        w = pm.Deterministic(
+            "w", pm.HalfNormal("tau", 0.1) * pm.Normal("z", dims="word"), dims="word"
+        )
         w_tilde = bd.Dropout("w_tilde", w, rate)
         mean = intercept + pytensor.sparse.dot(pytensor.sparse.as_sparse_variable(X), w_tilde)
         pm.Normal("y", mean, sigma, observed=y, dims="review")
@@ -39,4 +41,4 @@ if __name__ == "__main__":
     idata = bd.sample(500, model=build(*load()), random_seed=0)
     w = idata.posterior["w"].mean(("chain", "draw")).to_series()
     telling = [*w.nsmallest(5).index, *w.nlargest(5).index]
-    print(az.summary(idata, coords={"word": telling}))
+    print(az.summary(idata, var_names=["w"], coords={"word": telling}))

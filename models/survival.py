@@ -1,6 +1,6 @@
 """Censored survival times: years lived by 276 patients with primary biliary cirrhosis.
 
-    w ~ Normal(0, 0.5)
+    w ~ Normal(0, τ),   τ ~ LogNormal(log 0.2, 0.5)
     w̃ = w·m/(1 − rate),   m ~ Bernoulli(1 − rate), one for each feature
     t ~ Weibull(α, scale = exp(intercept + X w̃))
 
@@ -30,7 +30,7 @@ def build(X, years, died, rate=0.1):
         features = pm.Data("X", X, dims=("patient", "feature"))
         last_seen = pm.Data("last_seen", np.where(died, np.inf, years), dims="patient")
         intercept = pm.Normal("intercept", 2, 2)
-        w = pm.Normal("w", 0, 0.5, dims="feature")
+        w = pm.Normal("w", 0, pm.LogNormal("tau", np.log(0.2), 0.5), dims="feature")
         w_tilde = bd.Dropout("w_tilde", w, rate)
         alpha = pm.LogNormal("alpha", 0, 0.5)
         lifetime = pm.Weibull.dist(alpha, pm.math.exp(intercept + features @ w_tilde))
