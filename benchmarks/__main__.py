@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 for name in (
+    "first_answer",
     "kernel",
     "sampling",
     "quadrature",

@@ -88,18 +88,20 @@ def table_losses(splits, classes):
         theirs = {penalty: peer[0] if classes else peer for penalty, peer in theirs.items()}
         theirs["picked"] = peers.picked(theirs.values())
         losses.add(**{name: loss(y_test, peer.predictions) for name, peer in theirs.items()})
+        family = ("bernoulli", "categorical")[len(set(y)) > 2] if classes else "normal"
+        cautious = bd.GLM(X, y, family=family, progressbar=False).setting
         ours = {"ours": estimator(), "zero": estimator(rates=[0])}
+        ours["GLM"] = estimator(setting=cautious)
         for name, model in ours.items():
             predict = model.fit(X, y).predict_proba if classes else model.fit(X, y).predict
             losses.add(**{name: loss(y_test, predict(X_test))})
         losses.add(drops=ours["ours"].rate_ > 0, sparse=ours["ours"].prior_ == "sparse")
-        losses.add(gains=ours["ours"].gain_ != 1)
     return losses
 
 
 def tables(sources, classes):
-    row("table", *peers.L1_RATIOS, "ours", "÷ picked", "÷ rate 0", "drops", "sparse", "gains")
-    found, pairs = [], [("ours", "picked"), ("ours", "zero")]
+    row("table", *peers.L1_RATIOS, "ours", "÷ picked", "÷ rate 0", "GLM ÷ ours", "drops", "sparse")
+    found, pairs = [], [("ours", "picked"), ("ours", "zero"), ("GLM", "ours")]
     for name, source in sources.items():
         try:
             found.append(each := table_losses(table_splits(*data.table(source), classes), classes))
@@ -108,8 +110,8 @@ def tables(sources, classes):
             continue
         means = map(each.mean, [*peers.L1_RATIOS, "ours"])
         ratios = [each.ratio(*pairs[0]), *averages([each], pairs[1:])]
-        row(name, *means, *ratios, *(sum(each[k]) for k in ("drops", "sparse", "gains")))
-    row("**average**", "", "", "", "", *averages(found, pairs), "", "", "")
+        row(name, *means, *ratios, *(sum(each[k]) for k in ("drops", "sparse")))
+    row("**average**", "", "", "", "", *averages(found, pairs), "", "")
 
 
 def junk():
@@ -284,6 +286,8 @@ PARTS = {
     "text": text,
     "classification": partial(tables, data.CLASSIFICATION_TABLES, True),
     "regression": partial(tables, data.REGRESSION_TABLES, False),
+    "clean-classification": partial(tables, data.CLEAN_CLASSIFICATION_TABLES, True),
+    "clean-regression": partial(tables, data.CLEAN_REGRESSION_TABLES, False),
     "junk": junk,
     "few-features": few_features,
     "missing": missing,

@@ -43,6 +43,21 @@ REGRESSION_TABLES = {
     "body weight": ("openintro", "bdims", "wgt"),
     "Sacramento": ("modeldata", "Sacramento", "price", "zip"),
 }
+# These were added once the search's rule was settled, and listed before any was run.
+CLEAN_CLASSIFICATION_TABLES = {
+    "Swiss labour": ("AER", "SwissLabor", "participation"),
+    "card defaults": ("ISLR", "Default", "default"),
+    "wives' work": ("carData", "Mroz", "lfp"),
+    "remote work": ("modeldata", "stackoverflow", "Remote"),
+    "crabs": ("MASS", "crabs", "sex", "index"),
+}
+CLEAN_REGRESSION_TABLES = {
+    "reading scores": ("AER", "CASchools", "read", "district", "school", "county", "math"),
+    "house prices": ("AER", "HousePrices", "price"),
+    "car seats": ("ISLR", "Carseats", "Sales"),
+    "crime rates": ("MASS", "UScrime", "y"),
+    "teaching ratings": ("AER", "TeachingRatings", "eval", "prof"),
+}
 DOMAINS = ("books", "dvd", "electronics", "kitchen")
 
 

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy import special, stats
 
 import bayesdrop as bd
 
@@ -34,14 +33,12 @@ def score(folder: Path, name: str, split: int, rate: float) -> dict:
     mlp = bd.MLP(X[~test], y[~test], rate=rate)
     idata = mlp.fit(random_seed=split, quiet=True, **SAMPLING)
     loo = mlp.loo(idata)
-    # The mixture over draws of the test-stage network, with the raw σ.
-    mu = mlp.predict(idata, X[test], noise="posterior").predictions["mu"].to_numpy()[0]
-    density = stats.norm.logpdf(y[test], mu, idata.posterior["sigma"].to_numpy().T)
+    mu = mlp.predict(idata, X[test]).predictions["mu"].to_numpy()[0]
     return {
         "loo": loo.elpd,
         "high_k": float((loo.pareto_k > loo.good_k).mean()),
         "rmse": np.sqrt(np.mean((mu.mean(0) - y[test]) ** 2)),
-        "loglik": special.logsumexp(density, axis=0, b=1 / len(mu)).mean(),
+        "loglik": mlp.score(idata, X[test], y[test]).elpd / test.sum(),
     }
 
 

@@ -1,13 +1,9 @@
-"""What exact dropout costs a sampler: effective draws per second, and the wait for the first.
+"""What exact dropout costs a sampler: effective draws per second.
 
-python -m benchmarks.sampling [tall] [wide] [sparse] [wait] [cold]
+python -m benchmarks.sampling [tall] [wide] [sparse]
 """
 
-import os
-import subprocess
 import sys
-from functools import partial
-from tempfile import TemporaryDirectory
 
 import arviz as az
 import numpy as np
@@ -20,15 +16,6 @@ from benchmarks.kernel import logistic_data, logistic_model, value_and_gradient
 from benchmarks.timing import best_times, report
 
 OPTIONS = {"draws": 1000, "chains": 2, "cores": 2, "quiet": True, "progressbar": False}
-FIRST_DRAWS = """
-import numpy as np, pymc as pm{imports}
-rng = np.random.default_rng(0)
-X = rng.normal(size=(200, 5))
-with pm.Model():
-    w = pm.Normal("w", shape=5)
-    pm.Bernoulli("y", logit_p=X @ {weights}, observed=X[:, 0] > rng.logistic(size=200))
-    {library}.sample(100, tune=100, chains=2, cores=2, random_seed=1, quiet=True)
-"""
 
 
 def word_counts(rows, words):
@@ -98,28 +85,7 @@ def counts():
     logistic_rates("Sparse counts 2,000 x 1,000", word_counts(2000, 1000), 0.5, ">= 0.25", seeds=1)
 
 
-def first_draws(script, is_cold):
-    with TemporaryDirectory() as empty:
-        caches = {"NUMBA_CACHE_DIR": empty, "PYTENSOR_FLAGS": f"base_compiledir={empty}"}
-        environment = os.environ | (caches if is_cold else {})
-        subprocess.run([sys.executable, "-c", script], check=True, env=environment)
-
-
-def wait(is_cold):
-    thinned = "bd.Dropout('w_tilde', w, 0.3)"
-    scripts = (
-        FIRST_DRAWS.format(imports=", bayesdrop as bd", weights=thinned, library="bd"),
-        FIRST_DRAWS.format(imports="", weights="w", library="pm"),
-    )
-    # Otherwise the first round fills the caches, and the least time is that of a later one.
-    calls = [partial(first_draws, script, is_cold) for script in scripts]
-    ours, peer = best_times(*calls, rounds=1 if is_cold else 3, repeat=1)
-    work = f"First draws, logistic 200 x 5, caches {'empty' if is_cold else 'filled'}; plain PyMC"
-    report(work, ours, peer, "s", "<= 1.5")
-
-
 PARTS = {"tall": tall, "wide": wide, "sparse": counts}
-PARTS |= {"wait": partial(wait, False), "cold": partial(wait, True)}
 
 if __name__ == "__main__":
     for part in sys.argv[1:] or PARTS:
