@@ -14,6 +14,7 @@ nav:
   - Builders and adapters:
       - glm.md
       - search.md
+      - priors.md
       - data.md
       - groups.md
       - networks.md
