@@ -93,7 +93,9 @@ def prepare_modes(plan: Plan, name: str, centre: Draws, free: Collection[str]) -
     averaged = build_average(plan)
     refits = Refits(averaged, name, len(observations(plan.density.model, name)))
     [point] = value_points(averaged, centre)
-    options = {"point": point, "free": free, "draws": DRAWS, "random_seed": 0}
+    # A transformed variable has another name in a point.
+    values = {averaged.rvs_to_values[averaged[variable]].name for variable in free}
+    options = {"point": point, "free": values, "draws": DRAWS, "random_seed": 0}
     return partial(_by_refits, refits, averaged, "mode", options, False)
 
 
