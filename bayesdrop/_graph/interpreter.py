@@ -38,6 +38,7 @@ _MANY_VALUES = 2e8  # draws × the largest array, past which one pass over the d
 
 _FUNCTIONS: dict[type, Callable[..., Any]] = {
     ps.Identity: lambda x: x,
+    ps.Second: lambda like, x: np.array(np.broadcast_arrays(like, x)[1]),
     ps.Clip: np.clip,
     ps.Softplus: lambda x: np.logaddexp(0, x),
     ps.Log1mexp: lambda x: np.where(x < -0.7, np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
@@ -129,7 +130,7 @@ def _direct(op: Op, node: Apply) -> Callable[..., Any] | None:
     is_double = "float64" in kinds and kind in ("float64", "bool")
     if type(op) is Elemwise and len(node.outputs) == 1:
         if isinstance(op.scalar_op, ps.Second):
-            return _filled
+            return numpy_function(op.scalar_op)
         if isinstance(op.scalar_op, ps.Cast):
             return lambda x: np.array(x, kind)
         if isinstance(op.scalar_op, ps.Add | ps.Mul):  # Small integers might meet first.
@@ -143,10 +144,6 @@ def _direct(op: Op, node: Apply) -> Callable[..., Any] | None:
     if type(op) is Sum and is_double:
         return partial(np.add.reduce, axis=op.axis)
     return np.dot if type(op) is Dot and is_double else None
-
-
-def _filled(like: Any, values: Any) -> Any:
-    return np.array(np.broadcast_arrays(like, values)[1])
 
 
 def _as_array(value: Any) -> Any:

@@ -65,7 +65,8 @@ def _suits_split_hmc(plan: Plan) -> bool:
 
 def _extent(plan: Plan) -> tuple[int, int, int]:
     """The number of parameters, and of the rows and dropout terms that need a kernel."""
-    costly = [t for t in plan.density.terms if t in plan.terms_using(RowMeans) + plan.costly_terms]
+    needing = plan.terms_using(RowMeans) + plan.costly_terms
+    costly = [term for term in plan.density.terms if term in needing]
     rows = [prod(shape_of(term.logp if term.value is None else term.value)) for term in costly]
     entries = [sum(np.count_nonzero(mask.rates) for mask in term.masks) for term in costly]
     size = sum(prod(shape_of(rv)) for rv in parameters_of(plan.density.model))

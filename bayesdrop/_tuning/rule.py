@@ -86,8 +86,13 @@ def gap_error(scored: Scored, other: Scored) -> float:
     return hypot(paired, scored.mcse, other.mcse)
 
 
+def shortfall(scored: Scored, top: Scored) -> float:
+    """In held-out log density."""
+    return top.total + top.credit - scored.total - scored.credit
+
+
 def is_within(scored: Scored, top: Scored, errors: float) -> bool:
-    gap = top.total + top.credit - scored.total - scored.credit
+    gap = shortfall(scored, top)
     return gap <= 0 or (errors > 0 and gap <= errors * gap_error(scored, top))
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bayesdrop._regression.model.setting import Setting
-from bayesdrop._tuning.rule import DEPARTURE, Scored, cautious, is_within, leader, winner
+from bayesdrop._tuning.rule import DEPARTURE, Scored, cautious, is_within, leader, shortfall, winner
 
 RATES = (0.0, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.8, 0.9)
 _MOST_HALVINGS = 10
@@ -149,8 +149,7 @@ def _path(
 
 
 def _is_hopeless(scored: Scored, best: Scored) -> bool:
-    gap = best.total + best.credit - scored.total - scored.credit
-    return gap > DEPARTURE and not is_within(scored, best, _HOPELESS)
+    return shortfall(scored, best) > DEPARTURE and not is_within(scored, best, _HOPELESS)
 
 
 def _tune(score: Scorer, start: Scored) -> Scored:

@@ -147,8 +147,9 @@ class _ByLoo(_Scorer):
 def _by_loo(build: Callable[[], Any], how: Scoring, most: float) -> tuple[Score, DataTree]:
     model = build()
     if isinstance(model, pm.Model):
-        name = scored_variable(generative_model(model), how.var_name)
-        _check_rows(generative_model(model), name)
+        generative = generative_model(model)
+        name = scored_variable(generative, how.var_name)
+        _check_rows(generative, name)
         (idata, plan), failed = noting_failure(partial(draw_posterior, model=model, **how.options))
         rows = left_out(whole(idata), model, name)
         if rows.is_unreliable.mean() > most:  # before the calibration, which would refit folds too

@@ -209,10 +209,8 @@ def ready_to_predict(
     draws = parameter_draws(fitted, plain, new)
     nudges = _nudges(draws, predicting, new, fitted, calibration, rng) if is_nudged else {}
     if new:
-        population, moves = (
-            Population(predicting, list(map(str, draws))),
-            calibration.new_group_moves,
-        )
+        population = Population(predicting, list(map(str, draws)))
+        moves = calibration.new_group_moves
         draws = with_values(draws, population.with_new_groups(as_arrays(draws), new, moves, rng))
     return predicting, draws.assign(nudges), names
 

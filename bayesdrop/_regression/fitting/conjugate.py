@@ -84,9 +84,8 @@ class Conjugate:
     def noise_deficit(self) -> float:
         """The residuals' own estimate of σ², over the posterior's. Too wide a prior raises it."""
         squares, penalty = self._squares
-        beside_mean = (
-            1 - 1 / self._problem.observations
-        )  # No prior would change the intercept's part.
+        # No prior would change the intercept's part.
+        beside_mean = 1 - 1 / self._problem.observations
         return beside_mean * squares / max(squares + penalty, 1e-300) / self._mean_unexplained
 
     def loo_spread(self) -> NDArray:
