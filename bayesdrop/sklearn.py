@@ -460,12 +460,17 @@ class BayesianDropoutClassifier(ClassifierMixin, _Estimator):
         is_averaged = count == 2 and self.setting_.averaged
         self._variance, self._variance_factor, centre = None, 1.0, mode
         if is_averaged:
-            smoothed, centre = centred(density, mode)
-            self._variance = smoothed.precision(centre.at).predictor_variance()
+            density, centre = centred(density, mode)
+            self._variance = density.precision(centre.at).predictor_variance()
         step = self.gain_ * (centre.point - mode.point)
         if self._has_stage(shrinkage):
             route = EstimatorRoute(
-                problem, self.setting_, shrinkage, is_averaged=is_averaged, cv=folds
+                problem,
+                self.setting_,
+                shrinkage,
+                is_averaged=is_averaged,
+                cv=folds,
+                whole_fit=(density.likelihood, centre.point),
             )
             found, step = route.estimate(centre.point), 0 * step
             self.coef_, self.intercept_ = found.coefficients.T[order], found.intercepts[order]

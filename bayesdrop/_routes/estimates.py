@@ -12,18 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
-from bayesdrop._regression.drawing.centring import centred
+from bayesdrop._regression.design.matrix import Design
 from bayesdrop._regression.fitting.averaging import averaged_log_odds
 from bayesdrop._regression.fitting.conjugate import Conjugate
-from bayesdrop._regression.fitting.mode import fit_mode
-from bayesdrop._regression.fitting.objective import Likelihood, LogPosterior
+from bayesdrop._regression.fitting.mode import find_mode, warn_if_short
+from bayesdrop._regression.fitting.objective import LogPosterior
 from bayesdrop._regression.model.blocks import Variables
+from bayesdrop._regression.model.problem import Shrinkage
 from bayesdrop._routes.regression import FEATURES, GAPS, RegressionRoute, RegressionRows
 from bayesdrop._stage.calibration import Draws, Gains, Shift, gain_factor
 from bayesdrop._stage.route import Knobs
-from bayesdrop._tuning.splits import make_splits
+from bayesdrop._tuning.splits import Split, make_splits
 
 _VARIANCE = "variance"
+_FOLD_TOLERANCE = 1e-3  # squared posterior sds from its mode
 
 
 class Estimate(NamedTuple):
@@ -40,6 +42,7 @@ class EstimatorRoute(RegressionRoute):
 
     is_averaged: bool = False
     cv: Any = None  # as in `make_splits`
+    whole_fit: Any = None  # its likelihood and its point, unless the family is conjugate
 
     def estimate(self, point: NDArray, sigma: float | None = None) -> Estimate:
         """The test stage of the fit's central point, and of its σ if it has one."""
@@ -71,26 +74,26 @@ class EstimatorRoute(RegressionRoute):
         return super().rows(np.inf)
 
     def folds(self, draws: Draws, most: float) -> Iterator[tuple[RegressionRows, Variables]]:
-        problem, noise = (
-            self.problem,
-            {name: draws[name] for name in draws.keys() & {"sigma", _VARIANCE}},
-        )
-        if not problem.family.conjugate:
-            likelihood = Likelihood(problem, self.shrinkage.rates)
-        for split, shrinkage in self.with_priors(make_splits(problem, self.cv)):
+        noise = {name: draws[name] for name in draws.keys() & {"sigma", _VARIANCE}}
+        refit = self._conjugate if self.problem.family.conjugate else self._mode
+        for split, shrinkage in self.with_priors(make_splits(self.problem, self.cv)):
             rows = _TestRows(self, split.is_tested, split.test_weights)
-            if problem.family.conjugate:
-                part = replace(problem, response=replace(problem.response, weights=split.train))
-                fit = Conjugate(part, shrinkage)
-                point, rows.variance = fit.mean, fit.precision.variance(rows.problem.design)
-            else:
-                density = LogPosterior(problem, shrinkage, likelihood, split.train)
-                mode = fit_mode(density)
-                if self.is_averaged:
-                    density, mode = centred(density, mode)
-                    rows.variance = density.precision(mode.at).variance(rows.problem.design)
-                point = mode.point
+            point, rows.variance = refit(split, shrinkage, rows.problem.design)
             yield rows, self._variables(point, noise)
+
+    def _conjugate(self, split: Split, shrinkage: Shrinkage, tested: Design) -> tuple[NDArray, Any]:
+        """A fold's point, and the variance of each tested row's predictor."""
+        response = replace(self.problem.response, weights=split.train)
+        fit = Conjugate(replace(self.problem, response=response), shrinkage)
+        return fit.mean, fit.precision.variance(tested)
+
+    def _mode(self, split: Split, shrinkage: Shrinkage, tested: Design) -> tuple[NDArray, Any]:
+        """As `_conjugate`. Training rows keep the smoothing that centred the whole fit."""
+        likelihood, start = self.whole_fit
+        density = LogPosterior(self.problem, shrinkage, likelihood, split.train)
+        mode = find_mode(density, _FOLD_TOLERANCE, start)
+        warn_if_short(mode)
+        return mode.point, density.precision(mode.at).variance(tested) if self.is_averaged else 0.0
 
     def _variables(self, point: NDArray, noise: Draws) -> Variables:
         theta = point.reshape(1, -1, self.problem.outputs)

@@ -60,12 +60,7 @@ def fit_mode(density: LogPosterior) -> Mode:
         guess = find_mode(pilot, _PILOT_TOLERANCE).point
         density.likelihood = own.near(guess)
     mode = find_mode(density, 1e-8, guess)
-    if not mode.converged:
-        _warn(
-            "The search for the posterior's mode stopped short of it. A higher rate or a smaller "
-            "prior_scale makes the problem better conditioned.",
-            ConvergenceWarning,
-        )
+    warn_if_short(mode)
     if mode.at.capped:
         _warn(
             f"At the mode, the predictor of {mode.at.capped} row(s) is so large that the exact "
@@ -74,6 +69,15 @@ def fit_mode(density: LogPosterior) -> Mode:
             ApproximationWarning,
         )
     return mode
+
+
+def warn_if_short(mode: Mode) -> None:
+    if not mode.converged:
+        _warn(
+            "The search for the posterior's mode stopped short of it. A higher rate or a smaller "
+            "prior_scale makes the problem better conditioned.",
+            ConvergenceWarning,
+        )
 
 
 def find_mode(density: LogPosterior, tolerance: float, guess: NDArray | None = None) -> Mode:

@@ -2,7 +2,7 @@
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
+from scipy import linalg, sparse
 
 from bayesdrop._regression.design.matrix import Design
 from bayesdrop._regression.design.row_blocks import LARGEST_FACTOR, Matrix, dense
@@ -13,7 +13,6 @@ from bayesdrop._regression.precision.tall import (
     Curvature,
     Precision,
     Tall,
-    inverse_root,
 )
 from bayesdrop.exceptions import ConvergenceWarning, _warn
 
@@ -22,6 +21,7 @@ _CG_STEPS = 5000
 _ROUGH_TOLERANCE = 0.3
 _ROUGH_STEPS = 50
 _PROBES = 4
+_LEAST_WEIGHT = 1e-100  # so that a row which is held out still has a leverage
 _LARGEST_GROUPED = 50_000_000  # columns × those that are not eliminated
 
 
@@ -40,19 +40,25 @@ class Wide(Precision):
 
     def __init__(self, curvature: Curvature, odds: NDArray, prior_sd: NDArray) -> None:
         super().__init__(curvature, odds, prior_sd)
-        self._root_weights = np.sqrt(self._weights)[:, None]
+        self._root_weights = np.sqrt(np.maximum(self._weights, _LEAST_WEIGHT))[:, None]
         own = self._whitened(self._design)
         matrix = _inner_products(own, own)
         matrix *= self._root_weights
         matrix *= self._root_weights.T
-        np.fill_diagonal(matrix, (np.diag(matrix) + 1) * (1 + JITTER))
-        self._row_root = inverse_root(matrix)
+        diagonal = np.diag(matrix) * (1 + JITTER)
+        np.fill_diagonal(matrix, diagonal + 1)
+        factor = linalg.cholesky(matrix.T, overwrite_a=True, check_finite=False)
+        # Each pivot's square less 1, which subtracting 1 would lose for a row of slight weight.
+        self._excess = diagonal - _squares_off_diagonal(factor.T)
+        self._row_root = linalg.lapack.dtrtri(factor, overwrite_c=True)[0]
 
     def regress(self, y: NDArray) -> NDArray:
         dual = self._row_root @ (self._row_root.T @ (self._root_weights * y))
         return self._root @ (self._root.T @ self._design.tdot(self._root_weights * dual))
 
     def variance(self, new: Design) -> NDArray:
+        if new is self._design:
+            return self.leverage()
         own, (rows, first) = self._whitened(self._design), self._whitened(new)
         result = (rows**2).sum(axis=1) + 2 * (rows @ first) + first @ first
         step = VALUES_AT_ONCE // self._design.shape[0]
@@ -73,7 +79,10 @@ class Wide(Precision):
         return np.maximum(variances, 0.0)
 
     def leverage(self) -> NDArray:
-        return (1 - np.einsum("ij,ij->i", self._row_root, self._row_root)) / self._weights
+        """From 1 minus the diagonal of the inverse of the rows × rows matrix."""
+        root = self._row_root
+        shares = self._excess * np.diag(root) ** 2 - _squares_off_diagonal(root)
+        return np.maximum(shares, 0.0) / self._root_weights[:, 0] ** 2
 
     def _whitened(self, design: Design) -> tuple[Matrix, NDArray]:
         """A R, as a matrix as sparse as Z and a vector to add to each of its rows."""
@@ -138,6 +147,15 @@ class Iterative(Precision):
         root_weights = np.sqrt(self._weights)[:, None]
         fitted = self._design.dot(self.regress(signs / root_weights))
         return float(np.sum(signs * root_weights * fitted) / _PROBES / self._weights.sum())
+
+
+def _squares_off_diagonal(matrix: NDArray) -> NDArray:
+    """Summed along each row."""
+    diagonal = np.diag(matrix).copy()
+    np.fill_diagonal(matrix, 0.0)  # For a moment, since a copy would double the memory.
+    squares = np.einsum("ij,ij->i", matrix, matrix)
+    np.fill_diagonal(matrix, diagonal)
+    return squares
 
 
 def _inner_products(left: tuple[Matrix, NDArray], right: tuple[Matrix, NDArray]) -> NDArray:
