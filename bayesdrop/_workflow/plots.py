@@ -66,6 +66,8 @@ def plot_posteriors(
         figure = plots.viz["figure"].item()
         label = "posterior density" if options.get("kind") == "kde" else "posterior"
         figure.supylabel(label, fontsize="medium")
+        for ax in figure.axes:  # A small coefficient's long numbers would collide.
+            ax.locator_params(axis="x", nbins=4)
         if figure.get_layout_engine() is None:
             figure.set_layout_engine("constrained")
     return plots

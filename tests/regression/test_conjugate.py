@@ -160,12 +160,14 @@ def test_centres_and_scales_do_not_depend_on_how_rows_are_held(seed, n, density)
 
 
 @pytest.mark.parametrize("form", FORMS[:2])
-def test_a_row_of_slight_weight_or_none_keeps_its_leverage(form):
+def test_a_row_of_slight_weight_or_none_spoils_no_leverage_or_draw(form):
     X, _, entries = make_data(d=45)
     weights = np.r_[0.0, 10.0 ** -np.arange(len(X) - 1)]
     design = Design.build(X, "median", entries)
     curvature = precision.Curvature(design, weights)
-    found = form(curvature, np.zeros(45), np.full(46, SCALE)).leverage()
+    found = form(curvature, np.zeros(45), np.full(46, SCALE))
     A = np.c_[np.ones(len(X)), X - X.mean(axis=0)]
     covariance = np.linalg.inv(A.T * weights @ A + np.eye(46) / SCALE**2)
-    np.testing.assert_allclose(found, np.sum(A @ covariance * A, axis=1), rtol=1e-9)
+    np.testing.assert_allclose(found.leverage(), np.sum(A @ covariance * A, axis=1), rtol=1e-9)
+    draws, _ = found.draw(5000, np.random.default_rng(0))
+    np.testing.assert_allclose(draws.var(axis=0), np.diag(covariance), rtol=5 * np.sqrt(2 / 5000))

@@ -115,12 +115,12 @@ class Precision(ABC):
         """As `draw`, in place. Each is a draw of N(0, D⁻¹), updated by a regression on noise."""
         (n, d), count = self._design.shape, len(draws)
         lengths = np.empty(count)
-        root_weights = np.sqrt(np.maximum(self._weights, 1e-300))[:, None]
         step = int(np.clip(VALUES_AT_ONCE // (n + d) // 8 * 8, 8, 256))
         for start in range(0, count, step):
             size = min(step, count - start)
             x = self._root @ rng.standard_normal((d + 1, size))
-            x += self.regress(rng.standard_normal((n, size)) / root_weights - self._design.dot(x))
+            noise = rng.standard_normal((n, size)) / self._root_weights
+            x += self.regress(noise - self._design.dot(x))
             draws[start : start + size] = x.T
             lengths[start : start + size] = self._weights @ self._design.dot(x) ** 2
             lengths[start : start + size] += self.penalty(x)
@@ -135,6 +135,11 @@ class Precision(ABC):
         for place, block in self._blocks:
             result[place] = block @ x[place]
         return result
+
+    @cached_property
+    def _root_weights(self) -> NDArray:
+        """As a column. None is 0, so that they can divide where a row is held out."""
+        return np.sqrt(np.maximum(self._weights, 1e-100))[:, None]
 
     @cached_property
     def _sample(self) -> NDArray:

@@ -21,7 +21,6 @@ _CG_STEPS = 5000
 _ROUGH_TOLERANCE = 0.3
 _ROUGH_STEPS = 50
 _PROBES = 4
-_LEAST_WEIGHT = 1e-100  # so that a row which is held out still has a leverage
 _LARGEST_GROUPED = 50_000_000  # columns × those that are not eliminated
 
 
@@ -40,7 +39,6 @@ class Wide(Precision):
 
     def __init__(self, curvature: Curvature, odds: NDArray, prior_sd: NDArray) -> None:
         super().__init__(curvature, odds, prior_sd)
-        self._root_weights = np.sqrt(np.maximum(self._weights, _LEAST_WEIGHT))[:, None]
         own = self._whitened(self._design)
         matrix = _inner_products(own, own)
         matrix *= self._root_weights
@@ -144,9 +142,8 @@ class Iterative(Precision):
     def mean_leverage(self) -> float:
         # Hutchinson's estimate of a trace, with the same probes every time.
         signs = np.random.default_rng(0).choice([-1.0, 1.0], (len(self._weights), _PROBES))
-        root_weights = np.sqrt(self._weights)[:, None]
-        fitted = self._design.dot(self.regress(signs / root_weights))
-        return float(np.sum(signs * root_weights * fitted) / _PROBES / self._weights.sum())
+        fitted = self._design.dot(self.regress(signs / self._root_weights))
+        return float(np.sum(signs * self._root_weights * fitted) / _PROBES / self._weights.sum())
 
 
 def _squares_off_diagonal(matrix: NDArray) -> NDArray:
