@@ -485,6 +485,59 @@ def load(path: storage.StrPath) -> tuple[Any, xr.DataTree]:
     ValueError
         If the file is damaged, is another program's, or has a newer format.
 
+    Notes
+    -----
+    This is version 4 of the format. The file is netCDF-4, and holds the groups of `idata` as ArviZ
+    stores them. Attributes that netCDF cannot hold become JSON text. The posterior's attributes
+    ``model_mark`` and ``calibration`` are the fit's record of itself.
+
+    One more group, ``bayesdrop``, holds the model. Its attributes are ``format_version``, ``kind``
+    (``"GLM"`` or ``"MLP"``) and ``settings``, a JSON object. Its variables are:
+
+    - ``Z``: the encoded features minus ``center``, with 0 for a missing value. If sparse, they are
+      in CSR form, as ``Z_data``, ``Z_indices`` and ``Z_indptr``.
+    - ``center``, ``mean``, ``scale``: each feature's centre, mean and unit.
+    - ``gaps``: two rows, with the row and the column of X of each missing value, if there is any.
+    - ``y``: the response. Classes are coded by their place in ``classes``.
+    - ``trials``, ``offset``: one value for each row, if a GLM has them.
+    - ``weights``: one value for each row, unless all are 1.
+    - ``kept``: 1 or 0 for each row of the user's X, if rows of weight 0 were removed.
+    - ``row_labels``: the index of the user's X, if it labels the rows.
+    - ``rates`` (GLM): the rate of each feature, and then of each factor's effects.
+    - ``widths`` (GLM): the prior sd of the intercept and of each of those, as a multiple of the
+      default or of `prior_scale`.
+    - ``one_row`` (GLM): the part of each row's weight that is held out at a time.
+    - ``groups_0``, ``groups_1``, …: for each of ``factors``, every row's place among its labels.
+
+    The keys of ``settings`` are:
+
+    - ``family``: the family's name.
+    - ``features``: an object with ``columns``, their names; ``levels``, those of each categorical
+      column; ``named``, whether X had names; ``missing``, which is ``"raise"`` or ``"center"``; and
+      ``empty``, the columns that held no value.
+    - ``classes``: the labels of y, or null.
+    - ``mark``: a digest of the data, family, rates and priors, which the draws also carry. A Dask X
+      enters a mark only through its columns' summaries. Draws with no mark are checked only against
+      y.
+    - ``setting`` (GLM): the fields of its `Setting`.
+    - ``default_scale`` (GLM): the scale of the default prior of ``w``.
+    - ``sigma_floor``: the multiple of sd(y) in the normal family's prior of σ.
+    - ``floors``: the lower bounds of a Student-t's ``sigma`` and ``nu``, if it has any.
+    - ``are_counts``: whether the weights are counts.
+    - ``never_drop``: the places of the features that keep rate 0.
+    - ``factors``: a list with each factor's ``name`` and ``labels``. A lone factor without a name
+      is ``"group"``.
+    - ``selections`` (GLM): each search's table by column, under ``"feature"`` or a factor's name.
+    - ``network`` (MLP): an object with ``hidden``, the layers' widths, and ``family``, ``rate``,
+      ``prior_scale``, ``y_mean`` and ``y_scale``.
+
+    Labels are JSON strings, numbers or booleans. Any other label, such as a date, is held as its
+    text.
+
+    Versions 1 to 3 lack some of these fields, and are converted as they are read;
+    ``bayesdrop/_builders/migrations.py`` says how. Their draws' calibration has no gain, so it is
+    computed again when first needed.
+
     Examples
     --------
     >>> glm.save("model.nc", idata)  # doctest: +SKIP

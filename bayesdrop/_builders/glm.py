@@ -129,12 +129,40 @@ class GLM(Builder):
 
     Notes
     -----
-    Where the weights are counts, the search shares a row's weight among the folds if the same X
-    recurs, as in a contingency table. Your own splitter always holds out whole rows. `loo` leaves
-    out one of a row's k copies, and ``elpd_i`` is the total over them. The ``dse`` of `az.compare`
-    takes those totals as single rows, which overstates it. `az.loo` gives the same ``elpd``, but
-    its Pareto k and `az.loo_pit` leave out whole rows. `loo_pit` repeats each row for each copy, so
-    that calibrated values are uniform.
+    **Reading text.** A few stray words, such as ``"#DIV/0!"``, do not turn a column of numbers into
+    levels: it is refused. Codes and bins, such as ``"02130"`` and ``"25-34"``, are levels. Labels
+    that differ only in case give a warning, and so does text that looks like an identifier. A
+    categorical dtype silences both.
+
+    **Matching labels.** Groups, levels and classes match by value, in any container. Space around a
+    label is ignored, and a blank label is missing. Case matters, so in prediction an unseen label
+    that differs from a known one only in case is an error. Integer ids of any size stay exact, and
+    ids that floats have already rounded are refused.
+
+    **Scaling the prior.** A rare extreme value, such as 999999 for "unknown", does not affect the
+    scale of its column's prior, but the likelihood still sees it. Rounding noise around zero cannot
+    be told from a measurement in small units, so round such a column yourself.
+
+    **Scoring the normal family.** The search uses leave-one-out in closed form, and refits only for
+    a remote row that has a column nearly to itself. Each error is capped at the range of y, so that
+    one extreme value of X cannot decide the search. On very large data every row gets the mean
+    leverage. With few rows for each column, a wide prior makes σ too small. So a `caution` above 0
+    also rejects any prior under which the residuals' own estimate of σ² is more than 1.25 times the
+    posterior's.
+
+    **Scoring the other families, and the sparse prior.** The search uses five stratified folds, or
+    ten below 500 rows. Each fold predicts from its mode, with the columns' centres and scales taken
+    from all the rows. For speed, it treats the predictor as normal over the masks, except with
+    groups or a log link, and treats several classes' predictors as independent. It also omits the
+    gain, so ``rate_selection`` understates the score of a positive rate. None of these shortcuts
+    affects the fit that follows.
+
+    **Weights.** Where the weights are counts, the search shares a row's weight among the folds if
+    the same X recurs, as in a contingency table. Your own splitter always holds out whole rows.
+    `loo` leaves out one of a row's k copies, and ``elpd_i`` is the total over them. The ``dse`` of
+    `az.compare` takes those totals as single rows, which overstates it. `az.loo` gives the same
+    ``elpd``, but its Pareto k and `az.loo_pit` leave out whole rows. `loo_pit` repeats each row for
+    each copy, so that calibrated values are uniform.
 
     Examples
     --------
@@ -436,6 +464,11 @@ class GLM(Builder):
         ------
         ValueError
             If `baseline` names no level, or the family's link gives no ratios.
+
+        Notes
+        -----
+        Families other than the normal are fitted by Laplace's method, or by MCMC if its Pareto k is
+        high. With too few rows to estimate an effect, its interval is wide.
 
         Examples
         --------

@@ -1,4 +1,4 @@
-"""One netCDF file for a builder and its draws. The format is in ``docs/file-format.md``."""
+"""One netCDF file for a builder and its draws. `bayesdrop.load` documents the format."""
 
 import json
 import os

@@ -133,6 +133,15 @@ def add_dropout(model: pm.Model | None, rates: Mapping[str, Any]) -> pm.Model:
     Dropout : The node, and its arguments.
     without_dropout : Take the nodes out again.
 
+    Notes
+    -----
+    Naming a Deterministic thins whatever uses that Deterministic. Anything that uses its expression
+    directly is not thinned, unless nothing uses the Deterministic itself.
+
+    A `pymc.dims` model is returned as an ordinary one with the same names, dims and density, as it
+    is by `average_masks`, `without_dropout` and `learn_masks`. `DropoutStep` needs that form, which
+    ``add_dropout(model, {})`` gives without adding a node.
+
     Examples
     --------
     >>> import bayesdrop as bd, pymc as pm

@@ -88,6 +88,20 @@ def Dropout(
     add_dropout : Add nodes to a model that is already written.
     select_rate : Choose the rate by predictive score.
 
+    Notes
+    -----
+    With no `center`, a dropped entry takes its parent, which is found by these rules:
+
+    - For ``pm.Normal("a", mu, tau)`` with a random `mu`, or another location family, it is `mu`.
+    - For ``mu + tau * z``, ``alpha + gamma * u + tau * z`` or ``mu + (chol @ z).T``, it is the sum
+      without its last term, which is the group's deviation.
+    - For ``pm.LogNormal("a", mu, tau)`` or ``exp(mu + tau * z)``, it is ``exp(mu)``.
+    - If one of these is indexed, reshaped or scaled, its parent is treated in the same way.
+    - Anything else, such as regression weights or a variable with a Gamma prior, drops to 0.
+
+    In a `pymc.dims` model, the dims of `rate`, `center` and the mask are matched to those of `x` by
+    name.
+
     References
     ----------
     Herlau, Mørup and Schmidt, "Bayesian Dropout", arXiv:1508.02905.

@@ -3,6 +3,11 @@
 This runs the rules of `hermite` and `fourier` on compiled cumulants and characteristic functions,
 and adds the gradient. The masks of two predictors must be independent, so that their weights
 multiply. `reference` is the same in plain arrays.
+
+A row takes the first rule whose estimated error is small enough: Hermite's with 18 or 40 nodes,
+which settles nearly every row of a posterior, and then Fourier's with 96 to 4,096. That choice
+depends on the parameters alone, so a sampler sees one deterministic density. A gradient's error is
+up to about twenty times that of the value.
 """
 
 from collections.abc import Callable, Iterator, Sequence

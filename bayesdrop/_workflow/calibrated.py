@@ -67,6 +67,14 @@ def calibrated(idata: xr.DataTree, *, model: pm.Model | None = None) -> xr.DataT
 
     Notes
     -----
+    The calibration is found during the fit, and stored as JSON in
+    ``posterior.attrs["calibration"]``, which says what was moved and how far. It survives saving,
+    slicing and thinning the draws. For draws that lack it, such as those of `pm.sample`, it is
+    computed when first needed.
+
+    A node's gain is (1 − rate)^(−γ), where γ is fitted. If its entries have several rates, that is
+    the gain at the highest. The others exceed 1 in proportion to their odds, rate / (1 − rate).
+
     Coefficients that are never dropped have already taken up part of what a gain adds. So its
     least-squares projection on their columns is taken out of them. For a node on group effects only
     the intercept gives anything back.

@@ -109,6 +109,18 @@ def select_rate(
     plot_trade : What each rate gains on new groups, and costs on seen ones.
     GLM : A regression that chooses its own rate, much faster.
 
+    Notes
+    -----
+    With `cv`, only the scored variable's rows are held out. Other observed variables and Potentials
+    stay whole in every fit. So does the prior of the group effects: in a centred model, a node
+    above them is averaged in the prior of every group, held out or not.
+
+    A held-out group's rows may count as ``unreliable`` if the group lies far from the others and
+    the noise is small. ``mcse`` says whether that matters.
+
+    On folds, a builder is scored through its ``.model``, with no correction for new groups. To
+    choose a `GLM`'s rate for those, use its own ``group_rate="cv"`` with ``cv="groups"``.
+
     Examples
     --------
     >>> import bayesdrop as bd, pymc as pm
