@@ -5,29 +5,35 @@ theme:
   font: false
 nav:
   - index.md
-  - method.md
   - when-it-helps.md
-  - Any PyMC model: models.md
-  - inference.md
-  - Rate, prediction, plots: workflow.md
-  - checking.md
-  - Builders and adapters:
+  - Your own PyMC model:
+      - Adding dropout: models.md
+      - inference.md
+      - Rate, prediction, plots: workflow.md
+      - checking.md
+  - Models from a table:
       - glm.md
       - search.md
-      - priors.md
       - data.md
       - groups.md
       - networks.md
+      - file-format.md
+  - Other libraries:
       - sklearn.md
       - bambi.md
       - dask.md
-      - file-format.md
-  - accuracy.md
-  - benchmarks.md
-  - limits.md
-  - api.md
-  - architecture.md
-  - extending.md
+  - Reference:
+      - method.md
+      - priors.md
+      - limits.md
+      - api.md
+  - Measurements:
+      - accuracy.md
+      - validation.md
+      - benchmarks.md
+  - For contributors:
+      - architecture.md
+      - extending.md
 plugins:
   - search
   - mkdocstrings:
