@@ -5,6 +5,7 @@ import sys
 
 for name in (
     "first_answer",
+    "after_fit",
     "kernel",
     "sampling",
     "quadrature",

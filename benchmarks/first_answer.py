@@ -76,9 +76,8 @@ MODELS = {
 }
 
 
-def build(name, rate):
+def build(likelihood, source, rate):
     """At rate None it has no node."""
-    likelihood, source = MODELS[name]
     X, y, groups = read(*source)
 
     def thinned(label, x):
@@ -88,7 +87,8 @@ def build(name, rate):
         w = thinned("w_tilde", pm.Normal("w", 0, 2.5, shape=X.shape[1]))
         h, new = pm.Normal("intercept", 0, 2.5) + pm.Data("X", X) @ w, {"X": X[:NEW_ROWS]}
         if groups is not None:
-            effects = pm.HalfNormal("tau") * pm.Normal("z", shape=len(set(groups)))
+            model.add_coord("groups", np.unique(groups))
+            effects = pm.HalfNormal("tau") * pm.Normal("z", dims="groups")
             h += thinned("effect_tilde", effects)[pm.Data("group", groups)]
             new["group"] = groups[:NEW_ROWS]
         likelihood(h, y)
@@ -96,7 +96,7 @@ def build(name, rate):
 
 
 def by_hand(name, is_ours):
-    model, new = build(name, RATE if is_ours else None)
+    model, new = build(*MODELS[name], RATE if is_ours else None)
     with model:
         if is_ours:
             idata = bd.sample(**OPTIONS)
@@ -144,8 +144,8 @@ def by_bambi(is_ours):
 def by_search(is_ours):
     """Ours compares its default ten rates. The peer fits once, and calls `az.loo`."""
     if is_ours:
-        return bd.select_rate(build("logistic", RATE)[0], **OPTIONS).idata
-    with build("logistic", None)[0]:
+        return bd.select_rate(build(*MODELS["logistic"], RATE)[0], **OPTIONS).idata
+    with build(*MODELS["logistic"], None)[0]:
         idata = pm.compute_log_likelihood(pm.sample(**OPTIONS), progressbar=False)
     az.loo(idata)
     return idata

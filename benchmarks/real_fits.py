@@ -49,14 +49,14 @@ CASES = {case.__name__: case for case in (radon, sleepstudy, cbpp, quine, housin
 
 
 def plain_model(X, y, family="normal", groups=None, trials=None):
-    """The priors that docs/glm.md states, in ordinary PyMC. Features follow pandas' order."""
+    """The priors that docs/priors.md states, in ordinary PyMC. Features follow pandas' order."""
     X = pd.get_dummies(X, dtype=float).to_numpy(float)
     y = y.codes if family == "ordinal" else y.to_numpy()
     with pm.Model() as model:
         unit, sigma, width = 1.0, 1.0, 10.0
         if family == "normal":
             unit, level, width = y.std(), y.mean(), 100.0
-            variance = pm.InverseGamma("variance", 0.5, 0.5 * (unit / 1000) ** 2, initval=unit**2)
+            variance = pm.InverseGamma("variance", 0.5, 0.5 * (unit / 1e9) ** 2, initval=unit**2)
             sigma = pm.Deterministic("sigma", variance**0.5)
         else:
             level = np.log(y.mean()) if family == "negative_binomial" else 0.0

@@ -38,7 +38,7 @@ def test_index_lists_every_model_with_its_graph():
 @pytest.mark.usefixtures("_short_chains")
 @pytest.mark.parametrize("name", models.NAMES)
 @pytest.mark.compiled
-@pytest.mark.filterwarnings("ignore::bayesdrop.exceptions.DropoutWarning")  # of short chains
+@pytest.mark.filterwarnings("ignore::bayesdrop.exceptions.ConvergenceWarning")  # of short chains
 @pytest.mark.long
 def test_script_samples_by_the_expectation_in_the_index(name, capsys):
     posterior = runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")["idata"].posterior
@@ -86,7 +86,7 @@ def test_a_small_version_matches_enumeration(name):
     assert interpreted(averaged, averaged.observedlogp)(point) == pytest.approx(total, rel=1e-6)
 
 
-@pytest.mark.filterwarnings("ignore::bayesdrop.exceptions.DropoutWarning")  # of short chains
+@pytest.mark.filterwarnings("ignore::bayesdrop.exceptions.ConvergenceWarning")  # of short chains
 def test_a_new_pupil_is_nearer_to_a_seen_school_than_to_a_new_one():
     module = import_module("models.nested_groups")
     school, pupil, year, y = module.load(4)

@@ -126,9 +126,12 @@ class FlatDensity:
     def compile(self, *, estimates: bool = False, sketch: bool = False, calls: int = 0) -> None:
         """Get ready now for so many gradients, and not on first use in each process."""
         self._gradient.expect(calls)
-        _ = estimates and self._estimates_apart and self._estimates
-        _ = sketch and self._sketch
-        _ = self._is_small and self._is_pooled and self._value
+        if estimates and self._estimates_apart:
+            self._estimates.expect(0)
+        if sketch:
+            self._sketch.expect(0)
+        if self._is_small and self._is_pooled:
+            self._value.expect(0)
 
     def stop_interpreting(self) -> None:
         """The next gradient, if there is one, is compiled."""

@@ -286,11 +286,11 @@ def log_density(family: Any, response: Any, h: NDArray, params: Draws) -> NDArra
     found = np.empty(h.shape[:2])
     h = h if family.per_class else h[..., 0]
     with np.errstate(over="ignore", invalid="ignore"):
-        if family.per_class or any(values.ndim > 1 for values in params.values()):
+        if any(values.ndim > 1 for values in params.values()):
             for s, own in enumerate(h):  # These formulas take one draw at a time.
                 found[s] = at(own, **{name: values[s] for name, values in params.items()})
         else:
-            for some in blocks(*h.shape):
+            for some in blocks(len(h), h[0].size):
                 found[some] = at(h[some], **{k: v[some, None] for k, v in params.items()})
     return found
 

@@ -303,3 +303,19 @@ def test_draws_past_the_cap_fall_back_or_raise():
     with pytest.warns(ApproximationWarning, match=r"'y' has no exact.*too sharp"):
         idata = bd.sample(5, random_seed=0, **options | {"method": "auto"})
     assert idata.posterior.attrs["expectation"] == "monte_carlo"
+
+
+@pytest.mark.parametrize("terms", [7, 8])
+def test_by_default_a_row_of_few_terms_is_enumerated_to_the_same_value(terms, monkeypatch):
+    monkeypatch.undo()  # The other tests here bring the quadrature in from seven terms.
+    point = random_point(np.random.default_rng(0), terms, 2)
+    spelling, _, y = CASES["StudentT"]
+    with pm.Model() as model:
+        thinned = bd.Dropout("t", pm.Flat("w", shape=terms), 0.3)
+        spelling(point["b"][0] + point["a"][0] @ thinned, point["k"], observed=y)
+    averaged = bd.average_masks(model)
+    [rows] = averaged.logp(vars=[averaged["y"]], sum=False)
+    assert averaged.expectations == {"y": "exact"}
+    assert not RowMeans.calls_in([rows])
+    found = interpreted(averaged, rows)({"w": np.ones(terms)})
+    assert error(found, enumerated("StudentT", point, 0.3)[0]) <= 1e-12

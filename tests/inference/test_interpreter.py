@@ -50,11 +50,25 @@ def test_types_and_values_are_those_of_pytensors_own_python(steps, dtypes):
     np.testing.assert_allclose(found, wanted, rtol=1e-6, strict=True)
 
 
+@pytest.mark.parametrize("sign", [-1.0, 1.0])
+def test_slices_and_switches_are_those_of_pytensors_own_python_and_spare_their_inputs(sign):
+    x, c = inputs = [pt.dmatrix(), pt.dscalar()]
+    outputs = [x[1, ::-1], x[0, 2], x[:, 1:].inc(c), x[-1].set(x[0]), x[:, None, :].mT]
+    outputs += [pt.switch(c > 0, x, -np.inf), pt.switch(c > 0, x[0], x), pt.switch(c > 0, 1, c)]
+    values = np.arange(6.0).reshape(2, 3), sign
+    found, wanted = (
+        pytensor.function(inputs, outputs, mode=m)(*values) for m in (INTERPRETED, "FAST_COMPILE")
+    )
+    for ours, theirs in zip(found, wanted, strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+        assert not np.shares_memory(ours, values[0])
+    np.testing.assert_array_equal(values[0].ravel(), np.arange(6))
+
+
 @pytest.mark.compiled
 @pytest.mark.parametrize("name", ["logistic_hierarchy", "censored"])
 def test_the_density_and_its_gradient_are_those_that_numba_gives(name, compilations):
-    assert name in MODELS
-    flat = FlatDensity(plan_fit(build(name, 0.3)[0], "auto"))
+    flat = FlatDensity(plan_fit(build(*MODELS[name], 0.3)[0], "auto"))
     points = np.random.default_rng(0).normal(0, 0.5, (3, flat.size))
     interpreted = [np.hstack(flat.under([])(point)) for point in points]
     assert not compilations
@@ -80,7 +94,7 @@ def test_a_function_is_compiled_once_interpreting_has_cost_as_much(monkeypatch, 
 def test_a_small_analysis_compiles_nothing_and_agrees_with_a_compiled_one(
     monkeypatch, compilations
 ):
-    model, new = build("logistic", 0.3)
+    model, new = build(*MODELS["logistic"], 0.3)
     with model:
         quick, again = (bd.sample(500, **OPTIONS) for _ in range(2))
         bd.compute_log_prior(bd.compute_log_likelihood(quick))
@@ -125,7 +139,7 @@ def test_ctrl_c_keeps_the_interpreted_draws_so_far(monkeypatch):
     monkeypatch.setattr(quick_nuts._Run, "expand", lambda *a: drawn.append(1) or expand(*a))
     monkeypatch.setattr(quick_nuts, "suppress", interrupting)
     with pytest.warns(bd.exceptions.ConvergenceWarning, match="interrupted.*1 of 2 chains"):
-        idata = bd.sample(10**5, tune=100, model=build("normal", 0.3)[0], **OPTIONS)
+        idata = bd.sample(10**5, tune=100, model=build(*MODELS["normal"], 0.3)[0], **OPTIONS)
     assert 40 < idata.posterior.sizes["draw"] == idata.sample_stats.sizes["draw"] < 10**5
     assert np.isfinite(idata.posterior["sigma"]).all()
 

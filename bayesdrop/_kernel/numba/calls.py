@@ -74,12 +74,23 @@ def evaluate(
     n_rows, differentiate = len(layout.order), row_weights is not None
     if len(w) != len(layout.rates):
         raise ValueError(f"Terms of {len(layout.rates)} columns were given {len(w)} weights.")
-    by_row = (mu, variance, sizes, row_weights if differentiate else 0.0)
-    mu, variance, sizes, row_weights = (_by_row(values, n_rows) for values in by_row)
-    outputs = np.empty(n_rows), np.empty(n_rows), np.empty(n_rows), np.zeros(len(w))
-    arrays = (*layout[:5], mu, variance, _floats(w), sizes, row_weights, *outputs)
-    settings = len(w), differentiate, float(layout.series_rate)
-    arguments = (*settings, *(array.ctypes.data for array in arrays))
+    # Finding an array's address takes as long as the kernel does on a few rows, so these share one.
+    by_row = np.empty((7, n_rows))
+    by_row[0], by_row[1], by_row[2] = mu, variance, sizes
+    by_row[3] = row_weights if differentiate else 0.0
+    by_column = np.zeros((2, len(w)))
+    by_column[0] = w
+    rows, columns = _addresses(by_row), _addresses(by_column)
+    arguments = (
+        len(w),
+        differentiate,
+        float(layout.series_rate),
+        *[array.ctypes.data for array in layout[:5]],
+        *rows[:2],
+        columns[0],
+        *rows[2:],
+        columns[1],
+    )
 
     # Each call also walks over the columns, so it should hold many more terms than that.
     chunk_terms = max(_CHUNK_TERMS, 16 * len(w))
@@ -88,13 +99,13 @@ def evaluate(
     capped = sum(
         sweep(first, min(first + step, n_rows), *arguments) for first in range(0, n_rows, step)
     )
-    return Means(*outputs, capped)
+    return Means(by_row[4], by_row[5], by_row[6], by_column[1], capped)
 
 
-def _by_row(values: Any, n_rows: int) -> np.ndarray:
-    # Broadcasting takes as long as the kernel does on a small model.
-    is_whole = np.shape(values) == (n_rows,)
-    return _floats(values) if is_whole else np.full(n_rows, values, dtype=np.float64)
+def _addresses(matrix: np.ndarray) -> list[int]:
+    """Of each of its rows."""
+    first, size = matrix.ctypes.data, matrix.shape[1] * matrix.itemsize
+    return [first + k * size for k in range(len(matrix))]
 
 
 def _floats(values: Any) -> np.ndarray:

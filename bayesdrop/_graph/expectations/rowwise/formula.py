@@ -17,7 +17,8 @@ from pytensor.tensor.elemwise import Elemwise
 
 from bayesdrop._graph.evaluation import downstream, is_elemwise
 from bayesdrop._graph.expectations.rowwise import guard
-from bayesdrop._graph.interpreter import INTERPRETED, numpy_function
+from bayesdrop._graph.interpreter import INTERPRETED
+from bayesdrop._graph.numpy_linker import numpy_function
 
 _MONOTONE = (ps.Add, ps.Sub, ps.Neg, ps.Mul, ps.TrueDiv, ps.Cast, ps.Exp, ps.Log, ps.Softplus)
 _COMPILED_LOCK = threading.Lock()
