@@ -98,7 +98,7 @@ def _brief_pareto_check(monkeypatch):
 @pytest.fixture
 def _quadrature_from_seven_terms(monkeypatch):
     """So that the quadrature meets rows whose masks an oracle can quickly enumerate."""
-    monkeypatch.setattr("bayesdrop._graph.expectations.rowwise.row_density._FEW_TERMS", 6)
+    monkeypatch.setattr("bayesdrop._graph.expectations.rowwise.row_density._FEW_ROWS", 0)
 
 
 @pytest.fixture

@@ -319,3 +319,12 @@ def test_by_default_a_row_of_few_terms_is_enumerated_to_the_same_value(terms, mo
     assert not RowMeans.calls_in([rows])
     found = interpreted(averaged, rows)({"w": np.ones(terms)})
     assert error(found, enumerated("StudentT", point, 0.3)[0]) <= 1e-12
+
+
+@pytest.mark.parametrize(("rows", "is_enumerated"), [(1000, True), (1001, False)])
+def test_many_rows_of_eight_terms_are_left_to_the_quadrature(rows, is_enumerated, monkeypatch):
+    monkeypatch.undo()
+    X = np.random.default_rng(0).normal(size=(rows, 8))
+    with pm.Model() as model:
+        pm.StudentT("y", 4, mu=X @ bd.Dropout("t", pm.Normal("w", shape=8), 0.3), observed=X[:, 0])
+    assert bool(RowMeans.calls_in([bd.average_masks(model).logp()])) != is_enumerated

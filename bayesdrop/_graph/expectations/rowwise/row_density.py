@@ -39,8 +39,10 @@ _HERMITE_NODES = (64, 24)
 _ROUGH_VALUES = 6000
 # Keeps the gradient of a standard deviation finite where the variance is 0.
 _TINY_VARIANCE = 1e-24
-# Rows with no more terms than this have fewer masks than real, skewed columns would need nodes.
-_FEW_TERMS = 8
+# Rows with no more terms than this have about as few masks as a quadrature would have nodes.
+_FEW_TERMS = 6
+# On few rows, what a quadrature costs to compile and to set up outweighs four times the masks.
+_FEW_ROWS, _FEW_TERMS_IN_FEW_ROWS = 1000, 8
 # With two predictors each row takes hundreds or thousands of values of its density.
 MOST_ROWS_OF_TWO = 100_000
 
@@ -116,8 +118,9 @@ class RowwiseDensity:
             values = _values(self._parameters, self._probe)
             if why := smoothness.roughness(self._formula, values, self.n_rows):
                 raise NotApplicable(why)
+        few = _FEW_TERMS_IN_FEW_ROWS if self.n_rows <= _FEW_ROWS else _FEW_TERMS
         with suppress(NotApplicable):
-            if self.most_terms() <= _FEW_TERMS:
+            if self.most_terms() <= few:
                 self._term.analyses["masks of a row"] = 2 ** self.most_terms()
                 return self.enumerated()
         if self._parts[1:] and self.n_rows > MOST_ROWS_OF_TWO:
