@@ -61,7 +61,8 @@ def to_model(graph: FunctionGraph, original: pm.Model) -> pm.Model:
     model = model_from_fgraph(graph, mutate_fgraph=True)
     model.check_bounds = original.check_bounds
     # The graph lists variables in an order of its own, which differs from one copy to the next.
-    place = {name: k for k, name in enumerate(original.named_vars)}
+    listed = [*original.free_RVs, *original.observed_RVs, *original.deterministics]
+    place = {var.name: k for k, var in enumerate(listed)}
     for variables in (model.free_RVs, model.observed_RVs, model.deterministics):
         variables.sort(key=lambda var: place.get(var.name, len(place)))
     for rv, initval in original.rvs_to_initial_values.items():

@@ -71,7 +71,9 @@ class FlatDensity:
         self._is_small = may_interpret(plan.density.model) and not plan.sampled
         self.has_sketch = bool(plan.terms_using(Quadrature))
         self._estimates_apart = bool(self.sampled) or (self.has_sketch and not is_pooled)
-        self.template = self.model.initial_point(0)
+        # In the model's order. PyMC's is the graph's, which even a node at rate 0 would change.
+        point = self.model.initial_point(0)
+        self.template = {var.name: point[var.name] for var in self.model.value_vars}
         self._places, self.size = [], 0
         for name, like in self.template.items():
             place = slice(self.size, self.size + like.size)

@@ -176,3 +176,13 @@ def test_a_sparse_design_gives_the_dense_ones_density_and_scores(family):
             ]
         )
     np.testing.assert_allclose(*found)
+
+
+def test_a_node_at_rate_0_changes_neither_the_variables_order_nor_a_seeds_draws():
+    plain = build(*MODELS["logistic_hierarchy"], None)[0]
+    models = plain, bd.add_dropout(bd.add_dropout(plain, {"w": 0.0}), {"z": 0.0})
+    first, second = (bd.sample(3, tune=3, model=m, **OPTIONS).posterior for m in models)
+    names = [rv.name for rv in plain.free_RVs]
+    assert list(first) == list(second)[: len(names)] == names
+    for name in names:
+        np.testing.assert_allclose(first[name], second[name], rtol=1e-6)
