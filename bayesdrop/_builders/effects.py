@@ -17,6 +17,7 @@ from bayesdrop._regression.fitting.shrinkage import pose, shrinkage_of
 from bayesdrop._regression.model.blocks import Predictor, Variables
 from bayesdrop._regression.model.problem import Problem
 from bayesdrop._regression.model.setting import Setting
+from bayesdrop.exceptions import ApproximationWarning, _warn
 
 _FEWEST_DEGREES = 3  # of freedom, below which a coefficient's t would have no sd
 
@@ -34,6 +35,18 @@ def check_summary(family: Family, ratio: Any, prob: Any) -> None:
         )
     if not isinstance(prob, Real) or not 0 < float(prob) < 1:
         raise ValueError(f"`prob` must be between 0 and 1, such as 0.9; got {prob!r}.")
+
+
+def warn_of_gaps(gaps: Any) -> None:
+    """`gaps` are by row and column, if any are allowed."""
+    count = 0 if gaps is None else np.count_nonzero(gaps.sum(axis=1))
+    if count:
+        _warn(
+            f"{count} row(s) have gaps, which these effects take to be their columns' centres. "
+            "That can bias them, and their intervals do not allow for it. Compare them with those "
+            "of a model of the complete rows.",
+            ApproximationWarning,
+        )
 
 
 def contrasts_of(encoding: Encoding, baseline: Any) -> Contrasts:

@@ -18,6 +18,7 @@ from bayesdrop._builders.effects import (
     check_summary,
     contrasts_of,
     tabulate_effects,
+    warn_of_gaps,
     with_residual_degrees,
 )
 from bayesdrop._builders.limits import check_classes, check_draws, check_rows
@@ -465,6 +466,11 @@ class GLM(Builder):
         ValueError
             If `baseline` names no level, or the family's link gives no ratios.
 
+        Warns
+        -----
+        ApproximationWarning
+            If gaps in X were filled in, which can bias the effects.
+
         Notes
         -----
         Families other than the normal are fitted by Laplace's method, or by MCMC if its Pareto k is
@@ -481,6 +487,7 @@ class GLM(Builder):
         """
         check_summary(self._family, ratio, prob)
         contrasts, rng = contrasts_of(self._data.encoding, baseline), as_generator(random_seed)
+        warn_of_gaps(self._data.predictor.features.gaps)
         draws = self._plain_draws(rng)
         w = draws["w"]
         if self._family.conjugate:

@@ -142,3 +142,11 @@ def test_one_categorical_column_takes_a_bare_level_of_any_type():
 def test_a_model_that_shrinks_points_to_them():
     assert ".effects()" in str(bd.GLM(X, BREAKS, rate=0.3))
     assert ".effects()" not in str(bd.GLM(X, BREAKS, rate=0))
+
+
+def test_filled_gaps_are_not_silent():
+    x = np.arange(54.0)
+    bd.GLM(x, BREAKS, rate=0, missing="center").effects()
+    x[:3] = np.nan
+    with pytest.warns(bd.exceptions.ApproximationWarning, match="3 row.* have gaps"):
+        bd.GLM(x, BREAKS, rate=0, missing="center").effects()
