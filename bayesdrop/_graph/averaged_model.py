@@ -14,6 +14,7 @@ from bayesdrop._compat import pymc as compat
 from bayesdrop._graph.evaluation import substitute
 from bayesdrop._graph.expectations.kernel_op import RowMeans
 from bayesdrop._graph.expectations.strategies import monte_carlo_logp, sobol_masks
+from bayesdrop._graph.interpreter import AS_WRITTEN
 from bayesdrop._graph.plan import Plan
 from bayesdrop.exceptions import _warn
 
@@ -128,7 +129,7 @@ class AveragedModel(pm.Model):
         # Run a few times only, so NumPy beats waiting for numba.
         [graph] = self._plan.density.on_values([graph], self)
         return pm.compile(
-            inputs + self.value_vars, graph, mode="FAST_COMPILE", on_unused_input="ignore"
+            inputs + self.value_vars, graph, mode=AS_WRITTEN, on_unused_input="ignore"
         )
 
     def _values(self, point: Point) -> list[np.ndarray]:

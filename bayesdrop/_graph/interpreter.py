@@ -15,10 +15,12 @@ import pytensor
 from pytensor.compile import Mode, SharedVariable
 from pytensor.graph import Constant, FunctionGraph, RewriteDatabaseQuery, Variable
 from pytensor.graph.traversal import ancestors
+from pytensor.scalar.loop import ScalarLoop
 from pytensor.scan.op import Scan
+from pytensor.tensor.elemwise import Elemwise
 from scipy import sparse
 
-from bayesdrop._graph.numpy_linker import NumPyLinker, direct_step
+from bayesdrop._graph.numpy_linker import NumPyLinker, direct_step, numpy_function
 from bayesdrop._graph.turns import own_turn
 from bayesdrop._numerics.waiting import waiting
 
@@ -112,15 +114,21 @@ def _cost(graph: FunctionGraph) -> float:
         return _COMPILING
     cost = _EACH_STEP
     for node in graph.toposort():
-        cost += _EACH_STEP + _EACH_VALUE * max(map(_size, (*node.inputs, *node.outputs)))
-        if direct_step(node.op, node) is None:
-            cost += _EACH_CHECKED_INPUT * node.nin
+        size = max(map(_size, (*node.inputs, *node.outputs)))
+        cost += _EACH_STEP + _EACH_VALUE * size
+        if direct_step(node.op, node) is not None:
+            continue
+        cost += _EACH_CHECKED_INPUT * node.nin
+        if isinstance(node.op, Elemwise) and numpy_function(node.op.scalar_op) is None:
+            cost += _EACH_CHECKED_INPUT * size  # Python takes its values one at a time.
     return cost
 
 
 def _has_loop(graphs: Sequence[Variable]) -> bool:
     ops = {var.owner.op for var in ancestors(graphs) if var.owner}
-    return any(isinstance(op, Scan) or _has_loop(getattr(op, "inner_outputs", [])) for op in ops)
+    if any(isinstance(getattr(op, "scalar_op", op), Scan | ScalarLoop) for op in ops):
+        return True
+    return any(_has_loop(getattr(op, "inner_outputs", [])) for op in ops)
 
 
 def largest_array(graphs: Sequence[Variable]) -> int:

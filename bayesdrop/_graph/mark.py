@@ -27,13 +27,13 @@ from bayesdrop._graph.evaluation import (
     shapes_of,
     substitute,
 )
+from bayesdrop._graph.interpreter import AS_WRITTEN
 from bayesdrop._graph.mask import SUFFIX, is_mask, parameters_of, rates_of
 from bayesdrop._stage.record import Fingerprint, NodeSetting
 
 LIBRARIES = f"{pm.__version__} {pytensor.__version__}"
 _ARITHMETIC = (ps.Add, ps.Sub, ps.Neg, ps.Mul, ps.TrueDiv, ps.Cast, ps.Identity, ps.Second)
 _CHUNK, _NOISY_BITS = 2**16, 16
-_INTERPRETED = pytensor.compile.Mode("py", "minimum_compile")
 
 
 def fingerprint_of(model: pm.Model, posterior: xr.Dataset) -> Fingerprint:
@@ -104,7 +104,7 @@ def likelihood_values(model: pm.Model, rv: Variable, draw: Mapping[str, Any]) ->
         given.append([np.asarray(value, var.dtype) for value in values])
     observed = pt.as_tensor(model.rvs_to_values[rv])
     logp = pm.logp(substitute(rv, inputs), observed, warn_rvs=False)
-    evaluate = pm.compile([*inputs.values()], logp, mode=_INTERPRETED, on_unused_input="ignore")
+    evaluate = pm.compile([*inputs.values()], logp, mode=AS_WRITTEN, on_unused_input="ignore")
     with np.errstate(all="ignore"):
         rows = np.ravel([evaluate(*(each[k] for each in given)) for k in (0, 1)])
     # Rounding is relative in a large value, and absolute in a small one.

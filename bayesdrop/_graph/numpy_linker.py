@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from pytensor import scalar as ps
+from pytensor.conditional.op import IfElse
 from pytensor.graph import Apply, Constant, FunctionGraph, Op, Variable
 from pytensor.link.basic import JITLinker
 from pytensor.link.utils import fgraph_to_python
@@ -68,7 +69,7 @@ def _step(op: Op, node: Apply, storage_map: Any, **_: Any) -> Callable[..., Any]
     if direct is not None:
         return direct
     are_tensors = [isinstance(var.type, DenseTensorType) for var in node.inputs]
-    if type(op).perform is Op.perform or isinstance(op, Scan):
+    if type(op).perform is Op.perform or isinstance(op, Scan | IfElse):
         return _by_thunk(node)
 
     def perform(*values: Any) -> Any:
@@ -114,19 +115,29 @@ def direct_step(op: Op, node: Apply) -> Callable[..., Any] | None:
             return numpy_function(op.scalar_op)
         if isinstance(op.scalar_op, ps.Cast):
             return lambda x: np.array(x, kind)
-        if isinstance(op.scalar_op, ps.Add | ps.Mul):  # Small integers might meet first.
-            is_double &= "float64" in (var.dtype for var in node.inputs[:2])
-            if is_double and node.nin == 2:
-                return np.add if isinstance(op.scalar_op, ps.Add) else np.multiply
-        elif node.nin > 2 and not isinstance(op.scalar_op, ps.Switch | ps.Clip):
+        if isinstance(op.scalar_op, ps.Add | ps.Mul):
+            return _combining(node)
+        if node.nin > 2 and not isinstance(op.scalar_op, ps.Switch | ps.Clip):
             return None  # A ufunc would take a further input for its output.
-        elif is_double and isinstance(op.scalar_op, ps.Switch):
+        if is_double and isinstance(op.scalar_op, ps.Switch):
             return _switching(node)
         is_logical = kinds == {kind} == {"bool"}
         return numpy_function(op.scalar_op) if is_double or is_logical else None
     if type(op) is Sum and is_double:
         return partial(np.add.reduce, axis=op.axis)
     return np.dot if type(op) is Dot and is_double else None
+
+
+def _combining(node: Apply) -> Callable[..., Any]:
+    """A sum or a product, of any number of inputs. PyTensor's own takes at most 32."""
+    function, kind = (
+        np.add if isinstance(node.op.scalar_op, ps.Add) else np.multiply,
+        node.out.dtype,
+    )
+    if node.nin == 2 and kind in (var.dtype for var in node.inputs):
+        return function
+    # In the result's type from the start, or small integers might meet first and overflow.
+    return lambda first, *others: reduce(function, others, np.asarray(first, kind))
 
 
 def _shuffling(op: DimShuffle) -> Callable[..., Any]:

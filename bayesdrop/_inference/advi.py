@@ -18,6 +18,7 @@ import pytensor.tensor as pt
 from numpy.typing import NDArray
 from pytensor.graph import Apply, Op
 
+from bayesdrop._graph.interpreter import AS_WRITTEN
 from bayesdrop._numerics.laplace import LogDensity
 from bayesdrop._numerics.multivariate_normal import Normal
 from bayesdrop.exceptions import ConvergenceWarning, _warn
@@ -68,7 +69,7 @@ def advi(
         obj_optimizer=pm.adam(learning_rate=learning_rate),
         # One wild gradient would stall Adam for long enough to look like convergence.
         total_grad_norm_constraint=50.0 * size,
-        compile_kwargs={"mode": "FAST_COMPILE"},
+        compile_kwargs={"mode": AS_WRITTEN},
     )
     steps, window, change = 0, max(_FIRST_WINDOW, 0 if start.is_diagonal else 10 * size), np.inf
     while steps < max_iterations:

@@ -8,13 +8,14 @@ import arviz as az
 import joblib
 import numpy as np
 import pymc as pm
+from pytensor.gradient import NullTypeGradError
 from threadpoolctl import ThreadpoolController
 from xarray import DataTree
 
 from bayesdrop._graph.average import build_average
 from bayesdrop._graph.averaged_model import AveragedModel
 from bayesdrop._graph.evaluation import substitute
-from bayesdrop._graph.interpreter import may_interpret, over_draws_of
+from bayesdrop._graph.interpreter import AS_WRITTEN, may_interpret, over_draws_of
 from bayesdrop._graph.plan import N_MASKS, Plan
 from bayesdrop._inference.chain import Settings
 from bayesdrop._inference.checks import report_mask_error, telling_draws, warn_if_capped
@@ -46,6 +47,10 @@ def run_nuts(plan: Plan, options: dict[str, Any]) -> DataTree:
 
 
 def _run_interpreted(flat: FlatDensity, options: dict[str, Any]) -> DataTree | None:
+    try:
+        flat.compile()
+    except (NotImplementedError, NullTypeGradError):  # With no gradient, PyMC picks another step.
+        return None
     with waiting("Sampling"):
         drawn = quick_nuts(flat, options)
     if drawn is None:
@@ -128,7 +133,7 @@ def value_points(model: pm.Model, draws: Mapping[str, np.ndarray]) -> list[dict[
         substitute(transform.forward(rv, *rv.owner.inputs), given) if transform else given[rv]
         for rv, transform in ((rv, model.rvs_to_transforms[rv]) for rv in model.free_RVs)
     ]
-    forward = pm.compile(list(given.values()), values, mode="FAST_COMPILE")
+    forward = pm.compile(list(given.values()), values, mode=AS_WRITTEN)
     names = [model.rvs_to_values[rv].name for rv in given]
     stacked = [draws[rv.name].astype(rv.dtype) for rv in given]
     return [dict(zip(names, forward(*draw), strict=True)) for draw in zip(*stacked, strict=True)]

@@ -80,6 +80,8 @@ def _by_name(options: Mapping[str, Any], model: pm.Model) -> dict[str, Any]:
     if (names := options.get("var_names")) is not None:
         known = [var.name for var in model.unobserved_RVs if var.name not in hidden]
         names = [names] if isinstance(names, str) else names
+        if not len(names):
+            raise ValueError(f"`var_names` must name at least one of {known}.")
         found["var_names"] = [check_choice("Each of var_names", name, known) for name in names]
     if (initvals := options.get("initvals")) is not None:
         if isinstance(initvals, Mapping):

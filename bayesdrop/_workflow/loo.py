@@ -251,6 +251,9 @@ def pointwise(draws: xr.Dataset, copy: pm.Model, name: str) -> xr.DataArray:
 def log_densities(draws: xr.Dataset, copy: pm.Model, names: list[str], kind: Any) -> xr.Dataset:
     # PyMC's next transform refuses initial values, and this copy has no use for them.
     copy.rvs_to_initial_values.update(dict.fromkeys(copy.free_RVs))
+    # PyMC misreads a value's name if its transform's has an underscore, as an LKJCorr's does.
+    for rv in copy.free_RVs:
+        copy.rvs_to_values[rv].name = rv.name
     # A variable added since the fit has no draws, and no bearing on the likelihood.
     added = [rv for rv in copy.free_RVs if rv.name not in draws]
     sizes = [draws.sizes["chain"], draws.sizes["draw"]]

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from pytensor.graph.traversal import ancestors
 
 from bayesdrop._graph.evaluation import current_value, substitute
+from bayesdrop._graph.interpreter import AS_WRITTEN
 from bayesdrop._graph.weighted import row_weights
 from bayesdrop._routes.model.dispersion import additive_location, unscaled
 from bayesdrop._routes.model.fits import Fit, prepare_fits
@@ -118,7 +119,7 @@ def _predictive_mean(plain: pm.Model, name: str) -> tuple[Callable[[Draws], NDAr
     data = {var.name: current_value(plain.rvs_to_values[var]) for var in plain.observed_RVs}
     inputs = list(parents.values())
     at = pm.compile(
-        inputs, substitute(graph, parents), 0, mode="FAST_COMPILE", on_unused_input="ignore"
+        inputs, substitute(graph, parents), 0, mode=AS_WRITTEN, on_unused_input="ignore"
     )
 
     def mean(draws: Draws) -> NDArray:

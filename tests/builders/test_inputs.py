@@ -327,3 +327,10 @@ def test_the_model_neither_changes_its_arguments_nor_follows_them(hold):
     data *= 2
     y += 1
     np.testing.assert_allclose(draws_of(glm.fit(5, random_seed=0)), fitted(X, Y, center=None))
+
+
+def test_a_row_given_as_a_series_is_told_how_to_be_a_frame():
+    frame = pd.DataFrame({"a": np.arange(9.0), "b": np.arange(9.0) % 2})
+    glm = bd.GLM(frame, np.arange(9.0) % 4, rate=0)
+    with pytest.raises(ValueError, match=r"X\.iloc\[\[i\]\]"):
+        glm.predict(glm.fit(30), frame.iloc[0])

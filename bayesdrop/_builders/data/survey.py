@@ -61,6 +61,7 @@ class Survey:
         self._names, self._named = encoding.columns if encoding else table.names, table.named
         order = encoding.find_columns(table) if encoding else np.arange(len(table.names))
         self._absent = [self._names[place] for place in np.flatnonzero(order < 0)]
+        self._is_one_column = len(table.names) == 1
         levels, empty = (encoding.levels, set(encoding.empty)) if encoding else ({}, set())
         self._columns: dict[int, _Column] = {}  # by place; a matrix's clean columns are left out
         if table.matrix is not None and not levels:
@@ -135,6 +136,8 @@ class Survey:
         faults, cures = [], []
         if self._absent:
             faults.append(f"X lacks columns that the model was built on: {self._absent[:10]}.")
+            if self._is_one_column:
+                cures = ["A Series is read as a column. For one row, pass X.iloc[[i]]."]
         for name, column in columns.items():
             if count := column.infinite + (0 if fills else column.missing):
                 what = "infinite" if fills else "missing or infinite"

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from pytensor.conditional.op import IfElse
 from pytensor.graph import Variable, vectorize_graph
 from pytensor.graph.traversal import toposort
 from pytensor.sparse import SparseTensorType
@@ -37,7 +38,7 @@ def sum_over(graph: Variable, batches: dict[Variable, Any]) -> Variable:
         return at_each(graph, typed).sum(0)
 
     most = max(1, _BATCH_ELEMENTS // largest_intermediate(graph, batches))
-    if count <= most or passes_through_sparse(graph, batches):
+    if count <= most or takes_no_batch(graph, batches):
         return total(*values)
     size = max(n for n in range(1, most + 1) if count % n == 0)
     chunks = [v.reshape((-1, size, *v.type.shape[1:])) for v in values]
@@ -50,12 +51,14 @@ def at_each(graph: Variable, batches: dict[Variable, Variable]) -> Variable:
     def once(*values: Variable) -> Variable:
         return substitute(graph, dict(zip(batches, values, strict=True)))
 
-    if passes_through_sparse(graph, batches):  # PyTensor's sparse products take no batch.
+    if takes_no_batch(graph, batches):
         return pytensor.scan(once, sequences=list(batches.values()), return_updates=False)
     return vectorize_graph(graph, batches)
 
 
-def passes_through_sparse(graph: Variable, inputs: Iterable[Variable]) -> bool:
+def takes_no_batch(graph: Variable, inputs: Iterable[Variable]) -> bool:
+    """PyTensor cannot vectorise a sparse product, or run a vectorised `ifelse` in Python."""
     moved = downstream(inputs, [graph])
-    nodes = (node for node in toposort([graph]) if node.outputs[0] in moved)
-    return any(isinstance(v.type, SparseTensorType) for node in nodes for v in node.inputs)
+    nodes = [node for node in toposort([graph]) if node.outputs[0] in moved]
+    is_sparse = any(isinstance(v.type, SparseTensorType) for node in nodes for v in node.inputs)
+    return is_sparse or any(isinstance(node.op, IfElse) for node in nodes)

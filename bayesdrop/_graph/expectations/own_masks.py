@@ -25,7 +25,7 @@ from scipy import sparse
 from bayesdrop._graph.affine.analysis import AffineAnalysis, Mask
 from bayesdrop._graph.affine.linear_ops import rule_for
 from bayesdrop._graph.evaluation import NotApplicable, constant_value, is_elemwise, shape_of
-from bayesdrop._graph.expectations.batching import largest_intermediate, passes_through_sparse
+from bayesdrop._graph.expectations.batching import largest_intermediate, takes_no_batch
 
 # The largest array that masks for every row may add to one evaluation.
 _MOST_ELEMENTS = 2**24
@@ -141,7 +141,7 @@ class OwnMasks:
         """`var` once for each row's masks, along a new first axis."""
         masks = {mask.variable: mask for mask in self._affine.masks_of(var)}
         too_large = n_rows * largest_intermediate(var, masks) > _MOST_ELEMENTS
-        if too_large or passes_through_sparse(var, masks):
+        if too_large or takes_no_batch(var, masks):
             raise NotApplicable
         batches = {
             v: self._slot(m, np.arange(n_rows * m.rates.size).reshape(-1, *m.rates.shape))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pytensor.graph import Variable, vectorize_graph
 from pytensor.graph.traversal import explicit_graph_inputs
 
-from bayesdrop._graph.expectations.batching import passes_through_sparse
+from bayesdrop._graph.expectations.batching import takes_no_batch
 from bayesdrop._graph.interpreter import AS_WRITTEN, largest_array
 from bayesdrop._stage.calibration import Draws
 
@@ -28,7 +28,7 @@ def over_draws(outputs: Sequence[Variable]) -> Callable[..., list[NDArray]]:
     """A function from draws of the graphs' inputs, by name, to the draws of each graph."""
     inputs = list(explicit_graph_inputs(outputs))
     step = int(np.clip(_MOST_VALUES // max(largest_array(outputs), 1), 1, _MOST_DRAWS))
-    if any(passes_through_sparse(graph, inputs) for graph in outputs):  # They take no batch.
+    if any(takes_no_batch(graph, inputs) for graph in outputs):
         _, once = interpreted(outputs, inputs)
 
         def evaluate(*values: NDArray) -> list[NDArray]:

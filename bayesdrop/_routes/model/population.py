@@ -13,6 +13,7 @@ from scipy import special
 
 from bayesdrop._graph.entries import axis_of, over
 from bayesdrop._graph.evaluation import joint_shape, shape_of, substitute
+from bayesdrop._graph.interpreter import AS_WRITTEN
 from bayesdrop._routes.model.over_draws import over_draws
 from bayesdrop._stage.calibration import Draws, Move
 
@@ -78,7 +79,7 @@ class Population:
 
         def sample(draws: Draws, rng: np.random.Generator) -> NDArray:
             # Run a few thousand times only, so NumPy beats waiting for numba.
-            function = pm.compile(inputs, graph, int(rng.integers(2**62)), mode="FAST_COMPILE")
+            function = pm.compile(inputs, graph, int(rng.integers(2**62)), mode=AS_WRITTEN)
             arrays = [draws[var.name].astype(var.dtype) for var in inputs]
             with np.errstate(all="ignore"):
                 count = len(draws[rv.name])

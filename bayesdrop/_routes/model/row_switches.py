@@ -15,6 +15,7 @@ from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
 
 from bayesdrop._graph.evaluation import current_value, substitute
+from bayesdrop._graph.interpreter import AS_WRITTEN
 from bayesdrop._graph.model_edits import without_dropout
 from bayesdrop._graph.model_graph import named_outputs, to_graph, to_model
 from bayesdrop._tuning.folds import Fold
@@ -49,7 +50,7 @@ def check_separable(model: pm.Model, name: str, folds: Sequence[Fold]) -> None:
     value = pt.tensor(dtype=data.dtype, shape=data.shape)
     [logp] = plain.replace_rvs_by_values([log_density(plain[name], value, plain.basic_RVs)])
     inputs = [value, *plain.value_vars]
-    evaluate = pm.compile(inputs, logp, mode="FAST_COMPILE", on_unused_input="ignore")
+    evaluate = pm.compile(inputs, logp, mode=AS_WRITTEN, on_unused_input="ignore")
     # Away from the prior's centre, where a coefficient of 0 would hide a dependence.
     rng, start = np.random.default_rng(0), plain.initial_point(0)
     point = [start[var.name].copy() for var in plain.value_vars]
