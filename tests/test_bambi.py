@@ -276,7 +276,7 @@ def test_loo_matches_refits_after_bambi_has_moved_the_intercept_and_dropped_the_
     )
     with pytest.raises(ValueError, match="not the fit's"):
         bd.bambi.loo(other, idata)
-    with pytest.raises(ValueError, match=r"no draws of \['kind'"):
+    with pytest.raises(ValueError, match=r"no draws of \['sigma', 'kind'"):
         bd.bambi.loo(bmb.Model("y ~ x + z + kind + (z | site)", SLOPED), idata)
 
 

@@ -12,6 +12,7 @@ from scipy import special, stats
 from sklearn.model_selection import GroupKFold, KFold, TimeSeriesSplit
 
 import bayesdrop as bd
+from bayesdrop._graph.interpreter import AS_WRITTEN
 from bayesdrop._routes.model.fits import prepare_fits
 from bayesdrop._routes.model.template import common_template
 from bayesdrop._tuning.folds import Fold, group_folds
@@ -65,7 +66,7 @@ def compilations(monkeypatch):
         original = getattr(module, name)
 
         def counted(*args, **kwargs):
-            if kwargs.get("mode") != "FAST_COMPILE":  # That mode only evaluates a few values.
+            if kwargs.get("mode") is not AS_WRITTEN:  # That mode only evaluates a few values.
                 calls.append(name)
             return original(*args, **kwargs)
 
