@@ -29,6 +29,7 @@ from bayesdrop._graph.evaluation import (
 )
 from bayesdrop._graph.interpreter import AS_WRITTEN
 from bayesdrop._graph.mask import SUFFIX, is_mask, parameters_of, rates_of
+from bayesdrop._graph.provenance import provenance_of
 from bayesdrop._stage.record import Fingerprint, NodeSetting
 
 LIBRARIES = f"{pm.__version__} {pytensor.__version__}"
@@ -51,6 +52,11 @@ def fingerprint_of(model: pm.Model, posterior: xr.Dataset) -> Fingerprint:
 def nodes_of(model: pm.Model) -> dict[str, NodeSetting]:
     masks = {mask.name.removesuffix(SUFFIX): mask for mask in filter(is_mask, model.free_RVs)}
     return {name: _setting(model[name], mask) for name, mask in masks.items()}
+
+
+def present_and_removed_nodes(model: pm.Model) -> dict[str, NodeSetting]:
+    """With those that `without_dropout` took out of it."""
+    return {**provenance_of(model).removed_nodes, **nodes_of(model)}
 
 
 def _setting(node: Variable, mask: Variable) -> NodeSetting:
@@ -105,8 +111,7 @@ def likelihood_values(model: pm.Model, rv: Variable, draw: Mapping[str, Any]) ->
     observed = pt.as_tensor(model.rvs_to_values[rv])
     logp = pm.logp(substitute(rv, inputs), observed, warn_rvs=False)
     evaluate = pm.compile([*inputs.values()], logp, mode=AS_WRITTEN, on_unused_input="ignore")
-    with np.errstate(all="ignore"):
-        rows = np.ravel([evaluate(*(each[k] for each in given)) for k in (0, 1)])
+    rows = np.ravel([evaluate(*(each[k] for each in given)) for k in (0, 1)])
     # Rounding is relative in a large value, and absolute in a small one.
     rows = np.arcsinh(np.where(np.isfinite(rows), rows, 0), dtype=float)
     squares = (np.arange(1, len(rows) + 1) % 65521) ** 2

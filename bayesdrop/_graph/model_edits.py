@@ -12,7 +12,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.basic import tensor_copy
 
 from bayesdrop._graph.evaluation import shape_of
-from bayesdrop._graph.mark import nodes_of
+from bayesdrop._graph.mark import present_and_removed_nodes
 from bayesdrop._graph.mask import is_mask, mask_mean, rates_of
 from bayesdrop._graph.model_graph import (
     mask_outputs,
@@ -23,7 +23,7 @@ from bayesdrop._graph.model_graph import (
     to_model,
 )
 from bayesdrop._graph.node import Dropout
-from bayesdrop._graph.provenance import Provenance, provenance_of, set_provenance
+from bayesdrop._graph.provenance import Provenance, set_provenance
 
 
 def without_dropout(model: pm.Model | None = None) -> pm.Model:
@@ -58,8 +58,7 @@ def without_dropout(model: pm.Model | None = None) -> pm.Model:
     graph = to_graph(model)
     remove_nodes(graph)
     test_stage = to_model(graph, model)
-    removed = {**provenance_of(model).removed_nodes, **nodes_of(model)}
-    set_provenance(test_stage, Provenance(removed_nodes=removed))
+    set_provenance(test_stage, Provenance(removed_nodes=present_and_removed_nodes(model)))
     return test_stage
 
 

@@ -130,10 +130,8 @@ def direct_step(op: Op, node: Apply) -> Callable[..., Any] | None:
 
 def _combining(node: Apply) -> Callable[..., Any]:
     """A sum or a product, of any number of inputs. PyTensor's own takes at most 32."""
-    function, kind = (
-        np.add if isinstance(node.op.scalar_op, ps.Add) else np.multiply,
-        node.out.dtype,
-    )
+    function = np.add if isinstance(node.op.scalar_op, ps.Add) else np.multiply
+    kind = node.out.dtype
     if node.nin == 2 and kind in (var.dtype for var in node.inputs):
         return function
     # In the result's type from the start, or small integers might meet first and overflow.

@@ -32,18 +32,19 @@ _ERROR_POINTS = 16
 
 
 def run_nuts(plan: Plan, options: dict[str, Any]) -> DataTree:
-    model = build_average(plan, options.pop("n_masks", N_MASKS), summed=True)
+    n_masks = options.pop("n_masks", N_MASKS)
     is_plain = options.keys() <= {*QUICK_OPTIONS, "progressbar", "var_names"}
-    is_smooth = not (plan.sampled or model.discrete_value_vars)
+    is_smooth = not (plan.sampled or plan.density.model.discrete_value_vars)
     if is_plain and is_smooth and may_interpret(plan.density.model):
-        idata = _run_interpreted(FlatDensity(plan), options)
+        flat = FlatDensity(plan)
+        idata = _run_interpreted(flat, options)
         if idata is not None:
-            return _checked(idata, model, "nuts", options)
+            return _checked(idata, flat.model, "nuts", options)
     if tuning := take(options, "target_accept", "max_treedepth"):
         if twice := tuning.keys() & options.get("nuts", {}).keys():
             raise TypeError(f"{twice.pop()!r} is given both by itself and inside `nuts`.")
         options["nuts"] = options.get("nuts", {}) | tuning
-    return run_chains(model, "nuts", options)
+    return run_chains(build_average(plan, n_masks, summed=True), "nuts", options)
 
 
 def _run_interpreted(flat: FlatDensity, options: dict[str, Any]) -> DataTree | None:

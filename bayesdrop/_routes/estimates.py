@@ -83,8 +83,7 @@ class EstimatorRoute(RegressionRoute):
 
     def _conjugate(self, split: Split, shrinkage: Shrinkage, tested: Design) -> tuple[NDArray, Any]:
         """A fold's point, and the variance of each tested row's predictor."""
-        response = replace(self.problem.response, weights=split.train)
-        fit = Conjugate(replace(self.problem, response=response), shrinkage)
+        fit = Conjugate(self.problem.with_weights(split.train), shrinkage)
         return fit.mean, fit.precision.variance(tested)
 
     def _mode(self, split: Split, shrinkage: Shrinkage, tested: Design) -> tuple[NDArray, Any]:

@@ -166,7 +166,7 @@ class RegressionRoute:
             likelihood = Likelihood(problem, self.shrinkage.rates, self.gaussian)
         for split, shrinkage in self.with_priors(splits):
             if problem.family.conjugate:
-                part = replace(problem, response=replace(problem.response, weights=split.train))
+                part = problem.with_weights(split.train)
                 shrinkage = part.with_scales(shrinkage, fit_point(part, shrinkage).scales)
                 found = Conjugate(part, shrinkage).draw(count, rng)
             else:

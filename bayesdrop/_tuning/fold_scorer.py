@@ -50,9 +50,7 @@ class FoldScorer:
         self._gaussian = not (family.conjugate or factors or family.link is LOG)
         self._dispersions = [p for p in problem.parameters if p.is_dispersion]
         self._tolerance = _TOLERANCE_PER_ROW * response.weights.sum()
-        self._training = [
-            replace(problem, response=replace(response, weights=split.train)) for split in splits
-        ]
+        self._training = [problem.with_weights(split.train) for split in splits]
         self._rows = np.concatenate([split.test for split in splits])
         self._fold = np.repeat(np.arange(len(splits)), [len(split.test) for split in splits])
         # A row that several folds test counts for no more than its weight.

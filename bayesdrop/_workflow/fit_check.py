@@ -15,6 +15,7 @@ from bayesdrop._graph.mark import (
     likelihood_values,
     nodes_of,
     outline,
+    present_and_removed_nodes,
 )
 from bayesdrop._graph.mask import SUFFIX, is_mask, parameters_of
 from bayesdrop._graph.provenance import provenance_of
@@ -56,7 +57,7 @@ def check_predicting(idata: xr.DataTree, model: pm.Model, dropout: bool) -> None
     record = FitRecord.of(idata)
     if _is_same_builder(idata, model) or record.nodes is None:
         return
-    nodes = {**({} if dropout else provenance_of(model).removed_nodes), **nodes_of(model)}
+    nodes = nodes_of(model) if dropout else present_and_removed_nodes(model)
     # A rescaled node has no effect at the test stage, so there it may differ or be missing.
     both = record.nodes, nodes
     unscaled = {name for each in both for name, node in each.items() if not node.is_rescaled}

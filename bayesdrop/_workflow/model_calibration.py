@@ -14,12 +14,11 @@ from pytensor.compile import SharedVariable
 
 from bayesdrop._compat.pymc import without_initvals
 from bayesdrop._graph.density import MaskedDensity
-from bayesdrop._graph.mark import nodes_of
+from bayesdrop._graph.mark import nodes_of, present_and_removed_nodes
 from bayesdrop._graph.mask import SUFFIX, parameters_of
 from bayesdrop._graph.model_edits import add_dropout, without_dropout
 from bayesdrop._graph.model_graph import to_graph, to_model
 from bayesdrop._graph.plan import Plan
-from bayesdrop._graph.provenance import provenance_of
 from bayesdrop._inference.checks import InexactDrawsError
 from bayesdrop._inference.choice import MOST_PARAMETERS
 from bayesdrop._inference.results import posterior_of
@@ -59,7 +58,7 @@ def find_calibration(idata: xr.DataTree, model: pm.Model) -> Calibration:
     """For draws that hold none, such as those of `pm.sample`."""
     fitted = FitRecord.of(idata).nodes
     if fitted is None:
-        fitted = {**provenance_of(model).removed_nodes, **nodes_of(model)}
+        fitted = present_and_removed_nodes(model)
     dropping = {name: node for name, node in fitted.items() if node.rate}
     if not dropping:
         return Calibration()

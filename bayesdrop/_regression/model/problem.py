@@ -120,6 +120,9 @@ class Problem:
             prior_sd[place] = scale * self.unit
         return shrinkage._replace(prior_sd=prior_sd)
 
+    def with_weights(self, weights: NDArray) -> "Problem":
+        return replace(self, response=replace(self.response, weights=weights))
+
     def taking(self, is_taken: NDArray) -> "Problem":
         """With the design and response of some rows alone, in memory, to evaluate them."""
         rows = Rows.split(stack(list(self.design.rows.map(getitem, is_taken))))
@@ -159,7 +162,7 @@ class Problem:
             is_lone = is_lone & lone_rows(self.predictor.features.design, weights)
         if not is_lone.any():
             return None
-        return replace(self, response=replace(self.response, weights=weights * ~is_lone))
+        return self.with_weights(weights * ~is_lone)
 
     @cached_property
     def form(self) -> type[Precision]:

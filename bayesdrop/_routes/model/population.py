@@ -81,9 +81,8 @@ class Population:
             # Run a few thousand times only, so NumPy beats waiting for numba.
             function = pm.compile(inputs, graph, int(rng.integers(2**62)), mode=AS_WRITTEN)
             arrays = [draws[var.name].astype(var.dtype) for var in inputs]
-            with np.errstate(all="ignore"):
-                count = len(draws[rv.name])
-                return np.array([function(*(each[s] for each in arrays)) for s in range(count)])
+            count = len(draws[rv.name])
+            return np.array([function(*(each[s] for each in arrays)) for s in range(count)])
 
         return sample
 
